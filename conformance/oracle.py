@@ -14,6 +14,7 @@ class Bounds(NamedTuple):
 FLOAT32 = Bounds((5e-5, 1e-6), (1e-4, 1e-6), 1e-5)
 FLOAT64 = Bounds((1e-9, 1e-13), (2e-9, 1e-13), 1e-10)
 NO_FLOAT64 = Bounds((1e-4, 1e-5), (2e-4, 1e-5), 1e-4)
+WIDEST_TIE = 1e-3  # between a component's largest entries, when its sign is chosen
 
 
 def bounds_for(dtype, has_float64=True):
@@ -29,6 +30,7 @@ class SVD:
         epsilon, X = np.finfo(X.dtype).eps, X.astype(np.float64)
         w = np.ones(len(X)) if weights is None else np.asarray(weights, dtype=float)
         X, w = X[w > 0], w[w > 0, None]
+        self.shape = X.shape
         divisor = w.sum() - min(1, (w * w).sum() / w.sum())
         self.mean, centred = np.zeros(X.shape[1]), X
         for _ in range(2 * center):  # the second step finds what rounding hid
@@ -59,7 +61,7 @@ def assert_accurate(pca, X, weights=None, *, lib=None):
     host = lib.host if lib else np.asarray
     bounds = bounds_for(X.dtype, lib is None or lib.has_float64)
     svd = SVD(X, weights, center=pca.center, scale=pca.scale)
-    V = host(pca.components_).astype(float)
+    V = _checked_components(pca, svd, bounds, host)
     (k, d), (relative, absolute) = V.shape, bounds.deviation
     expected, top = svd.deviations[:k], svd.deviations[0]
     found = host(pca.singular_values_).astype(float) / svd.unit / svd.root_divisor
@@ -76,7 +78,6 @@ def assert_accurate(pca, X, weights=None, *, lib=None):
     allowed = bounds.residual[0] * expected**2 + bounds.residual[1] * top**2
     allowed = np.where(found == 0, np.maximum(allowed, rounding**2), allowed)
     assert np.all(residuals <= allowed), max(residuals / allowed)
-    assert abs(V @ V.T - np.eye(k)).max(initial=0) <= bounds.orthogonality
 
     total = np.sum(svd.deviations**2) or 1.0
     ratios = host(pca.explained_variance_ratio_)
@@ -101,15 +102,60 @@ def assert_one_read_accurate(pca, X, weights=None, *, lib=None):
         return assert_accurate(pca, X, weights, lib=lib)
     host = lib.host if lib else np.asarray
     svd = SVD(X, weights, center=pca.center, scale=pca.scale)
-    V, found = host(pca.components_), host(pca.explained_variance_)
-    expected, epsilon = svd.variances[: len(V)], np.finfo(X.dtype).eps
+    V = _checked_components(pca, svd, bounds_for(X.dtype), host)
+    found, (k, d) = host(pca.explained_variance_), V.shape
+    expected, top, epsilon = svd.variances[:k], svd.variances[0], np.finfo(X.dtype).eps
     assert found.dtype == X.dtype
-    assert_close(found, expected, rtol=1e-8 + epsilon, atol=1e-13 * expected[0])
+    found, relative, floor = found.astype(float), 1e-8 + float(epsilon), 1e-13 * top
+    assert_close(found, expected, rtol=relative, atol=floor)
+    # The cut must lie a little under the floor, or a null would miss the bound.
+    assert np.all((found == 0) | (found > 0.9 * floor)), "not null"
     residuals = V @ svd.A.T @ svd.A * svd.unit**2 - found[:, None] * V
-    allowed = 1e-8 * expected + (1e-13 + 2 * epsilon) * expected[0]
+    allowed = 1e-8 * expected + floor + 2 * epsilon * top
     assert np.all(np.linalg.norm(residuals, axis=1) <= allowed)
+
+    # Twice the bound, since each side of these was rounded on its own.
+    squares = (host(pca.singular_values_).astype(float) / svd.root_divisor) ** 2
+    assert_close(squares, found, rtol=2 * relative)
+    ratios = host(pca.explained_variance_ratio_)
+    assert_close(ratios, found / (svd.variances.sum() or 1.0), rtol=2 * relative)
+
+    noise = svd.variances[k:].sum() / max(d - k, 1)
+    assert_close(host(pca.noise_variance_), noise, rtol=relative, atol=floor)
     assert_close(host(pca.mean_), svd.mean, rtol=4 * epsilon, atol=1e-12 * svd.unit)
+    assert_close(host(pca.scale_), svd.scale, rtol=relative)
     return svd
+
+
+def _checked_components(pca, svd, bounds, host):
+    """The components, if they are as many as was asked, orthonormal and signed."""
+    V = host(pca.components_).astype(float)
+    k, rule = len(V), pca.n_components
+    assert (pca.n_samples_, pca.n_features_in_) == svd.shape
+    assert V.shape == (pca.n_components_, svd.shape[1])
+    if rule is None or isinstance(rule, int | np.integer):
+        assert k == (min(svd.shape) if rule is None else rule)
+    elif not isinstance(rule, str) and svd.deviations.any():
+        shares = np.cumsum(np.r_[0, svd.deviations**2]) / np.sum(svd.deviations**2)
+        margin = 4 * bounds.deviation[0]  # that of a ratio
+        assert k > 0
+        assert shares[k - 1] - margin <= rule < shares[k] + margin
+    assert abs(V @ V.T - np.eye(k)).max(initial=0) <= bounds.orthogonality
+    least_tied = (1 - WIDEST_TIE - bounds.orthogonality) * abs(V).max(axis=1)
+    assert np.all(V.max(axis=1) >= least_tied), "a largest entry is negative"
+    return V
+
+
+def assert_route(pca, *, may_hand_over=False):
+    """A route that was asked for by name is the one that ran.
+
+    Krylov may hand a low-rank, flat or steep spectrum to `eigh` of the smaller matrix.
+    """
+    dense = "gram_eigh" if pca.n_features_in_ > pca.n_samples_ else "covariance_eigh"
+    if pca.svd_solver in ("krylov", "arpack", "randomized"):
+        assert pca.solver_ in (["krylov", dense] if may_hand_over else ["krylov"])
+    elif pca.svd_solver != "auto":
+        assert pca.solver_ == (dense if pca.svd_solver == "full" else pca.svd_solver)
 
 
 def assert_close(found, expected, *, rtol=0.0, atol=0.0):

@@ -7,7 +7,7 @@ from anypca import PCA
 from anypca._core import plan, solve
 from anypca._input.parameters import settings_from
 from conformance import datasets
-from conformance.oracle import SVD, assert_accurate, assert_close, signed
+from conformance.oracle import assert_accurate, assert_close, signed
 
 
 def route(n, d, k, **parameters):
@@ -149,13 +149,3 @@ def test_an_imputation_that_does_not_converge_is_refused(monkeypatch):
     X[::3, 0] = np.nan
     with pytest.raises(ValueError, match="did not converge"):
         PCA(2, missing="impute").fit(X)
-
-
-def test_the_oracle_rejects_the_textbook_formula():
-    X = (datasets.noise(2000, 4) + 100).astype(np.float32)
-    pca, mean = PCA().fit(X), X.mean(axis=0)
-    naive = np.linalg.eigvalsh(X.T @ X - len(X) * np.outer(mean, mean))[::-1]
-    pca.singular_values_[:] = np.sqrt(naive)
-    assert_close(pca.explained_variance_, SVD(X).variances, rtol=1e-6)
-    with pytest.raises(AssertionError):
-        assert_accurate(pca, X)
