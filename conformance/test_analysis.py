@@ -7,7 +7,7 @@ from sklearn.datasets import load_iris
 from anypca import PCA
 
 from . import datasets
-from .oracle import SVD, assert_accurate, assert_close, slack
+from .oracle import SVD, assert_accurate, assert_close, assert_route, slack
 
 
 def test_scaled_loadings_are_correlations(lib, dtype):
@@ -46,7 +46,7 @@ SPECTRA = {
     "decaying": (np.arange(1, 101) ** -0.5, 5),
     "flat tail": (np.r_[9, 7, 5, 4, 3, np.ones(95)], 5),
     "one large discarded": (np.r_[19, 17, 15, 14, 13, 6, np.ones(94)], 5),
-    "cut inside the noise": (np.r_[9, 7, 5, 4, 3, np.ones(95)], 60),
+    "cut inside the noise": (np.r_[9, 7, 5, 4, 3, np.ones(295)], 60),
     "nothing discarded": (np.arange(1, 101) ** -0.5, 100),
     "only nulls discarded": (np.r_[9, 7, 5, 4, 3], 5),
 }
@@ -56,12 +56,18 @@ SPECTRA = {
 @pytest.mark.parametrize("route", ["covariance_eigh", "krylov", "truncate"])
 def test_outliers_flags_alpha_of_new_rows(lib, spectrum, route):
     deviations, k = SPECTRA[spectrum]
-    X = datasets.spread(45_000, 100, deviations).astype(np.float32)
+    X = datasets.spread(45_000, max(len(deviations), 100), deviations).astype(
+        np.float32
+    )
     training, new = lib.array(X[:5000]), lib.array(X[5000:])
     if route == "truncate":
         pca = PCA().fit(training).truncate(k)
     else:
         pca = PCA(k, svd_solver=route).fit(training)
+        if spectrum == "nothing discarded":  # Krylov needs a k that is small beside d
+            assert pca.solver_ == "covariance_eigh"
+        else:
+            assert_route(pca, may_hand_over=spectrum == "only nulls discarded")
     for alpha in (0.01, 0.05):
         flags = lib.host(pca.outliers(new, alpha))
         assert flags.dtype == bool

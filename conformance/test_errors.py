@@ -6,6 +6,7 @@ import pytest
 from anypca import PCA, NotFittedError
 
 from . import datasets
+from .oracle import assert_route
 
 DATA = datasets.decaying(60, 8).astype(np.float32)
 
@@ -38,7 +39,8 @@ def test_cells_that_are_not_finite(lib, refuses, bad, method):
 @pytest.mark.parametrize("shape", [(400, 300), (300, 400)])
 @pytest.mark.parametrize("solver", ["covariance_eigh", "gram_eigh", "krylov"])
 def test_nan_on_every_route(lib, refuses, shape, solver):
-    X = datasets.noise(*shape).astype(np.float32)
+    X = datasets.decaying(*shape).astype(np.float32)
+    assert_route(PCA(3, svd_solver=solver).fit(lib.array(X)))
     X[-1, 123] = np.nan
     refuses(lambda pca: pca.fit(lib.array(X)), "column 123", svd_solver=solver)
 

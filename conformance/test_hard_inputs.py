@@ -7,7 +7,7 @@ from sklearn.datasets import load_breast_cancer, load_iris
 from anypca import PCA
 
 from . import datasets
-from .oracle import SVD, assert_accurate, assert_close, signed, slack
+from .oracle import SVD, assert_accurate, assert_close, assert_route, signed, slack
 
 TALL_AND_WIDE = [(1500, 100), (100, 1500)]
 
@@ -31,7 +31,9 @@ def test_float64_timestamps(lib, float64):
 def test_large_offsets_on_every_route(lib, dtype, shape, solver):
     offset = 1e3 if dtype == np.float32 else 1.7e9
     X = datasets.decaying(*shape, mean=offset).astype(dtype)
-    assert_accurate(PCA(4, svd_solver=solver).fit(lib.array(X)), X, lib=lib)
+    pca = PCA(4, svd_solver=solver).fit(lib.array(X))
+    assert_route(pca)
+    assert_accurate(pca, X, lib=lib)
 
 
 def test_the_mean_of_a_million_equal_rows(lib):
@@ -81,6 +83,7 @@ def test_a_small_tail_keeps_its_digits(lib, dtype, shape, solver, level):
     level = level if dtype == np.float32 else level**2
     X = datasets.spread(*shape, [4, 3, 2, 1]) + level * datasets.noise(*shape, seed=5)
     pca = PCA(4, svd_solver=solver).fit(lib.array(X, dtype))
+    assert_route(pca, may_hand_over=True)  # steep
     assert_accurate(pca, X.astype(dtype), lib=lib)
     assert_close(lib.host(pca.noise_variance_), level**2, rtol=0.05)
 
@@ -152,6 +155,7 @@ def test_a_column_of_totals_whitens_to_zero(lib, dtype, unit, scale):
 def test_low_rank_leaves_exact_nulls(lib, dtype, shape, mean, solver):
     X = datasets.spread(*shape, [3, 0.02], mean=mean).astype(dtype)
     pca = PCA(4, svd_solver=solver).fit(lib.array(X))
+    assert_route(pca, may_hand_over=True)  # k exceeds the rank
     assert_accurate(pca, X, lib=lib)
     assert list(lib.host(pca.explained_variance_) > 0) == [True, True, False, False]
     assert lib.host(pca.noise_variance_) == 0
@@ -195,6 +199,7 @@ def test_many_nulls_in_little_room(lib, dtype):
 def test_a_flat_spectrum(lib, dtype, solver):
     X = datasets.noise(600, 200).astype(dtype)
     pca = PCA(5, svd_solver=solver).fit(lib.array(X))
+    assert_route(pca, may_hand_over=True)
     svd = assert_accurate(pca, X, lib=lib)
     assert_close(
         lib.host(pca.components_), signed(svd.axes[:5]), atol=10 * slack(dtype)
@@ -205,7 +210,9 @@ def test_a_flat_spectrum(lib, dtype, solver):
 def test_tied_variances(lib, dtype, tied):
     deviations = np.where(np.arange(299) < tied, 1.0, np.geomspace(0.7, 0.1, 299))
     X = datasets.exact(400, 300, deviations).astype(dtype)
-    assert_accurate(PCA(4, svd_solver="krylov").fit(lib.array(X)), X, lib=lib)
+    pca = PCA(4, svd_solver="krylov").fit(lib.array(X))
+    assert_route(pca, may_hand_over=tied == 299)  # which is flat
+    assert_accurate(pca, X, lib=lib)
 
 
 @pytest.mark.parametrize("by_hand", [False, True])
@@ -218,13 +225,17 @@ def test_tied_loadings_get_one_sign(lib, dtype, by_hand):
         assert np.all(components[:, 0] > 0), seed
 
 
-@pytest.mark.parametrize("shape", [(60, 8), *TALL_AND_WIDE])
+@pytest.mark.parametrize(
+    ("shape", "solver"),
+    [((60, 8), "auto"), *((shape, "krylov") for shape in TALL_AND_WIDE)],
+)
 @pytest.mark.parametrize("value", [0.0, 0.1])
 @pytest.mark.parametrize("scale", [False, True])
-def test_a_constant_matrix(lib, dtype, shape, value, scale):
+def test_a_constant_matrix(lib, dtype, shape, solver, value, scale):
     X = np.full(shape, value, dtype)
-    pca = PCA(3, whiten=True, scale=scale, svd_solver="krylov")
+    pca = PCA(3, whiten=True, scale=scale, svd_solver=solver)
     assert not lib.host(pca.fit_transform(lib.array(X))).any()
+    assert_route(pca, may_hand_over=True)  # k exceeds the rank
     assert not lib.host(pca.explained_variance_ratio_).any()
     V = lib.host(pca.components_)
     assert_close(V @ V.T, np.eye(3), atol=1e-5)

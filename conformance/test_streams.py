@@ -12,7 +12,13 @@ from hypothesis import strategies as st
 from anypca import PCA, NotFittedError
 
 from . import datasets
-from .oracle import assert_accurate, assert_close, assert_one_read_accurate, slack
+from .oracle import (
+    assert_accurate,
+    assert_close,
+    assert_one_read_accurate,
+    assert_route,
+    slack,
+)
 
 DATA = datasets.decaying(60, 8)
 
@@ -70,6 +76,7 @@ def test_a_stream_in_extreme_units(lib, dtype, exponent):
 def test_a_wide_stream(lib, dtype, solver):
     X = datasets.decaying(200, 300).astype(dtype)
     pca = streamed(lib, X, [100], n_components=4, svd_solver=solver)
+    assert_route(pca)
     assert_one_read_accurate(pca, X, lib=lib)
 
 

@@ -7,7 +7,7 @@ from sklearn.datasets import load_iris
 from anypca import PCA
 
 from . import datasets
-from .oracle import SVD, assert_accurate, assert_close, signed, slack
+from .oracle import SVD, assert_accurate, assert_close, assert_route, signed, slack
 
 # The larger two are past the size below which a fit goes straight to float64.
 SHAPES = {"small": (60, 8), "tall": (1500, 100), "wide": (100, 1500)}
@@ -36,6 +36,7 @@ def test_options_match_the_svd(lib, dtype, shape, solver, weighted, center, scal
     weights = np.random.default_rng(1).integers(0, 9, n) / 4 if weighted else None
     pca = PCA(3, center=center, scale=scale, svd_solver=solver)
     svd = assert_accurate(pca.fit(lib.array(X), None, weights), X, weights, lib=lib)
+    assert_route(pca)
     rows = X if weights is None else X[weights > 0]
     expected = svd.standardised @ signed(svd.axes[:3]).T
     scores = lib.host(pca.transform(lib.array(X)))
@@ -63,12 +64,26 @@ def test_routes_agree_in_value_and_sign(lib, dtype, shape, solver):
         ("full", (300, 400), "gram_eigh"),
         ("arpack", (400, 300), "krylov"),
         ("randomized", (300, 400), "krylov"),
-        ("randomized", (60, 8), "covariance_eigh"),
     ],
 )
 def test_solver_names(lib, name, shape, route):
     X = datasets.decaying(*shape).astype(np.float32)
     pca = PCA(4, svd_solver=name).fit(lib.array(X))
+    assert pca.solver_ == route
+    assert_accurate(pca, X, lib=lib)
+
+
+@pytest.mark.parametrize(
+    ("shape", "k", "route"),
+    [
+        ((60, 8), 4, "covariance_eigh"),
+        ((8, 60), 4, "gram_eigh"),
+        ((1500, 100), 100, "covariance_eigh"),
+    ],
+)
+def test_krylov_hands_over_unless_k_is_small_beside_n_and_d(lib, shape, k, route):
+    X = datasets.decaying(*shape).astype(np.float32)
+    pca = PCA(k, svd_solver="krylov").fit(lib.array(X))
     assert pca.solver_ == route
     assert_accurate(pca, X, lib=lib)
 
@@ -155,6 +170,8 @@ def test_weight_zero_drops_a_row_whatever_it_holds(lib, dtype, junk, solver):
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_fits_repeat_bit_for_bit(lib, dtype, solver):
     X = lib.array(datasets.decaying(400, 300), dtype)
-    at_once = PCA(4, svd_solver=solver).fit_transform(X)
-    in_steps = PCA(4, svd_solver=solver).fit(X).transform(X)
+    first, second = PCA(4, svd_solver=solver), PCA(4, svd_solver=solver)
+    at_once, in_steps = first.fit_transform(X), second.fit(X).transform(X)
+    assert_route(first)
+    assert second.solver_ == first.solver_
     assert np.array_equal(lib.host(at_once), lib.host(in_steps))
