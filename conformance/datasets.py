@@ -1,11 +1,16 @@
 """Seeded data whose spectrum is known."""
 
+from functools import lru_cache
+
 import numpy as np
 
 
+@lru_cache(16)  # a wide one takes far longer than the fit that it is made for
 def rotation(rows, columns, seed=0):
     """A matrix with orthonormal columns."""
-    return np.linalg.qr(np.random.default_rng(seed).normal(size=(rows, columns)))[0]
+    axes = np.linalg.qr(np.random.default_rng(seed).normal(size=(rows, columns)))[0]
+    axes.flags.writeable = False  # tests share it
+    return axes
 
 
 def spread(n, d, deviations, *, mean=0.0, seed=0):

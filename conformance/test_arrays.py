@@ -76,7 +76,7 @@ def test_input_is_never_written_to(lib, dtype, solver):
 
 
 def test_strided_and_transposed_input(lib):
-    X = datasets.decaying(200, 3000).astype(np.float32)
+    X = datasets.spread(200, 3000, np.arange(1, 201) ** -0.5, mean=5.0).astype("f4")
     view = lib.array(X)[::2, ::2]
     assert_accurate(PCA(3).fit(view), X[::2, ::2], lib=lib)
     assert_accurate(PCA(3).fit(view.mT), X[::2, ::2].T, lib=lib)
