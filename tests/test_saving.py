@@ -1,7 +1,12 @@
 """The .npz format."""
 
+import io
 import json
 import os
+import struct
+import tracemalloc
+import zipfile
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +14,14 @@ import pytest
 from sklearn.datasets import load_iris
 
 from anypca import PCA, NotFittedError
-from conformance.oracle import assert_close, assert_one_read_accurate
+from anypca._interop import schema
+from conformance.oracle import (
+    SVD,
+    assert_accurate,
+    assert_close,
+    assert_one_read_accurate,
+    signed,
+)
 
 X = load_iris().data
 FIXTURES = Path(__file__).parent / "saved_models"
@@ -43,6 +55,89 @@ def test_a_version_1_file_opens_whole():
     assert_one_read_accurate(pca.partial_fit(X + 1), np.vstack([X, X + 1]))
 
 
+def test_a_version_1_stream_is_solved_and_goes_on():
+    """One weighted batch of iris, in units so small that the moments have their own."""
+    pca, tiny = PCA.load(FIXTURES / "version_1_stream.npz"), X * 2.0**-470
+    weights = 1 + np.arange(150) % 3
+    assert pca.get_params() == PCA(3, random_state=7).get_params()
+    assert pca.n_samples_ == 150
+    assert_one_read_accurate(pca, tiny, weights)
+    pca.partial_fit(3 * tiny)
+    assert_one_read_accurate(pca, np.r_[tiny, 3 * tiny], np.r_[weights, [1] * 150])
+
+
+def test_a_version_1_stack_opens_whole():
+    """One model for each species of iris, in float32."""
+    pca = PCA.load(FIXTURES / "version_1_stack.npz")
+    assert pca.get_params() == PCA(2, batched=True, whiten=True).get_params()
+    stack = X.reshape(3, 50, 4).astype(np.float32)
+    scores = pca.transform(stack)
+    assert (pca.components_.dtype, pca.n_samples_) == (np.float32, 50)
+    for index, svd in enumerate(map(SVD, stack)):
+        axes, kept = signed(svd.axes[:2]), svd.variances[:2]
+        for found, expected in [
+            (pca.components_, axes),
+            (pca.mean_, svd.mean),
+            (pca.explained_variance_, kept),
+            (pca.explained_variance_ratio_, kept / svd.variances.sum()),
+            (pca.singular_values_, np.sqrt(49 * kept)),
+            (pca.noise_variance_, svd.variances[2:].mean()),
+            (scores, svd.standardised @ axes.T / np.sqrt(kept)),
+        ]:
+            assert_close(found[index], expected, rtol=1e-6, atol=1e-6)
+
+
+def test_a_version_1_krylov_fit_opens_whole():
+    """Rows 1 ± diag(0.9 ** j), truncated, and then given other parameters."""
+    pca, steps = PCA.load(FIXTURES / "version_1_krylov.npz"), 0.9 ** np.arange(80)
+    assert pca.get_params() == PCA(5, whiten="no", svd_solver="krylov").get_params()
+    assert (pca.solver_, pca.n_components_) == ("krylov", 2)
+    rows = 1 + np.r_[np.diag(steps), -np.diag(steps)]
+    assert_accurate(pca.set_params(n_components=2, whiten=False), rows)
+    assert_close(pca.transform(rows), rows[:, :2] - 1, atol=1e-7)
+
+    # The estimated tail sets the limit of Q: about 2.4 times its mean, at 0.5%.
+    mean_q = 2 * np.sum(steps[2:] ** 2) / 159
+    probes = 1 + np.sqrt(mean_q * np.array([[2], [3]])) * np.eye(80)[-1]
+    assert list(pca.outliers(probes)) == [False, True]
+
+
+def test_a_version_1_imputed_fit_opens_whole():
+    """Iris without every seventh cell. No closed form, so the file is the oracle."""
+    path = FIXTURES / "version_1_imputed.npz"
+    pca = PCA.load(path)
+    with np.load(path) as archive:
+        stored = {name.removeprefix("model."): x for name, x in archive.items()}
+    assert pca.get_params() == PCA(2, missing="impute", scale=True).get_params()
+    for name, found in {
+        "components": pca.components_,
+        "mean": pca.mean_,
+        "scale": pca.scale_,
+        "variances": pca.explained_variance_,
+        "ratios": pca.explained_variance_ratio_,
+        "singular_values": pca.singular_values_,
+        "noise_variance": pca.noise_variance_,
+    }.items():
+        assert np.array_equal(found, stored[name])
+    scores = (X - stored["mean"]) / stored["scale"] @ stored["components"].T
+    assert_close(pca.transform(X)[["pca0", "pca1"]].to_numpy(), scores, atol=1e-12)
+
+
+@pytest.mark.parametrize("old", sorted(FIXTURES.glob("*.npz")), ids=lambda p: p.stem)
+def test_saving_a_loaded_file_loses_nothing(old, path):
+    PCA.load(old).save(path)
+    with np.load(old) as before, np.load(path) as after:
+        assert sorted(before) == sorted(after)
+        assert json.loads(before["anypca"].item()) == json.loads(after["anypca"].item())
+        for name in set(before) - {"anypca"}:
+            np.testing.assert_array_equal(after[name], before[name], strict=True)
+
+
+def test_the_schema_names_every_parameter():
+    """A new parameter needs a new version, since older releases would refuse it."""
+    assert set(schema.SCHEMAS[schema.VERSION].parameters) == set(PCA().get_params())
+
+
 @pytest.mark.parametrize(
     "pca",
     [
@@ -60,6 +155,55 @@ def test_every_kind_of_model_round_trips(tmp_path, pca):
     loaded = PCA.load(tmp_path / "no suffix").transform(data)
     assert type(loaded) is type(scores)
     assert np.array_equal(loaded, scores)
+
+
+@pytest.mark.parametrize("size", [np.float32(1e25), 1e200])
+def test_an_overflowed_variance_round_trips(path, size):
+    PCA(2).fit(X.astype(type(size)) * size).save(path)
+    pca = PCA.load(path)
+    assert np.all(np.isposinf([*pca.explained_variance_, pca.noise_variance_]))
+    assert_accurate(pca, X.astype(type(size)) * size)
+
+
+def test_a_truncated_model_whose_deviations_overflow_round_trips(path):
+    rows = np.float32(3.3e38) * np.array([[1, 1], [-1, -1]], np.float32)
+    PCA(2).fit(rows).truncate(1).save(path)
+    assert_close(PCA.load(path).components_, [[0.5**0.5] * 2], atol=1e-7)
+
+
+def test_parameters_set_after_the_fit_are_judged_by_the_next_fit(path):
+    changed = {"n_components": 99, "whiten": "no", "tol": [-1], "random_state": -1}
+    PCA(2).fit(X).set_params(**changed).save(path)
+    pca = PCA.load(path)
+    assert pca.get_params() == PCA(**changed).get_params()
+    with pytest.raises(ValueError, match="whiten must be"):
+        pca.fit(X)
+    svd = SVD(X)
+    assert_close(pca.transform(X), svd.standardised @ signed(svd.axes[:2]).T, atol=1e-9)
+
+
+class Tagged(PCA):
+    def __init__(self, n_components=None, tag=""):
+        super().__init__(n_components)
+        self.tag = tag
+
+
+def test_a_subclass_keeps_its_own_parameters(path):
+    Tagged(2, tag="iris").fit(X).save(path)
+    assert Tagged.load(path).get_params() == {"n_components": 2, "tag": "iris"}
+    with pytest.raises(ValueError, match=r"unknown parameters.*tag"):
+        PCA.load(path)
+
+
+def test_save_refuses_what_load_would(path):
+    before, spoilt = path.read_bytes(), PCA(2).fit(X)
+    spoilt.components_[0, 0] = np.nan
+    with pytest.raises(ValueError, match=r"cannot be saved: model\.components"):
+        spoilt.save(path)
+    with pytest.raises(ValueError, match="cannot be saved: JSON cannot hold"):
+        PCA(2).fit(X).set_params(tol={1}).save(path)
+    assert path.read_bytes() == before
+    assert list(path.parent.iterdir()) == [path]
 
 
 def test_a_failed_save_leaves_the_old_file_whole(path, monkeypatch):
@@ -121,6 +265,136 @@ def test_a_file_whose_parts_do_not_fit(path, change):
     rewrite(path, change)
     with pytest.raises(ValueError, match="is corrupt"):
         PCA.load(path)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("version", 0),
+        ("version", "1"),
+        ("version", True),
+        ("output", "colorsys"),  # transform imports the module of this name
+        ("names", list("abcde")),
+        ("names", "abcd"),
+        ("names", [[1], [2], [3], [4]]),
+        ("parameters", []),
+        ("parameters.colour", "red"),
+        ("settings.colour", "red"),
+        ("settings.whiten", "no"),
+        ("settings.n_components", 5),
+        ("settings.n_components", 1.5),
+        ("settings.tol", float("nan")),
+        ("model.whiten", "no"),
+        ("model.whiten", 1),
+        ("model.solver", "guess"),
+        ("model.n_samples", 1),
+        ("moments", None),
+        ("moments.mass.total", -150.0),
+        ("moments.mass.typical", -1.0),
+        ("moments.mass.count", -150),
+        ("moments.result_bits", 16),
+        ("arrays", []),
+    ],
+)
+def test_a_header_value_outside_the_schema(path, key, value):
+    *parents, last = key.split(".")
+    named = "" if key == "version" else last
+    rewrite(path, lambda head, _: reduce(dict.get, parents, head).update({last: value}))
+    with pytest.raises(ValueError, match=rf"is corrupt \(.*{named}"):
+        PCA.load(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "array"),
+    [
+        ("model.components", np.full((2, 4), np.nan)),
+        ("model.components", np.full((2, 4), np.inf)),
+        ("model.components", np.ones((1, 2, 4))),
+        ("model.variances", np.array([1, np.nan])),
+        ("model.variances", np.array([1.0, -1])),
+        ("model.mean", np.ones(4, np.float32)),
+        ("model.mean", np.ones(4, int)),
+        ("model.noise_variance", np.ones(1)),
+        ("model.colour", np.ones(4)),
+        ("moments.scatter", np.ones((4, 3))),
+        ("moments.squares", -np.ones((1, 4))),
+        ("moments.unit", np.zeros((1, 4))),
+    ],
+)
+def test_an_array_outside_the_schema(path, name, array):
+    def change(header, entries):
+        entries[name] = array
+        header["arrays"] = list(entries.keys() - {"anypca"})
+
+    rewrite(path, change)
+    with pytest.raises(ValueError, match=rf"is corrupt .*{name}"):
+        PCA.load(path)
+
+
+def test_a_file_from_a_big_endian_machine(path):
+    def swap(header, entries):
+        entries |= {name: entries[name].astype(">f8") for name in header["arrays"]}
+
+    rewrite(path, swap)
+    assert_accurate(PCA.load(path), X)
+
+
+def assert_refused_in_little_memory(path, message):
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match=message):
+            PCA.load(path)
+        assert tracemalloc.get_traced_memory()[1] < 2**20
+    finally:
+        tracemalloc.stop()
+
+
+def with_tail(path, cells, content, compression=zipfile.ZIP_STORED):
+    """Declare this many discarded variances, a size that no other array contradicts."""
+    start = io.BytesIO()
+    layout = {"descr": "<f8", "fortran_order": False, "shape": (cells,)}
+    np.lib.format.write_array_header_1_0(start, layout)
+    with (
+        zipfile.ZipFile(io.BytesIO(path.read_bytes())) as old,
+        zipfile.ZipFile(path, "w") as new,
+    ):
+        for name in old.namelist():
+            if name.startswith("model.tail_"):
+                new.writestr(name, start.getvalue() + content, compression)
+            else:
+                new.writestr(name, old.read(name))
+    return start.tell()
+
+
+def test_a_small_file_that_declares_a_huge_array(path):
+    with_tail(path, 10**12, bytes(16))
+    assert_refused_in_little_memory(path, r"is corrupt .*shape \(1000000000000,\)")
+
+
+def test_a_zip_directory_that_backs_the_false_size(path):
+    start = with_tail(path, 10**8, bytes(24))
+    true, false = (struct.pack("<2I", *[start + size] * 2) for size in (24, 8 * 10**8))
+    path.write_bytes(path.read_bytes().replace(true, false))
+    assert_refused_in_little_memory(path, "is corrupt .*the entries claim")
+
+
+def test_a_deflated_entry(path):
+    with_tail(path, 10**6, bytes(8 * 10**6), zipfile.ZIP_DEFLATED)
+    assert_refused_in_little_memory(path, "is corrupt .*is compressed")
+
+
+def test_shapes_are_compared_before_any_array_is_read(path):
+    rewrite(path, lambda _, entries: entries.update({"model.mean": np.ones(10**6)}))
+    assert_refused_in_little_memory(path, r"is corrupt .*model\.mean has shape")
+
+
+@pytest.mark.parametrize(
+    ("start", "message"), [(b"", "foreign"), (b"PK\3\4", "cut short")]
+)
+def test_a_large_file_that_is_no_zip(path, start, message):
+    path.write_bytes(start)
+    os.truncate(path, 2**26)
+    assert_refused_in_little_memory(path, f"is (a )?{message}")
 
 
 def test_a_newer_file(path):

@@ -303,16 +303,17 @@ class PCA(FittedAttributes, Transformer):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model to exactly this path, as an ``.npz`` file, atomically."""
-        from ._interop import npz
+        from ._interop import saved
 
-        npz.write(path, npz.Saved(self._fit, self.get_params(), self._output))
+        state = saved.Saved(self._fit, self.get_params(), self._output)
+        saved.write(path, type(self), state)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read a model that `save` wrote, into numpy. No code in the file is run."""
-        from ._interop import npz
+        from ._interop import saved
 
-        fit, parameters, output = npz.read(path)
+        fit, parameters, output = saved.read(path, cls)
         pca = cls(**parameters)
         pca._state, pca._output = fit, output
         return pca

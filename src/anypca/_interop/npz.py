@@ -1,73 +1,64 @@
-"""The saved format: a zip of .npy arrays with a JSON header, and no pickle."""
+"""The container: a zip of .npy arrays with a JSON header, and no pickle."""
 
 from __future__ import annotations
 
-import io
 import json
+import math
 import os
 import shutil
 import zipfile
-from dataclasses import asdict
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO
 
 import numpy as np
+from numpy.lib import format as npy
+from numpy.typing import NDArray
 
-from .._core.model import ARRAY_FIELDS, PER_COMPONENT, Model
-from .._core.moments import Moments
-from .._core.settings import Settings
-from .._core.weights import Mass
-from .._fit import Fit
-from .._platform.backend import Array
-from .._platform.host import to_host
+from .schema import SCHEMAS, VERSION, Arrays, Header, Shape
 
-VERSION = 1
 HEADER = "anypca"
-MODEL_FACTS = ("n_samples", "solver", "whiten", "scaled")
 
 
-class Saved(NamedTuple):
-    fit: Fit
-    parameters: dict[str, Any]
-    output: str | None
+def write(
+    path: str | os.PathLike[str],
+    header: Header,
+    arrays: Arrays,
+    more_parameters: Collection[str],
+) -> None:
+    """Write atomically, and only what `read` would accept."""
+    schema = SCHEMAS[VERSION]
+    layouts = {name: (array.shape, array.dtype) for name, array in arrays.items()}
+    try:
+        text = json.dumps(
+            {"version": VERSION, **header, "arrays": list(arrays)}, default=_plain
+        )
+        header = json.loads(text)
+        schema.check_header(header, more_parameters)
+        schema.check_layouts(header, layouts)
+        schema.check_cells(arrays)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"This PCA cannot be saved: {error}.") from error
+    entries: dict[str, Any] = {HEADER: np.array(text), **arrays}
+    with _replacing(Path(path).resolve()) as file:
+        np.savez(file, **entries)
 
 
-def write(path: str | os.PathLike[str], saved: Saved) -> None:
-    fit, parameters, output = saved
-    if not isinstance(parameters["random_state"], int | None):
-        parameters = {**parameters, "random_state": fit.settings.seed}
-    header: dict[str, Any] = {
-        "version": VERSION,
-        "parameters": parameters,
-        "output": output,
-        "settings": asdict(fit.settings),
-        "names": fit.names,
-        "model": None,
-        "moments": None,
-    }
-    arrays: dict[str, Array] = {}
-    for model in fit.solved:
-        header["model"] = {name: getattr(model, name) for name in MODEL_FACTS}
-        arrays |= {f"model.{name}": getattr(model, name) for name in ARRAY_FIELDS}
-    if moments := fit.moments:
-        header["moments"] = {
-            "mass": asdict(moments.mass),
-            "result_bits": moments.result_bits,
-        }
-        arrays |= {f"moments.{name}": x for name, x in moments.arrays().items()}
-    header["arrays"] = list(arrays)
-    text = json.dumps(header, default=lambda number: number.item())
-    entries = {name: to_host(array) for name, array in arrays.items()}
-    _replace_atomically(Path(path).resolve(), {HEADER: np.array(text), **entries})
+def _plain(value: Any) -> Any:
+    if not hasattr(value, "item"):
+        raise TypeError(f"JSON cannot hold {value!r}")
+    return value.item()
 
 
-def _replace_atomically(path: Path, entries: dict[str, Any]) -> None:
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
     draft = path.with_name(f".{path.name[:50]}.{os.urandom(8).hex()}.tmp")
     try:
         with draft.open("xb") as file:
             if path.exists():
                 shutil.copymode(path, draft)
-            np.savez(file, **entries)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
@@ -75,72 +66,91 @@ def _replace_atomically(path: Path, entries: dict[str, Any]) -> None:
         draft.unlink(missing_ok=True)
 
 
-def read(path: str | os.PathLike[str]) -> Saved:
-    content = Path(path).read_bytes()
-    foreign = ValueError(f"{path} is a foreign file: not a model that PCA.save wrote.")
-    if not b"PK\x03\x04".startswith(content[:4]):
+def read(
+    path: str | os.PathLike[str], more_parameters: Collection[str]
+) -> tuple[Header, Arrays]:
+    """The contents, checked against the schema of the file's own version."""
+    with Path(path).open("rb") as file:
+        return _read(file, str(path), more_parameters)
+
+
+def _read(
+    file: BinaryIO, label: str, more_parameters: Collection[str]
+) -> tuple[Header, Arrays]:
+    foreign = ValueError(f"{label} is a foreign file: not a model that PCA.save wrote.")
+    if not b"PK\x03\x04".startswith(file.read(4)):
         raise foreign
-    if not zipfile.is_zipfile(io.BytesIO(content)):
+    with _as_corrupt(label):
+        archive = _Archive(file) if zipfile.is_zipfile(file) else None
+    if archive is None:
         raise ValueError(
-            f"{path} is cut short: the file is truncated. Copy or save it again."
+            f"{label} is cut short: the file is truncated. Copy or save it again."
         )
+    if HEADER not in archive.entries:
+        raise foreign
+
+    with _as_corrupt(label):
+        header = archive.header()
+        version = header["version"]
+        if type(version) is not int or version <= VERSION:
+            schema, names = SCHEMAS[version], sorted(archive.entries.keys() - {HEADER})
+            schema.check_header(header, more_parameters)
+            schema.check_layouts(header, {name: archive.layout(name) for name in names})
+            arrays = {name: archive.array(name) for name in names}
+            schema.check_cells(arrays)
+            return header, arrays
+    raise ValueError(
+        f"{label} has format version {version}, which is newer than this release "
+        f"reads ({VERSION}). Upgrade anypca."
+    )
+
+
+@contextmanager
+def _as_corrupt(label: str) -> Iterator[None]:
     try:
-        with zipfile.ZipFile(io.BytesIO(content)) as archive:
-            ours = f"{HEADER}.npy" in archive.namelist()
-            header = json.loads(_entry(archive, HEADER).item()) if ours else {}
-            if ours and header["version"] <= VERSION:
-                arrays = {name: _entry(archive, name) for name in header["arrays"]}
-                return _assemble(header, arrays)
+        yield
     except MemoryError:
         raise
     except Exception as error:  # damage shows as any of a dozen types
         raise ValueError(
-            f"{path} is corrupt ({error!r}). Copy or save it again."
+            f"{label} is corrupt ({error!r}). Copy or save it again."
         ) from error
-    if not ours:
-        raise foreign
-    raise ValueError(
-        f"{path} has format version {header['version']}, which is newer than this "
-        f"release reads ({VERSION}). Upgrade anypca."
-    )
 
 
-def _entry(archive: zipfile.ZipFile, name: str) -> Array:
-    # Reading the whole entry first checks its CRC.
-    array = np.load(io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False)
-    return array.astype(array.dtype.newbyteorder("="), copy=False)
+class _Archive:
+    """A zip whose entries cannot claim more memory than the file has bytes."""
 
+    def __init__(self, file: BinaryIO) -> None:
+        self.zip = zipfile.ZipFile(file)
+        infos = self.zip.infolist()
+        self.entries = {info.filename.removesuffix(".npy"): info for info in infos}
+        claimed = sum(info.compress_size for info in infos)
+        if claimed > file.seek(0, os.SEEK_END):
+            raise ValueError(f"the entries claim {claimed:,} bytes")
 
-def _assemble(header: dict[str, Any], arrays: dict[str, Array]) -> Saved:
-    def group(prefix: str) -> dict[str, Array]:
-        found = (name for name in arrays if name.startswith(prefix))
-        return {name.removeprefix(prefix): arrays[name] for name in found}
+    def layout(self, name: str) -> tuple[Shape, np.dtype[Any]]:
+        """The shape and type that an entry declares, if it has the bytes for them."""
+        info = self.entries[name]
+        stored = info.compress_type == zipfile.ZIP_STORED
+        if not stored or info.file_size != info.compress_size:
+            raise ValueError(f"{name} is compressed")
+        with self.zip.open(info) as entry:
+            if npy.read_magic(entry) != (1, 0):
+                raise ValueError(f"{name} is not in version 1.0 of the .npy format")
+            shape, _, dtype = npy.read_array_header_1_0(entry)
+            size = info.file_size - entry.tell()
+        if min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize != size:
+            raise ValueError(f"{name} has shape {shape} in {size:,} bytes")
+        return shape, dtype
 
-    solved, moments = [], None
-    if header["model"]:
-        solved = [Model(**group("model."), **header["model"])]
-    if facts := header["moments"]:
-        stored = {"unit": None, **group("moments.")}
-        moments = Moments(**{**facts, **stored, "mass": Mass(**facts["mass"])})
-        moments = moments.map(lambda array: array.astype(np.float64, copy=False))
-    names = header["names"] and tuple(header["names"])
-    fit = Fit(Settings(**header["settings"]), names, moments, solved)
-    _require_consistent(fit, arrays)
-    return Saved(fit, header["parameters"], header["output"])
+    def array(self, name: str) -> NDArray[Any]:
+        """Only after `layout`. Reading an entry to its end checks its CRC."""
+        with self.zip.open(self.entries[name]) as entry:
+            array: NDArray[Any] = npy.read_array(entry, allow_pickle=False)
+        return array.astype(array.dtype.newbyteorder("="), copy=False)
 
-
-def _require_consistent(fit: Fit, arrays: dict[str, Array]) -> None:
-    d = fit.width
-    *stack, k, _ = fit.solved[0].components.shape if fit.solved else (0, d)
-    tail = fit.solved[0].tail_counts.shape[-1:] if fit.solved else ()
-    shapes = {
-        **{f"model.tail_{name}": (*stack, *tail) for name in ("deviations", "counts")},
-        "model.components": (*stack, k, d),
-        "moments.scatter": (d, d),
-        **{f"model.{name}": (*stack, d) for name in ("mean", "mean_low", "scale")},
-        **{f"model.{name}": (*stack, k) for name in PER_COMPONENT},
-    }
-    for name, array in arrays.items():
-        usual = (1, d) if name.startswith("moments.") else tuple(stack)
-        if array.shape != shapes.get(name, usual) or array.dtype.kind != "f":
-            raise ValueError(f"{name} has shape {array.shape} and type {array.dtype}")
+    def header(self) -> Any:
+        shape, dtype = self.layout(HEADER)
+        if shape or dtype.kind != "U":
+            raise ValueError("the header is not a string")
+        return json.loads(self.array(HEADER).item())

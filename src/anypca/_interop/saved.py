@@ -1,0 +1,174 @@
+"""Between the classes and the schema, field by field, so that each can change alone."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._core.model import Model
+from .._core.moments import Moments
+from .._core.settings import Settings
+from .._core.weights import Mass
+from .._fit import Fit
+from .._platform.backend import Array
+from .._platform.host import to_host
+from . import npz
+from .schema import Arrays, Header
+
+
+class Saved(NamedTuple):
+    fit: Fit
+    parameters: dict[str, Any]
+    output: str | None
+
+
+def write(path: str | os.PathLike[str], cls: type, saved: Saved) -> None:
+    fit, parameters, output = saved
+    if not isinstance(parameters.get("random_state"), int | None):
+        parameters = {**parameters, "random_state": fit.settings.seed}
+    model, of_model = _from_model(fit.solved[0]) if fit.solved else (None, {})
+    moments, of_moments = _from_moments(fit.moments) if fit.moments else (None, {})
+    header = {
+        "parameters": parameters,
+        "output": output,
+        "settings": _from_settings(fit.settings),
+        "names": fit.names,
+        "model": model,
+        "moments": moments,
+    }
+    held = of_model | of_moments
+    arrays = {name: to_host(x) for name, x in held.items() if x is not None}
+    npz.write(path, header, arrays, _parameter_names(cls))
+
+
+def read(path: str | os.PathLike[str], cls: type) -> Saved:
+    header, arrays = npz.read(path, _parameter_names(cls))
+    # Migrations go here: all below takes the header and arrays of the newest version.
+    fit = Fit(
+        settings=_to_settings(header["settings"]),
+        names=header["names"] and tuple(header["names"]),
+        moments=header["moments"] and _to_moments(header["moments"], arrays),
+        solved=[_to_model(header["model"], arrays)] if header["model"] else [],
+    )
+    return Saved(fit, header["parameters"], header["output"])
+
+
+def _parameter_names(cls: type) -> list[str]:
+    """A subclass may have parameters of its own, beside those of the schema."""
+    parameters = inspect.signature(cls).parameters.values()
+    return [each.name for each in parameters if each.kind is not each.VAR_KEYWORD]
+
+
+def _from_settings(settings: Settings) -> Header:
+    return {
+        "n_components": settings.n_components,
+        "whiten": settings.whiten,
+        "center": settings.center,
+        "scale": settings.scale,
+        "missing": settings.missing,
+        "batched": settings.batched,
+        "differentiable": settings.differentiable,
+        "svd_solver": settings.svd_solver,
+        "tol": settings.tol,
+        "n_oversamples": settings.n_oversamples,
+        "seed": settings.seed,
+    }
+
+
+def _to_settings(facts: Header) -> Settings:
+    return Settings(
+        n_components=facts["n_components"],
+        whiten=facts["whiten"],
+        center=facts["center"],
+        scale=facts["scale"],
+        missing=facts["missing"],
+        batched=facts["batched"],
+        differentiable=facts["differentiable"],
+        svd_solver=facts["svd_solver"],
+        tol=facts["tol"],
+        n_oversamples=facts["n_oversamples"],
+        seed=facts["seed"],
+    )
+
+
+def _from_model(model: Model) -> tuple[Header, dict[str, Array]]:
+    facts = {
+        "n_samples": model.n_samples,
+        "solver": model.solver,
+        "whiten": model.whiten,
+        "scaled": model.scaled,
+    }
+    return facts, {
+        "model.components": model.components,
+        "model.mean": model.mean,
+        "model.mean_low": model.mean_low,
+        "model.scale": model.scale,
+        "model.deviations": model.deviations,
+        "model.variances": model.variances,
+        "model.ratios": model.ratios,
+        "model.singular_values": model.singular_values,
+        "model.noise_deviation": model.noise_deviation,
+        "model.noise_variance": model.noise_variance,
+        "model.tail_deviations": model.tail_deviations,
+        "model.tail_counts": model.tail_counts,
+        "model.effective_rows": model.effective_rows,
+    }
+
+
+def _to_model(facts: Header, arrays: Arrays) -> Model:
+    return Model(
+        components=arrays["model.components"],
+        mean=arrays["model.mean"],
+        mean_low=arrays["model.mean_low"],
+        scale=arrays["model.scale"],
+        deviations=arrays["model.deviations"],
+        variances=arrays["model.variances"],
+        ratios=arrays["model.ratios"],
+        singular_values=arrays["model.singular_values"],
+        noise_deviation=arrays["model.noise_deviation"],
+        noise_variance=arrays["model.noise_variance"],
+        tail_deviations=arrays["model.tail_deviations"],
+        tail_counts=arrays["model.tail_counts"],
+        effective_rows=arrays["model.effective_rows"],
+        n_samples=facts["n_samples"],
+        solver=facts["solver"],
+        whiten=facts["whiten"],
+        scaled=facts["scaled"],
+    )
+
+
+def _from_moments(moments: Moments) -> tuple[Header, dict[str, Array]]:
+    mass = moments.mass
+    facts = {
+        "mass": {"count": mass.count, "total": mass.total, "typical": mass.typical},
+        "result_bits": moments.result_bits,
+    }
+    return facts, {
+        "moments.mean": moments.mean,
+        "moments.mean_low": moments.mean_low,
+        "moments.squares": moments.squares,
+        "moments.coarse_squares": moments.coarse_squares,
+        "moments.scatter": moments.scatter,
+        "moments.unit": moments.unit,
+        "moments.epsilon": moments.epsilon,
+    }
+
+
+def _to_moments(facts: Header, arrays: Arrays) -> Moments:
+    mass = facts["mass"]
+    moments = Moments(
+        mass=Mass(count=mass["count"], total=mass["total"], typical=mass["typical"]),
+        mean=arrays["moments.mean"],
+        mean_low=arrays["moments.mean_low"],
+        squares=arrays["moments.squares"],
+        coarse_squares=arrays["moments.coarse_squares"],
+        scatter=arrays["moments.scatter"],
+        unit=arrays.get("moments.unit"),
+        epsilon=arrays["moments.epsilon"],
+        result_bits=facts["result_bits"],
+    )
+    # Moments are in the widest float of their device, which is now the host.
+    return moments.map(lambda array: array.astype(np.float64, copy=False))
