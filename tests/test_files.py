@@ -6,9 +6,12 @@ import pytest
 import zarr
 
 from anypca import PCA
-from anypca._core.rows import Rows
 from conformance import datasets
 from conformance.oracle import assert_accurate, assert_close
+
+from .counting import CountingDataset, allocating_less_than, counting_zarr
+
+NOT_BUILT = pytest.mark.xfail(reason="not built yet")
 
 
 @pytest.fixture(params=["memmap", "h5py", "zarr"])
@@ -21,7 +24,7 @@ def store(request, tmp_path):
             X.tofile(path)
             return np.memmap(path, X.dtype, "r", shape=X.shape)
         if request.param == "zarr":
-            zarr.create_array(path, data=X, chunks=(3000, 1000))
+            zarr.create_array(path, data=X, chunks=(3000, min(X.shape[1], 1000)))
             return zarr.open_array(path, mode="r")
         with h5py.File(path, "w") as file:
             file["X"] = X
@@ -32,25 +35,69 @@ def store(request, tmp_path):
     return put
 
 
-def test_a_file_is_read_in_blocks_and_once(store, monkeypatch):
+@pytest.fixture
+def h5(tmp_path):
+    with h5py.File(tmp_path / "data.h5", "w") as file:
+        yield lambda X, chunks=None: CountingDataset(
+            file.create_dataset("X", data=X, chunks=chunks)
+        )
+
+
+@pytest.fixture(scope="module")
+def tall():
     X = datasets.decaying(400_000, 16).astype(np.float32)
     X[:, 0] += np.linspace(0, 3, len(X), dtype=np.float32)
-    stored, sizes, cells = store(X), [], Rows._cells
+    return X
 
-    def recording(rows, *where):
-        block = cells(rows, *where)
-        if rows.shape == X.shape:
-            sizes.append(block.size)
-        return block
 
-    monkeypatch.setattr(Rows, "_cells", recording)
-    pca = PCA(3).fit(stored)
-    assert X.size <= sum(sizes) < 1.01 * X.size
-    scores = pca.transform(stored)
-    assert max(sizes) < X.size / 10
-    assert_accurate(pca, X)
+def test_a_file_is_never_held_whole(store, tall):
+    stored = store(tall)
+    with allocating_less_than(tall.nbytes / 2):
+        pca = PCA(3).fit(stored)
+        scores = pca.transform(stored)
+    assert_accurate(pca, tall)
     assert type(scores) is np.ndarray
-    assert_close(scores, pca.transform(X), atol=1e-5)
+    assert_close(scores, pca.transform(tall), atol=1e-5)
+
+
+def test_an_h5py_dataset_is_read_in_blocks_and_once(h5, tall):
+    stored = h5(tall)
+    pca = PCA(3).fit(stored)
+    assert tall.size <= sum(stored.sizes) < 1.01 * tall.size
+    pca.transform(stored)
+    assert max(stored.sizes) < tall.size / 10
+
+
+def test_each_chunk_of_a_tall_zarr_array_is_fetched_once(tall):
+    stored, fetches = counting_zarr(tall, (4000, 16))
+    PCA(3).fit(stored)
+    assert list(fetches.values()) == [1] * 100
+
+
+@pytest.fixture(scope="module")
+def wide():
+    """Small integers, and their three largest variances."""
+    X = np.random.default_rng(0).integers(-3, 4, (200, 60_000), np.int8)
+    X[:3] *= np.array([[8], [4], [2]], np.int8)
+    centred = X - X.mean(axis=0)
+    return X, np.linalg.eigvalsh(centred @ centred.T)[:-4:-1] / 199
+
+
+@NOT_BUILT
+@pytest.mark.parametrize("kind", ["zarr", "h5py"])
+@pytest.mark.parametrize(("chunks", "most"), [((200, 5000), 4), ((20, 60_000), 12)])
+def test_a_wide_file_is_read_along_its_chunks(h5, wide, kind, chunks, most):
+    X, variances = wide
+    if kind == "zarr":
+        stored, fetches = counting_zarr(X, chunks)
+    else:
+        stored = h5(X, chunks)
+        fetches = stored.fetches
+    with allocating_less_than(8 * X.size):  # a float64 copy would need few fetches too
+        pca = PCA(3).fit(stored)
+    assert_close(pca.explained_variance_, variances, rtol=2e-9)
+    assert len(fetches) == X.size // np.prod(chunks)
+    assert max(fetches.values()) <= most
 
 
 @pytest.mark.parametrize("shape", [(30_000, 20), (60, 9000), (700, 600)])

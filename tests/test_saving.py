@@ -4,7 +4,6 @@ import io
 import json
 import os
 import struct
-import tracemalloc
 import zipfile
 from functools import reduce
 from pathlib import Path
@@ -22,6 +21,8 @@ from conformance.oracle import (
     assert_one_read_accurate,
     signed,
 )
+
+from .counting import allocating_less_than
 
 X = load_iris().data
 FIXTURES = Path(__file__).parent / "saved_models"
@@ -340,13 +341,8 @@ def test_a_file_from_a_big_endian_machine(path):
 
 
 def assert_refused_in_little_memory(path, message):
-    tracemalloc.start()
-    try:
-        with pytest.raises(ValueError, match=message):
-            PCA.load(path)
-        assert tracemalloc.get_traced_memory()[1] < 2**20
-    finally:
-        tracemalloc.stop()
+    with allocating_less_than(2**20), pytest.raises(ValueError, match=message):
+        PCA.load(path)
 
 
 def with_tail(path, cells, content, compression=zipfile.ZIP_STORED):
