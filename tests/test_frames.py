@@ -7,10 +7,15 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from scipy import sparse
 
 from anypca import PCA
 from conformance import datasets
-from conformance.oracle import assert_close
+from conformance.oracle import assert_accurate, assert_close
+
+from .counting import allocating_less_than
+
+NOT_BUILT = pytest.mark.xfail(reason="not built yet")
 
 DATA = np.round(datasets.decaying(60, 4) * 10)
 COLUMNS = dict(zip("abcd", DATA.T, strict=True))
@@ -96,7 +101,16 @@ def test_float32_stays_float32_and_booleans_count(frame):
     )
 
 
-@pytest.mark.parametrize("kind", ["Int64", "Float64", "polars"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "Int64",
+        "Float64",
+        "polars",
+        "int64[pyarrow]",
+        pytest.param("double[pyarrow]", marks=NOT_BUILT),
+    ],
+)
 def test_nulls_are_missing_cells(kind):
     holes = DATA.copy()
     holes[::7, 2] = np.nan
@@ -108,6 +122,43 @@ def test_nulls_are_missing_cells(kind):
         PCA(2).fit(frame)
     expected = PCA(2, missing="impute").fit_transform(holes)
     assert_close(PCA(2, missing="impute").fit_transform(frame), expected, atol=1e-9)
+
+
+@NOT_BUILT
+def test_a_float32_arrow_frame_with_a_null_stays_float32():
+    frame = pd.DataFrame(COLUMNS).astype("float[pyarrow]")
+    frame.loc[5, "c"] = None
+    filled = PCA(2).fit(DATA.astype("f4")).impute(frame)
+    assert filled.dtype == np.float32
+    assert np.argwhere(filled != DATA).tolist() == [[5, 2]]
+    assert np.isfinite(filled[5, 2])
+
+
+@NOT_BUILT
+def test_sparse_columns_stay_sparse():
+    cells = sparse.random_array((20_000, 200), density=0.01, rng=0)
+    names = [f"gene {index}" for index in range(200)]
+    frame = pd.DataFrame.sparse.from_spmatrix(cells, columns=names)
+    frame = frame.astype(pd.SparseDtype(float, 0))
+    X, pca = cells.toarray(), PCA(3)
+    pca.fit(frame[:50])  # so that imports are not counted
+    with allocating_less_than(X.nbytes / 2):
+        scores = pca.fit_transform(frame)
+    assert_accurate(pca, X)
+    assert_close(scores, pca.transform(X), atol=1e-12)
+    with pytest.raises(ValueError, match="in another order: 'gene 199'"):
+        pca.transform(frame[names[::-1]])
+
+
+@pytest.mark.parametrize("fill", [0.0, 50.0, np.nan])
+def test_the_fill_value_of_sparse_columns_counts(fill):
+    X = np.where(DATA > 52, DATA, fill)
+    frame = pd.DataFrame(X, columns=list("abcd")).astype(pd.SparseDtype(float, fill))
+    if np.isnan(fill):
+        with pytest.raises(ValueError, match="NaN or infinity in column 'a'"):
+            PCA(2).fit(frame)
+    else:
+        assert_accurate(PCA(2).fit(frame), X)
 
 
 @pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame])
