@@ -1,9 +1,11 @@
 """A bare `nox` runs every check. `nox -l` lists the entries."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
+from functools import cache, partial
 from pathlib import Path
 
 import nox
@@ -14,18 +16,65 @@ nox.options.reuse_venv = "yes"
 ROOT = Path(__file__).parent
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 
-# Two test processes that each thread their products would fight over the cores.
-ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+# The checks share one environment, and each adds to it what it needs.
+SHARED = ROOT / ".nox" / "shared"
+PYTHON = SHARED / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+check = partial(nox.session, venv_backend="none")
+installed = set()
+
+ENV = {
+    # Two test processes that each thread their products would fight over the cores.
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    # pip compiles nothing, so Python must keep what it compiles on import.
+    "PYTHONDONTWRITEBYTECODE": None,
+    # JAX's time goes on many small programs, which by default it does not keep.
+    "JAX_COMPILATION_CACHE_DIR": str(ROOT / ".nox" / "jax-cache"),
+    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    "JAX_PERSISTENT_CACHE_MIN_ENTRY_SIZE_BYTES": "-1",
+}
+PARALLEL = ["-n", "auto", "--dist", "worksteal"]
+MAIN_PATH = ["-m", "main_path"]
+STRICT = "array-api-strict>=2.6"
 
 
 def group(*names):
     return nox.project.dependency_groups(PROJECT, *names)
 
 
+def install(session, *packages):
+    """Add to the shared environment whatever this run has not yet asked pip for."""
+    if not PYTHON.exists():
+        session.run(sys.executable, "-m", "venv", "--clear", SHARED)
+    if missing := [package for package in packages if package not in installed]:
+        pip = [PYTHON, "-m", "pip", "install", "--no-compile"]
+        session.run_install(*pip, *missing, env=ENV, silent=True)
+        installed.update(missing)
+
+
+def run(session, module, *arguments, **env):
+    session.run(PYTHON, "-m", module, *arguments, env=ENV | env)
+
+
 def conform(session, packages, backend, *options, **env):
-    session.install("-e", ".", *group("conformance"), *packages)
-    command = ["pytest", "conformance", "-q", "-n", "auto", "--backend", backend]
-    session.run(*command, *options, *session.posargs, env=ONE_THREAD | env)
+    install(session, "-e.", *group("conformance"), *packages)
+    command = ["pytest", "conformance", "-q", *PARALLEL, "--backend", backend]
+    run(session, *command, *options, *session.posargs, **env)
+
+
+def asked_by_name(session):
+    words = " ".join([*sys.argv, os.environ.get("NOXSESSION", "")])
+    return session.name.split("(")[0] in re.split(r"[\s,=(]", words)
+
+
+@cache
+def quick_xla():
+    """A flag that halves compile time, tried first: XLA aborts on an unknown one."""
+    flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false"
+    env = {"XLA_FLAGS": flags.strip()}
+    probe = [PYTHON, "-c", "import jax; jax.devices()"]
+    found = subprocess.run(probe, env=os.environ | env, capture_output=True)
+    return env if found.returncode == 0 else {}
 
 
 def cuda_release(session):
@@ -34,83 +83,86 @@ def cuda_release(session):
         found = subprocess.run(["nvidia-smi"], capture_output=True, text=True)
         if found.returncode == 0:
             return 12 if "CUDA Version: 12" in found.stdout else 13
-    words = " ".join([*sys.argv, os.environ.get("NOXSESSION", "")])
-    asked = session.name in words.replace(",", " ").replace("=", " ").split()
-    return (session.error if asked else session.skip)("no NVIDIA GPU was found")
+    stop = session.error if asked_by_name(session) else session.skip
+    return stop("no NVIDIA GPU was found")
 
 
-@nox.session
+@check
 def lint(session):
     """ruff, on all code."""
-    session.install("ruff")
-    session.run("ruff", "check", ".")
-    session.run("ruff", "format", "--check", ".")
+    install(session, "ruff")
+    run(session, "ruff", "check", ".")
+    run(session, "ruff", "format", "--check", ".")
 
 
-@nox.session
+@check
 def types(session):
     """mypy, on the source."""
-    session.install("-e", ".[plot]", "mypy")
-    session.run("mypy")
+    install(session, "-e.", "mypy")
+    run(session, "mypy")
 
 
-@nox.session
+@check
 def numpy(session):
     """The conformance suite on numpy."""
-    conform(session, ["array-api-strict"], "numpy")
+    conform(session, [STRICT], "numpy")
 
 
-@nox.session
+@check
 def torch(session):
     """The conformance suite on torch's CPU."""
     conform(session, group("torch"), "torch")
 
 
-@nox.session(name="torch-cuda")
+@check(name="torch-cuda")
 def torch_cuda(session):
     """The conformance suite on torch with CUDA."""
     cuda_release(session)
     conform(session, group("torch"), "torch", "--device", "cuda", "-n", "0")
 
 
-@nox.session
+@check
 def cupy(session):
     """The conformance suite on CuPy."""
     conform(session, [f"cupy-cuda{cuda_release(session)}x>=14"], "cupy", "-n", "0")
 
 
-@nox.session
+@check
 @nox.parametrize("x64", ["0", "1"], ids=["float32", "float64"])
 def jax(session, x64):
-    """The conformance suite on JAX, with and without float64."""
-    conform(session, ["jax"], "jax", JAX_ENABLE_X64=x64)
+    """The main path on JAX, with and without float64. By name, the whole suite."""
+    if asked_by_name(session):
+        conform(session, ["jax"], "jax", JAX_ENABLE_X64=x64)
+    else:
+        install(session, "jax")
+        conform(session, [], "jax", *MAIN_PATH, JAX_ENABLE_X64=x64, **quick_xla())
 
 
 # On its "no_x64" device, array-api-strict 2.6's own argsort and argmax raise.
-STRICT_DEVICES = ["CPU_DEVICE", "device1", "device2", "no_float64"]
+@check
+@nox.parametrize(
+    "device",
+    [nox.param(d, id=d) for d in ["no_float64", "CPU_DEVICE", "device1", "device2"]],
+)
+def strict(session, device):
+    """array-api-strict. With float64 only the main path, unless asked by name."""
+    part = [] if device == "no_float64" or asked_by_name(session) else MAIN_PATH
+    conform(session, [STRICT], "array_api_strict", "--device", device, *part)
 
 
-@nox.session
-def strict(session):
-    """The conformance suite on the devices of array-api-strict."""
-    for device in STRICT_DEVICES:
-        conform(
-            session, ["array-api-strict>=2.6"], "array_api_strict", "--device", device
-        )
-
-
-@nox.session
+@check
 def tests(session):
     """Integrations, examples and the code in the docs."""
-    session.install("-e", ".", *group("tests"))
-    session.run("pytest", "tests", "-q", *session.posargs)
+    install(session, "-e.", *group("tests"))
+    xla = {} if asked_by_name(session) else quick_xla()
+    run(session, "pytest", "tests", "-q", *PARALLEL, *session.posargs, **xla)
 
 
-@nox.session
+@check
 def docs(session):
     """Build the manual into docs/_build, with warnings as errors."""
-    session.install("-e", ".", *group("docs"))
-    session.run("sphinx-build", "-q", "-E", "-W", "docs", "docs/_build")
+    install(session, "-e.", *group("docs"))
+    run(session, "sphinx", "-q", "-E", "-W", "docs", "docs/_build")
 
 
 @nox.session(reuse_venv=False)
@@ -122,7 +174,7 @@ def wheel(session):
     sources += [f"git+{ROOT.as_uri()}"] * (ROOT / ".git").exists()
     session.chdir(folder)
     for source in sources:
-        session.install(source)
+        session.install("--no-compile", source)
         session.run("python", "-I", ROOT / "tests" / "bare_install.py")
         session.run("pip", "uninstall", "-q", "-y", "anypca", silent=True)
 

@@ -30,6 +30,7 @@ def test_summary(lib, dtype):
     assert "97.77%" in text.splitlines()[2]
 
 
+@pytest.mark.main_path
 @pytest.mark.parametrize("scale", [False, True])
 def test_t2_and_q_match_their_definitions(lib, dtype, scale):
     X = datasets.decaying(60, 8).astype(dtype)

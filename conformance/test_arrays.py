@@ -25,6 +25,7 @@ SHAPES = {
 DATA = datasets.decaying(60, 8)
 
 
+@pytest.mark.main_path
 @pytest.mark.parametrize("solver", ["covariance_eigh", "gram_eigh"])
 def test_fitted_arrays(lib, dtype, solver):
     pca = PCA(3, svd_solver=solver).fit(lib.array(DATA, dtype))
@@ -35,6 +36,7 @@ def test_fitted_arrays(lib, dtype, solver):
     assert type(pca.n_components_) is type(pca.n_samples_) is int
 
 
+@pytest.mark.main_path
 @pytest.mark.parametrize("kind", ["int32", "uint8", "bool"])
 def test_integers_count_as_the_widest_float(lib, widest, kind):
     X = np.random.default_rng(0).integers(0, 2 if kind == "bool" else 256, (60, 8))
@@ -43,6 +45,7 @@ def test_integers_count_as_the_widest_float(lib, widest, kind):
     assert_accurate(pca, X.astype(widest), lib=lib)
 
 
+@pytest.mark.main_path
 @pytest.mark.parametrize("types", [("f4", "f8"), ("f8", "f4")])
 def test_transform_promotes(lib, float64, types):
     pca = PCA(3).fit(lib.array(DATA, types[0]))
@@ -63,6 +66,7 @@ def test_transform_maps_leading_axes(lib, dtype):
     assert pca.transform(lib.array(DATA[:0], dtype)).shape == (0, 3)
 
 
+@pytest.mark.main_path
 @pytest.mark.parametrize("solver", ["covariance_eigh", "gram_eigh"])
 def test_input_is_never_written_to(lib, dtype, solver):
     X, weights = lib.array(DATA, dtype), lib.array(np.arange(60), dtype)
@@ -99,6 +103,7 @@ def test_one_model_serves_many_threads(lib):
             assert_close(lib.host(scores), expected, atol=1e-5)
 
 
+@pytest.mark.main_path
 @pytest.mark.parametrize(
     "twin", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
 )
@@ -110,6 +115,7 @@ def test_copies_work_and_go_on(lib, dtype, twin):
     assert pca.n_samples_ == 60
 
 
+@pytest.mark.main_path
 def test_to_numpy_and_back(lib, dtype):
     X = (DATA + 1000).astype(dtype)
     pca = PCA(3, whiten=True, scale=True).fit(lib.array(X))
@@ -122,6 +128,7 @@ def test_to_numpy_and_back(lib, dtype):
     assert_close(on_host.transform(X), scores, atol=1e-5)
 
 
+@pytest.mark.main_path
 def test_a_float64_model_narrows_and_keeps_its_mean(lib):
     X = (DATA + 1e4).astype(np.float32)
     wide = PCA(3).fit(X.astype(np.float64))
@@ -132,6 +139,7 @@ def test_a_float64_model_narrows_and_keeps_its_mean(lib):
     assert_accurate(narrow.partial_fit(lib.array(X)), np.tile(X, (2, 1)), lib=lib)
 
 
+@pytest.mark.main_path
 def test_save_and_load(lib, dtype, tmp_path):
     pca = PCA(3, whiten=True, scale=True).fit(lib.array(DATA.T, dtype).mT)
     pca.save(tmp_path / "model.npz")

@@ -25,6 +25,7 @@ def refuses(lib):
     return check
 
 
+@pytest.mark.main_path
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize(
     "method", ["fit", "partial_fit", "transform", "score_samples", "hotelling_t2"]
@@ -113,6 +114,7 @@ def test_bad_weights(lib, refuses, weights, message):
     refuses(lambda pca: pca.fit(lib.array(DATA), sample_weight=weights), message)
 
 
+@pytest.mark.main_path
 @pytest.mark.parametrize("method", ["transform", "inverse_transform", "partial_fit"])
 def test_another_library(lib, refuses, method):
     if lib.array_type is np.ndarray:
@@ -123,6 +125,7 @@ def test_another_library(lib, refuses, method):
     refuses(lambda pca: getattr(pca, method)(X), r"\.to\(")
 
 
+@pytest.mark.main_path
 @pytest.mark.parametrize("method", ["transform", "partial_fit"])
 def test_another_device(lib, refuses, method):
     devices = lib.xp.__array_namespace_info__().devices()

@@ -26,7 +26,9 @@ def test_float64_timestamps(lib, float64):
     assert_accurate(PCA().fit(lib.array(X)), X, lib=lib)
 
 
-@pytest.mark.parametrize("shape", [(400, 300), (300, 400)])
+@pytest.mark.parametrize(
+    "shape", [pytest.param((400, 300), marks=pytest.mark.main_path), (300, 400)]
+)
 @pytest.mark.parametrize("solver", ["covariance_eigh", "gram_eigh", "krylov"])
 def test_large_offsets_on_every_route(lib, dtype, shape, solver):
     offset = 1e3 if dtype == np.float32 else 1.7e9
@@ -122,6 +124,7 @@ def test_a_few_tiny_cells_among_zeros(lib, dtype):
     assert_accurate(PCA(1).fit(lib.array(X)), X, lib=lib)
 
 
+@pytest.mark.main_path
 def test_small_columns_beside_large_ones_are_not_null(lib, float64):
     X = (datasets.noise(60, 8) * np.geomspace(1e6, 1e-6, 8)).astype(np.float32)
     scores = lib.host(PCA(whiten=True).fit_transform(lib.array(X)))
@@ -170,6 +173,7 @@ def test_one_hot_columns_have_one_null(lib, dtype, shape, scale):
     assert np.count_nonzero(lib.host(pca.explained_variance_)) == d - 1
 
 
+@pytest.mark.main_path
 @pytest.mark.parametrize("scale", [False, True])
 def test_a_column_that_is_constant_within_rounding(lib, dtype, scale):
     X = datasets.noise(60, 8).astype(dtype)

@@ -55,6 +55,7 @@ def test_likelihood_matches_the_dense_gaussian(lib, dtype, shape, rank, k, scale
     assert_close(pca.score(lib.array(new)), expected.mean(), rtol=slack(dtype))
 
 
+@pytest.mark.main_path
 def test_units_only_shift_the_score(lib):
     X = datasets.decaying(60, 8)
     plain, tiny = (lib.array(X * unit, np.float32) for unit in (1, 1e-24))

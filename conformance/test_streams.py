@@ -80,6 +80,7 @@ def test_a_wide_stream(lib, dtype, solver):
     assert_one_read_accurate(pca, X, lib=lib)
 
 
+@pytest.mark.main_path
 @pytest.mark.parametrize("pack", [lambda x: x, lambda x: (x, None), lambda x: [x]])
 def test_fit_batches_continues_the_stream(lib, dtype, pack):
     X = DATA.astype(dtype)
@@ -167,6 +168,7 @@ def test_an_empty_batch_changes_nothing(lib):
     assert pca.partial_fit(empty).components_ is components
 
 
+@pytest.mark.main_path
 @pytest.mark.parametrize("k", [0, 3, None])
 def test_truncate_equals_a_smaller_fit(lib, dtype, k):
     X = lib.array(DATA, dtype)
@@ -179,6 +181,7 @@ def test_truncate_equals_a_smaller_fit(lib, dtype, k):
         larger.truncate(7)
 
 
+@pytest.mark.main_path
 def test_a_stream_saved_half_way_goes_on(lib, dtype, tmp_path):
     X = DATA.astype(dtype)
     PCA(3, scale=True).partial_fit(lib.array(X[:1])).save(tmp_path / "half.npz")

@@ -45,7 +45,9 @@ def test_options_match_the_svd(lib, dtype, shape, solver, weighted, center, scal
     assert_close(scores, expected, atol=5 * slack(dtype) * abs(expected).max())
 
 
-@pytest.mark.parametrize("shape", [(400, 300), (300, 400)])
+@pytest.mark.parametrize(
+    "shape", [pytest.param((400, 300), marks=pytest.mark.main_path), (300, 400)]
+)
 @pytest.mark.parametrize("solver", SOLVERS[1:])
 def test_routes_agree_in_value_and_sign(lib, dtype, shape, solver):
     X = datasets.decaying(*shape).astype(dtype)
@@ -96,6 +98,7 @@ def test_published_iris_figures(lib, dtype):
     assert_close(deviations, [1.7083611, 0.9560494, 0.3830886, 0.1439265], atol=2e-6)
 
 
+@pytest.mark.main_path
 @pytest.mark.parametrize(("share", "k"), [(0.1, 1), (0.49, 1), (0.51, 2), (0.99, 4)])
 def test_a_fraction_keeps_the_fewest_that_exceed_it(lib, dtype, share, k):
     X = datasets.exact(60, 8, np.sqrt([0.5, 0.3, 0.15, 0.05])).astype(dtype)
@@ -113,6 +116,7 @@ def test_a_fraction_near_one_stops_at_the_rank(lib, dtype, shape):
     assert PCA(1 - 1e-16).fit(lib.array(X)).n_components_ <= min(X.shape)
 
 
+@pytest.mark.main_path
 @pytest.mark.parametrize("whiten", [False, True])
 @pytest.mark.parametrize("scale", [False, True])
 def test_all_components_round_trip(lib, dtype, whiten, scale):
@@ -148,6 +152,7 @@ def test_data_of_many_blocks(lib):
     assert_close(scores, svd.standardised @ signed(svd.axes[:4]).T, atol=1e-4)
 
 
+@pytest.mark.main_path
 @pytest.mark.parametrize("size", [1 / 60, 1e-12, 1.0])
 def test_equal_small_weights_equal_none(lib, dtype, size):
     X = lib.array(datasets.decaying(60, 8), dtype)
