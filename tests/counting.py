@@ -2,13 +2,18 @@
 
 import tracemalloc
 from collections import Counter
+from collections.abc import Callable
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 import dask.array as da
 import h5py
 import numpy as np
 import zarr
 from zarr.storage import MemoryStore, WrapperStore
+
+from anypca._platform.backend import NUMPY
+from anypca._sources.arrays import ArraySource
 
 
 class CountingStore(WrapperStore):
@@ -76,3 +81,24 @@ def allocating_less_than(size):
     finally:
         tracemalloc.stop()
     assert peak < size, f"{peak:,} bytes"
+
+
+@dataclass(eq=False)
+class CountingSource(ArraySource):
+    """An array in memory that records the float of each pass, and watches blocks."""
+
+    floats: list = field(default_factory=list)
+    before_block: Callable = lambda: None
+
+    def fold(self, kernel, merge, cut):
+        self.floats.append(cut.dtype)
+
+        def watched(block):
+            self.before_block()
+            return kernel(block)
+
+        return super().fold(watched, merge, cut)
+
+
+def counting_source(X, **options):
+    return CountingSource(X, X.dtype, NUMPY, **options)

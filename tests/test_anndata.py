@@ -10,8 +10,7 @@ from anypca import PCA
 from conformance import datasets
 from conformance.oracle import assert_accurate, assert_close, signed
 
-NOT_BUILT = pytest.mark.xfail(reason="not built yet")
-FORMS = [np.asarray, pytest.param(sparse.csr_matrix, marks=NOT_BUILT)]
+FORMS = [np.asarray, sparse.csr_matrix]
 
 
 @pytest.fixture
@@ -62,7 +61,6 @@ def test_backed_cells_are_read_by_row_ranges(backed, form, monkeypatch):
     assert_close(scores, svd.standardised @ signed(svd.axes[:3]).T, atol=1e-7)
 
 
-@NOT_BUILT
 def test_backed_cells_that_could_never_be_dense(backed):
     """Each row holds one cell, so the variances are known in closed form."""
     heights = 1 / np.arange(1, 20_002)
@@ -79,7 +77,6 @@ class Unindexed(anndata.AnnData):
         pytest.fail("numpy takes minutes to walk an AnnData as nested sequences")
 
 
-@NOT_BUILT
 @pytest.mark.parametrize("method", ["fit", "partial_fit", "transform"])
 def test_the_object_itself_is_refused_at_once(method):
     X = datasets.noise(30, 4)

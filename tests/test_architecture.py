@@ -11,11 +11,11 @@ import pytest
 import anypca
 
 SOURCE = Path(anypca.__file__).parent
-LAYERS = ["_platform", "_core", "_input"]
+LAYERS = ["_platform", "_solve", "_sources", "_model", "_interop"]
 
 
 @pytest.mark.parametrize(
-    "path", sorted(SOURCE.glob("_core/*.py")), ids=lambda p: p.name
+    "path", sorted(SOURCE.glob("_solve/*.py")), ids=lambda p: p.name
 )
 def test_the_core_names_no_array_library(path):
     names = r"numpy|\bnp\b|torch|cupy|jax|dask|scipy|array_api"
@@ -44,7 +44,7 @@ def test_importing_and_fitting_load_no_framework():
 
 USER_PROGRAM = """
 from pathlib import Path
-from typing import assert_type
+from typing import Any, assert_type
 
 import jax
 import numpy as np
@@ -56,7 +56,8 @@ from anypca import PCA, NotFittedError, Summary, plot
 
 def use(x: NDArray[np.float32], t: torch.Tensor, j: jax.Array) -> None:
     pca = PCA(2, whiten=True).fit(x).partial_fit(x).fit_batches([x], progress=False)
-    assert_type(pca.transform(x), NDArray[np.float32])
+    assert_type(pca.transform(x), NDArray[np.floating[Any]])
+    assert_type(pca.transform(x.astype(np.uint8)), NDArray[np.floating[Any]])
     assert_type(pca.fit_transform(t), torch.Tensor)
     assert_type(pca.inverse_transform(j), jax.Array)
     assert_type(pca.merge(pca).truncate(1).to(torch, device="cpu"), PCA)
@@ -66,6 +67,12 @@ def use(x: NDArray[np.float32], t: torch.Tensor, j: jax.Array) -> None:
     assert_type(pca.summary(), Summary)
     plot.scree(pca).set_title(pca.solver_)
     print(pca.transform([[1.0, 2.0]]).shape, pca.components_.shape, NotFittedError)
+
+    # Strict mode reports an ignore comment that silences nothing.
+    PCA(svd_solver="randomised")  # type: ignore[arg-type]
+    PCA("MLE")  # type: ignore[arg-type]
+    PCA(missing="drop")  # type: ignore[arg-type]
+    pca.set_output(transform="numpy")  # type: ignore[arg-type]
 """
 
 

@@ -20,8 +20,6 @@ from conformance.oracle import assert_accurate, assert_close, assert_one_read_ac
 
 from .counting import allocating_less_than, counting_dask
 
-NOT_BUILT = pytest.mark.xfail(reason="not built yet")
-
 X = datasets.decaying(3000, 20, mean=1e4) + np.linspace(0, 2, 3000)[:, None]
 WIDE = datasets.spread(100, 20_500, 0.8 ** np.arange(60), mean=5)
 BY_ROWS, BY_COLUMNS = (30, -1), (-1, 6000)
@@ -83,7 +81,6 @@ def test_data_that_is_not_wide_is_read_once(shape, solver):
     assert_one_read_accurate(pca, data, weights)
 
 
-@NOT_BUILT
 @pytest.mark.parametrize("chunks", [BY_ROWS, BY_COLUMNS, ((0, 1, 99), 9000)])
 @pytest.mark.parametrize("solver", ["gram_eigh", "krylov"])
 @pytest.mark.parametrize(("dtype", "weighted"), [("f4", False), ("f8", True)])
@@ -97,7 +94,6 @@ def test_wide_data_gives_the_in_memory_fit(chunks, solver, dtype, weighted):
     assert_close(scores.compute(), pca.transform(data), atol=1e-9 if weighted else 1e-5)
 
 
-@NOT_BUILT
 @pytest.mark.parametrize("chunks", [(25, -1), (-1, 200)])
 def test_wide_data_keeps_variances_that_one_read_would_lose(chunks):
     data = datasets.spread(60, 700, np.geomspace(1, 1e-8, 20), mean=1)
@@ -107,7 +103,6 @@ def test_wide_data_keeps_variances_that_one_read_would_lose(chunks):
     assert_accurate(pca, data, weights)
 
 
-@NOT_BUILT
 @pytest.mark.parametrize("chunks", [(20, -1), (-1, 400)])
 def test_wide_data_forms_no_square_matrix(chunks):
     data = datasets.spread(60, 1500, 0.8 ** np.arange(60))
@@ -118,7 +113,6 @@ def test_wide_data_forms_no_square_matrix(chunks):
     assert_accurate(pca, data)
 
 
-@NOT_BUILT
 @pytest.mark.parametrize("chunks", [BY_ROWS, BY_COLUMNS])
 def test_nan_in_wide_data_names_its_column(chunks):
     lazy = da.where(np.arange(20_500) == 13_000, np.nan, da.from_array(WIDE, chunks))
@@ -126,7 +120,6 @@ def test_nan_in_wide_data_names_its_column(chunks):
         PCA(3).fit(lazy)
 
 
-@NOT_BUILT
 @pytest.mark.parametrize("chunks", [(15_000, -1), (-1, 8000)])
 @pytest.mark.parametrize("weight", [None, 2])
 def test_krylov_runs_over_blocks_when_both_sides_are_past_the_limit(chunks, weight):
@@ -141,7 +134,6 @@ def test_krylov_runs_over_blocks_when_both_sides_are_past_the_limit(chunks, weig
     assert_close(pca.components_, np.eye(2, 20_001), atol=1e-8)
 
 
-@NOT_BUILT
 def test_a_frame_is_read_by_partition_and_gives_lazy_results():
     reads = []
 
@@ -161,7 +153,6 @@ def test_a_frame_is_read_by_partition_and_gives_lazy_results():
     assert np.array_equal(flags, pca.outliers(X[:, :4]))
 
 
-@NOT_BUILT
 def test_a_frame_is_never_held_whole():
     def part(seed):
         return pd.DataFrame(datasets.noise(5000, 20, seed=seed))
@@ -171,7 +162,6 @@ def test_a_frame_is_never_held_whole():
         assert PCA(2).fit(frame).n_samples_ == 200_000  # 32 MB
 
 
-@NOT_BUILT
 def test_the_names_of_a_frame_are_kept_and_checked():
     frame = dd.from_pandas(FRAME, npartitions=6)
     pca = PCA(2).fit(frame)
@@ -185,7 +175,6 @@ def test_the_names_of_a_frame_are_kept_and_checked():
         PCA(2).fit(frame.assign(odd="text"))
 
 
-@NOT_BUILT
 def test_a_filtered_frame_with_mixed_types_and_a_column_of_weights():
     table = FRAME.assign(d=np.arange(3000) % 7, w=1 + np.arange(3000) % 3)
     table = table.astype({"d": "Int64"}).assign(row=np.arange(3000))
@@ -246,7 +235,6 @@ def test_on_a_cluster(tmp_path, lose_a_worker):
     assert_close(scores, pca.transform(X), atol=1e-9)
 
 
-@NOT_BUILT
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 def test_wide_data_and_frames_on_a_cluster():
     # Small enough that Dask does not warn about the size of the graph.

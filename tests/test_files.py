@@ -11,8 +11,6 @@ from conformance.oracle import assert_accurate, assert_close
 
 from .counting import CountingDataset, allocating_less_than, counting_zarr
 
-NOT_BUILT = pytest.mark.xfail(reason="not built yet")
-
 
 @pytest.fixture(params=["memmap", "h5py", "zarr"])
 def store(request, tmp_path):
@@ -83,7 +81,6 @@ def wide():
     return X, np.linalg.eigvalsh(centred @ centred.T)[:-4:-1] / 199
 
 
-@NOT_BUILT
 @pytest.mark.parametrize("kind", ["zarr", "h5py"])
 @pytest.mark.parametrize(("chunks", "most"), [((200, 5000), 4), ((20, 60_000), 12)])
 def test_a_wide_file_is_read_along_its_chunks(h5, wide, kind, chunks, most):

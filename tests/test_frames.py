@@ -15,8 +15,6 @@ from conformance.oracle import assert_accurate, assert_close
 
 from .counting import allocating_less_than
 
-NOT_BUILT = pytest.mark.xfail(reason="not built yet")
-
 DATA = np.round(datasets.decaying(60, 4) * 10)
 COLUMNS = dict(zip("abcd", DATA.T, strict=True))
 SCORES = PCA(2).fit_transform(DATA)
@@ -108,7 +106,7 @@ def test_float32_stays_float32_and_booleans_count(frame):
         "Float64",
         "polars",
         "int64[pyarrow]",
-        pytest.param("double[pyarrow]", marks=NOT_BUILT),
+        "double[pyarrow]",
     ],
 )
 def test_nulls_are_missing_cells(kind):
@@ -124,7 +122,6 @@ def test_nulls_are_missing_cells(kind):
     assert_close(PCA(2, missing="impute").fit_transform(frame), expected, atol=1e-9)
 
 
-@NOT_BUILT
 def test_a_float32_arrow_frame_with_a_null_stays_float32():
     frame = pd.DataFrame(COLUMNS).astype("float[pyarrow]")
     frame.loc[5, "c"] = None
@@ -134,7 +131,6 @@ def test_a_float32_arrow_frame_with_a_null_stays_float32():
     assert np.isfinite(filled[5, 2])
 
 
-@NOT_BUILT
 def test_sparse_columns_stay_sparse():
     cells = sparse.random_array((20_000, 200), density=0.01, rng=0)
     names = [f"gene {index}" for index in range(200)]

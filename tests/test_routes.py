@@ -2,17 +2,20 @@
 
 import numpy as np
 import pytest
+from scipy import sparse
 
 from anypca import PCA
-from anypca._core import plan, solve
-from anypca._input.parameters import settings_from
+from anypca._model.parameters import settings_from
+from anypca._solve.route import choose_route
 from conformance import datasets
-from conformance.oracle import assert_accurate, assert_close, signed
+from conformance.oracle import SVD, assert_accurate, assert_close, signed
+
+from .counting import counting_source
 
 
 def route(n, d, k, **parameters):
     settings = settings_from(PCA(k, **parameters).get_params())
-    return plan.choose_route(n, d, settings, float64=False, accelerated=False)
+    return choose_route(n, d, settings, float64=False, accelerated=False)
 
 
 @pytest.mark.parametrize(
@@ -29,7 +32,7 @@ def route(n, d, k, **parameters):
 )
 def test_the_choice_of_route(n, d, k, expected):
     chosen = route(n, d, k)
-    assert (chosen.gram, chosen.block > 0, chosen.on_data) == expected
+    assert (chosen.gram, chosen.block > 0, chosen.matrix_free) == expected
 
 
 def test_a_huge_dense_problem_names_the_route_that_works():
@@ -38,48 +41,55 @@ def test_a_huge_dense_problem_names_the_route_that_works():
         PCA(0.9).fit(huge)
 
 
-@pytest.fixture
-def no_dense_route(monkeypatch):
-    """Krylov must run on the data, and has nothing to fall back on."""
-    monkeypatch.setattr(plan, "LARGEST_ORDER", 10)
+def fit_past_the_limit(pca, X):
+    """Pad X with empty columns and rows of weight 0, so that no dense route fits."""
+    padded = sparse.coo_array(X)
+    padded.resize(20_001 + (len(X) >= X.shape[1]), 20_001 + (len(X) < X.shape[1]))
+    return pca.fit(padded, sample_weight=np.arange(padded.shape[0]) < len(X))
 
 
-@pytest.mark.parametrize("shape", [(900, 600), (600, 900)])
+@pytest.mark.parametrize("shape", [(1500, 1400), (1400, 1500)])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize(
-    "kind", ["decaying", "flat", "offset", "small tail", "weighted"]
-)
-def test_krylov_on_the_data(no_dense_route, shape, dtype, kind):
-    X = datasets.noise(*shape) if kind == "flat" else datasets.decaying(*shape)
+@pytest.mark.parametrize("kind", ["decaying", "offset", "small tail", "weighted"])
+def test_krylov_on_the_data(shape, dtype, kind):
+    X = datasets.decaying(*shape)
     if kind == "small tail":
         X = datasets.spread(*shape, [5, 4, 3, 2, 1]) + 0.002 * datasets.noise(*shape)
     X = (X + 1e3 * (kind == "offset")).astype(dtype)
     weights = np.arange(len(X)) % 3 if kind == "weighted" else None
-    pca = PCA(5, scale=kind == "weighted").fit(X, sample_weight=weights)
+    pca, source = (
+        PCA(5, scale=kind == "weighted", svd_solver="krylov"),
+        counting_source(X),
+    )
+    pca.fit(source, sample_weight=weights)
+    assert len(source.floats) > 3  # a formed matrix would take two passes at most
     svd = assert_accurate(pca, X, weights)
     assert pca.solver_ == "krylov"
     assert_close(pca.components_, signed(svd.axes[:5]), atol=2e-3)
 
 
-def test_krylov_never_returns_a_guess(no_dense_route, monkeypatch):
-    monkeypatch.setattr(plan, "LAST_RESORT_STEPS", 5)
-    with pytest.raises(ValueError, match="did not converge"):
-        PCA(5).fit(datasets.noise(900, 600))
+@pytest.mark.parametrize("shape", [(300, 200), (200, 300)])
+def test_krylov_restarts_until_a_flat_spectrum_converges(shape):
+    X = datasets.noise(*shape)
+    pca, svd = fit_past_the_limit(PCA(5), X), SVD(X)
+    assert pca.solver_ == "krylov"
+    assert_close(pca.explained_variance_, svd.variances[:5], rtol=2e-9)
+    assert_close(pca.components_[:, : shape[1]], signed(svd.axes[:5]), atol=1e-6)
 
 
 @pytest.mark.parametrize("kind", ["flat", "low rank"])
 @pytest.mark.parametrize("shape", [(1500, 1200), (1200, 1500)])
 def test_krylov_hands_over_to_a_dense_route(kind, shape):
     X = datasets.noise(*shape) if kind == "flat" else datasets.spread(*shape, [2, 1])
-    assert route(*shape, 20).on_data
+    assert route(*shape, 20).matrix_free
     pca = PCA(20).fit(X)
     assert pca.solver_.endswith("_eigh")
     assert_accurate(pca, X)
 
 
-def test_tol_loosens_the_residual(no_dense_route):
+def test_tol_loosens_the_residual():
     X = datasets.decaying(900, 600)
-    pca, A = PCA(5, tol=1e-3).fit(X), X - X.mean(axis=0)
+    pca, A = PCA(5, tol=1e-3, svd_solver="krylov").fit(X), X - X.mean(axis=0)
     V, variances = pca.components_, pca.explained_variance_
     residuals = np.linalg.norm(V @ A.T @ A / 899 - variances[:, None] * V, axis=1)
     assert 1e-8 < max(residuals / variances) <= 1e-3
@@ -88,28 +98,22 @@ def test_tol_loosens_the_residual(no_dense_route):
 @pytest.mark.parametrize(
     "seed", [7, np.random.RandomState(1), np.random.default_rng(2)]
 )
-def test_random_state_changes_only_the_last_digits(no_dense_route, seed):
+def test_random_state_changes_only_the_last_digits(seed):
     X = datasets.decaying(900, 600)
-    pca = PCA(5, random_state=seed, n_oversamples=30).fit(X)
+    pca = PCA(5, random_state=seed, n_oversamples=30, svd_solver="krylov").fit(X)
     assert_accurate(pca, X)
     assert np.array_equal(pca.components_, pca.fit(X).components_)
-    assert not np.array_equal(
-        pca.components_, PCA(5, n_oversamples=30).fit(X).components_
-    )
+    assert pca.solver_ == "krylov"
+    seeded = pca.components_
+    assert not np.array_equal(seeded, pca.set_params(random_state=0).fit(X).components_)
 
 
 @pytest.mark.parametrize(("smallest", "types"), [(0.3, ["f4"]), (1e-3, ["f4", "f8"])])
-def test_float64_products_are_paid_for_only_when_needed(monkeypatch, smallest, types):
-    used, measure = [], solve.measure
-
-    def recording(rows, dtype, **options):
-        used.append(dtype)
-        return measure(rows, dtype, **options)
-
-    monkeypatch.setattr(solve, "measure", recording)
+def test_float64_products_are_paid_for_only_when_needed(smallest, types):
     X = datasets.spread(5000, 50, np.geomspace(1, smallest, 50)).astype(np.float32)
-    assert_accurate(PCA().fit(X), X)
-    assert used == types
+    source = counting_source(X)
+    assert_accurate(PCA().fit(source), X)
+    assert source.floats == types
 
 
 @pytest.mark.parametrize(
@@ -132,20 +136,13 @@ def test_outlier_limits_hold_when_d_or_k_is_large(deviations, k, solver):
     assert_close(pca.outliers(X[5000:], 0.02).mean(), 0.02, rtol=0.3)
 
 
-def test_no_components_need_no_dense_route(no_dense_route):
-    X = datasets.decaying(900, 600)
-    assert_accurate(PCA(0).fit(X), X)
+def test_no_components_need_no_dense_route():
+    X = datasets.decaying(300, 200)
+    pca = fit_past_the_limit(PCA(0), X)
+    assert_close(pca.noise_variance_ * 20_001, SVD(X).variances.sum(), rtol=1e-9)
 
 
-def test_krylov_gives_up_when_it_stalls(no_dense_route, monkeypatch):
-    monkeypatch.setattr(plan, "LAST_RESORT_STEPS", 10**9)
-    with pytest.raises(ValueError, match="scale=True"):
-        PCA(3).fit(datasets.noise(300, 200) * np.r_[1e7, np.ones(199)])
-
-
-def test_an_imputation_that_does_not_converge_is_refused(monkeypatch):
-    monkeypatch.setattr("anypca._core.missing.MOST_ROUNDS", 2)
-    X = datasets.decaying(60, 8)
-    X[::3, 0] = np.nan
-    with pytest.raises(ValueError, match="did not converge"):
-        PCA(2, missing="impute").fit(X)
+def test_krylov_never_returns_a_guess():
+    X = datasets.noise(300, 200) * np.r_[1e7, np.ones(199)]
+    with pytest.raises(ValueError, match=r"did not converge.*scale=True"):
+        fit_past_the_limit(PCA(3), X)

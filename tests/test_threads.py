@@ -9,10 +9,11 @@ import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from anypca import PCA
-from anypca._core.rows import Rows
 from anypca._platform.threads import single_threaded_blas
 from conformance import datasets
 from conformance.oracle import SVD, assert_close
+
+from .counting import counting_source
 
 X = datasets.decaying(200_000, 16).astype(np.float32)
 EXPECTED = SVD(X).variances[:3]
@@ -38,37 +39,26 @@ def variances(_=None):
     return PCA(3).fit(X).explained_variance_
 
 
-def before_each_block(monkeypatch, action):
-    shifted = Rows.shifted
-
-    def watched(*arguments):
-        action()
-        return shifted(*arguments)
-
-    monkeypatch.setattr(Rows, "shifted", watched)
-
-
 @pytest.mark.parametrize("allowed", [1, 2])
-def test_as_many_threads_as_blas_is_allowed(monkeypatch, allowed):
+def test_as_many_threads_as_blas_is_allowed(allowed):
     threads = set()
-    before_each_block(monkeypatch, lambda: threads.add(threading.get_ident()))
+    source = counting_source(X, before_block=lambda: threads.add(threading.get_ident()))
     with threadpool_limits(allowed, user_api="blas"):
-        assert_close(variances(), EXPECTED, rtol=1e-5)
+        assert_close(PCA(3).fit(source).explained_variance_, EXPECTED, rtol=1e-5)
     assert len(threads) == allowed
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
 @pytest.mark.parametrize("in_main", [True, False])
-def test_a_failure_in_any_thread_restores_everything(monkeypatch, error, in_main):
+def test_a_failure_in_any_thread_restores_everything(error, in_main):
     pca, before = PCA(3).fit(X[:100]), (blas_threads(), threading.active_count())
 
     def fail():
         if (threading.current_thread() is threading.main_thread()) == in_main:
             raise error
 
-    before_each_block(monkeypatch, fail)
     with pytest.raises(error):
-        pca.fit(X)
+        pca.fit(counting_source(X, before_block=fail))
     assert (blas_threads(), threading.active_count()) == before
     assert pca.n_samples_ == 100
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ._fit import Fit, NotFittedError
-from ._platform.backend import Array
+from ._model.fit import Fit, NotFittedError
+from ._platform.buffers import compact
+
+# A model is in the library of its data, which no annotation can know.
+Array: TypeAlias = Any
 
 
 class FittedAttributes:
@@ -39,7 +42,7 @@ class FittedAttributes:
         """
         fit = self._fit
         loadings = fit.model.components.mT * fit.model.deviations[..., None, :]
-        return fit.backend.compact(loadings, loadings.dtype)
+        return compact(loadings, loadings.dtype)
 
     @property
     def mean_(self) -> Array:

@@ -5,27 +5,27 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Sequence
 from importlib import import_module
-from typing import Any, Protocol, Self, TypeVar, overload
+from typing import Any, Literal, Protocol, Self, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _apply
-from ._attributes import FittedAttributes
-from ._core import likelihood
-from ._fit import Fit, fit_at_once, fit_further
-from ._input.arrays import is_dask
-from ._input.batches import inputs_of, with_progress
-from ._input.frames import plain_names, require_same_names
-from ._input.gate import require_width
-from ._input.parameters import is_count, refuse, settings_from
+from ._attributes import Array, FittedAttributes
 from ._interop.sklearn import Transformer
 from ._interop.transfer import transfer
-from ._limits import control_limits
-from ._platform.backend import Array, backend_named, backend_of, is_tensor
+from ._model import apply, likelihood
+from ._model.fit import Fit, fit_at_once, fit_further
+from ._model.limits import control_limits
+from ._model.parameters import Normalizer, Solver, is_count, refuse, settings_from
+from ._model.summary import Summary, summarise
+from ._platform.backend import backend_named, is_tensor, namespace, widen
 from ._platform.host import move
 from ._platform.tracing import python_float
-from ._summary import Summary, summarise
+from ._solve.settings import Missing, Rule
+from ._sources.batches import inputs_of, with_progress
+from ._sources.cells import computed
+from ._sources.frames import plain_names, require_same_names
+from ._sources.gate import require_width
 
 
 class StandardArray(Protocol):
@@ -37,7 +37,9 @@ class StandardArray(Protocol):
     def device(self) -> Any: ...
 
 
+# Other libraries' array types say nothing of their cells, so they can be kept.
 ArrayT = TypeVar("ArrayT", bound=StandardArray)
+Floats = NDArray[np.floating[Any]]
 
 
 class PCA(FittedAttributes, Transformer):
@@ -92,21 +94,21 @@ class PCA(FittedAttributes, Transformer):
 
     def __init__(
         self,
-        n_components: int | float | str | None = None,
+        n_components: int | float | Rule | None = None,
         *,
         whiten: bool = False,
         center: bool = True,
         scale: bool = False,
-        missing: str = "raise",
+        missing: Missing = "raise",
         batched: bool = False,
         differentiable: bool = False,
-        svd_solver: str = "auto",
+        svd_solver: Solver = "auto",
         tol: float = 0.0,
         random_state: int | np.random.RandomState | np.random.Generator | None = None,
         n_oversamples: int = 10,
         copy: bool = True,
-        iterated_power: int | str = "auto",
-        power_iteration_normalizer: str = "auto",
+        iterated_power: int | Literal["auto"] = "auto",
+        power_iteration_normalizer: Normalizer = "auto",
     ) -> None:
         self.n_components = n_components
         self.whiten = whiten
@@ -132,7 +134,8 @@ class PCA(FittedAttributes, Transformer):
         ----------
         X : shape (n, d)
             An array of any standard library, a list of rows, a data frame, a
-            scipy.sparse matrix, or an h5py, zarr or Dask array.
+            scipy.sparse matrix, an h5py or zarr array, the ``X`` of a backed AnnData
+            file, or a Dask array or frame.
         y : ignored
         sample_weight : shape (n,), optional
             Whole weights equal repeated rows, and 0 drops a row.
@@ -190,13 +193,19 @@ class PCA(FittedAttributes, Transformer):
     # Projecting
 
     @overload
+    def transform(self, X: NDArray[Any]) -> Floats: ...
+    @overload
     def transform(self, X: ArrayT) -> ArrayT: ...
     @overload
     def transform(self, X: Any) -> Any: ...
     def transform(self, X: Any) -> Any:
         """Project rows (..., d) on the components, giving scores (..., k)."""
-        return self._contained(_apply.transform(self._fit, X), X)
+        return self._contained(apply.transform(self._fit, X), X)
 
+    @overload
+    def fit_transform(
+        self, X: NDArray[Any], y: Any = None, sample_weight: Any = None
+    ) -> Floats: ...
     @overload
     def fit_transform(
         self, X: ArrayT, y: Any = None, sample_weight: Any = None
@@ -208,21 +217,23 @@ class PCA(FittedAttributes, Transformer):
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """The same as ``fit(X).transform(X)``."""
         fit = fit_at_once(settings_from(vars(self)), X, sample_weight)
-        scores = self._contained(_apply.transform(fit, X), X)
+        scores = self._contained(apply.transform(fit, X), X)
         self._state = fit
         return scores
 
+    @overload
+    def inverse_transform(self, X: NDArray[Any]) -> Floats: ...
     @overload
     def inverse_transform(self, X: ArrayT) -> ArrayT: ...
     @overload
     def inverse_transform(self, X: Any) -> Any: ...
     def inverse_transform(self, X: Any) -> Any:
         """Rebuild rows (..., d) from scores (..., k)."""
-        return _apply.inverse_transform(self._fit, X)
+        return apply.inverse_transform(self._fit, X)
 
     def impute(self, X: Any) -> Array:
         """X with each NaN replaced by its expected value, given the rest of its row."""
-        return _apply.impute(self._fit, X)
+        return apply.impute(self._fit, X)
 
     def get_feature_names_out(
         self, input_features: Sequence[Any] | NDArray[Any] | None = None
@@ -240,24 +251,22 @@ class PCA(FittedAttributes, Transformer):
 
     def score_samples(self, X: Any) -> Array:
         """The log-likelihood of each row under probabilistic PCA, shape (...,)."""
-        return _apply.log_density(self._fit, X)[..., 0]
+        return apply.log_density(self._fit, X)[..., 0]
 
     def score(self, X: Any, y: Any = None) -> float:
         """The mean log-likelihood of the rows."""
-        scores = self.score_samples(X)
-        scores = scores.compute() if is_dask(scores) else scores
+        scores = computed(self.score_samples(X))
         if 0 in scores.shape:
             raise ValueError("X has no rows, and a mean needs at least one.")
-        backend = backend_of(scores)
-        return python_float(backend.xp.mean(backend.widen(scores)))
+        return python_float(namespace(scores).mean(widen(scores)))
 
     def get_covariance(self) -> Array:
         """The model's covariance in the data's own units, shape (d, d)."""
-        return _apply.matrix(self._fit, likelihood.covariance)
+        return apply.matrix(self._fit, likelihood.covariance)
 
     def get_precision(self) -> Array:
         """The pseudo-inverse of `get_covariance`, shape (d, d)."""
-        return _apply.matrix(self._fit, likelihood.precision)
+        return apply.matrix(self._fit, likelihood.precision)
 
     # Reading a model
 
@@ -267,11 +276,11 @@ class PCA(FittedAttributes, Transformer):
 
     def hotelling_t2(self, X: Any) -> Array:
         """Each row's squared distance within the components, in standard deviations."""
-        return _apply.hotelling_t2(self._fit, X)[..., 0]
+        return apply.hotelling_t2(self._fit, X)[..., 0]
 
     def q_residuals(self, X: Any) -> Array:
         """Each row's squared distance from the components, after any scaling."""
-        return _apply.q_residuals(self._fit, X)[..., 0]
+        return apply.q_residuals(self._fit, X)[..., 0]
 
     def outliers(self, X: Any, alpha: float = 0.01) -> Array:
         """Flag the rows whose T² or Q is too large. Needs scipy.
@@ -280,7 +289,7 @@ class PCA(FittedAttributes, Transformer):
         """
         fit = self._fit
         limits = control_limits(fit.model, alpha)[..., None, :]
-        beyond = _apply.distances(fit, X) > move(limits, fit.backend, fit.backend.wide)
+        beyond = apply.distances(fit, X) > move(limits, fit.backend, fit.backend.wide)
         return beyond[..., 0] | beyond[..., 1]
 
     # Moving and keeping

@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _apply
-from ._input.arrays import is_dask
-from ._input.parameters import is_count, refuse
 from ._interop.transfer import transfer
-from ._limits import control_limits
+from ._model import apply
+from ._model.limits import control_limits
+from ._model.parameters import is_count, refuse
+from ._model.summary import feature_labels, require_single
 from ._pca import PCA
 from ._platform.backend import NUMPY, backend_of, is_array
 from ._platform.host import to_host
-from ._summary import feature_labels, require_single
+from ._sources.cells import computed, is_dask
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -67,7 +67,7 @@ def scores(
 ) -> Axes:
     """The rows of X on two components, coloured by one label per row if given."""
     titles = _titles(pca, components)
-    points = _on_rows(pca, _apply.transform, X)[:, list(components)]
+    points = _on_rows(pca, apply.transform, X)[:, list(components)]
     groups = None if labels is None else _host(labels)
     if groups is not None and groups.shape != (len(points),):
         refuse("The shape of labels", groups.shape, f"({len(points)},), one per row")
@@ -138,7 +138,7 @@ def loadings(
 def outliers(pca: PCA, X: Any, *, alpha: float = 0.01, ax: Axes | None = None) -> Axes:
     """T² against Q with their limits. The oddest rows show their position in X."""
     share, model = _shares(pca).sum(), pca._fit.model
-    limits, points = control_limits(model, alpha), _on_rows(pca, _apply.distances, X)
+    limits, points = control_limits(model, alpha), _on_rows(pca, apply.distances, X)
     oddness = np.max(points / limits, axis=1)
     units = np.array([1.0, float(to_host(model.noise_variance))])
     points, flagged, ax = points * units, oddness > 1, _axes(ax)
@@ -180,11 +180,11 @@ def _axes(ax: Axes | None) -> Axes:
 
 
 def _host(given: Any) -> NDArray[Any]:
-    given = given.compute() if is_dask(given) else given
+    given = computed(given)
     return to_host(given) if is_array(given) else np.asarray(given)
 
 
-def _on_rows(pca: PCA, row_map: _apply.RowMap, X: Any) -> NDArray[Any]:
+def _on_rows(pca: PCA, row_map: apply.RowMap, X: Any) -> NDArray[Any]:
     """Apply the model where X is, since the model is the smaller one to move."""
     fit = pca._fit
     place = NUMPY if is_dask(X) or not is_array(X) else backend_of(X)

@@ -9,8 +9,8 @@ import sklearn
 from sklearn.decomposition import PCA as SklearnPCA
 
 from anypca import PCA
-from anypca._core.plan import LARGEST_ORDER
 from anypca._platform.threads import allowed_threads, fold
+from anypca._solve.route import LARGEST_ORDER
 
 OURS, REFERENCE, LIMIT = "anypca", "scikit-learn", "bare product"
 MISSING, UNSUITED = "missing", "n/a"

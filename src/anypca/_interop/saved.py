@@ -6,17 +6,15 @@ import inspect
 import os
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from .._core.model import Model
-from .._core.moments import Moments
-from .._core.settings import Settings
-from .._core.weights import Mass
-from .._fit import Fit
-from .._platform.backend import Array
+from .._model.fit import Fit
+from .._model.model import Model
+from .._platform.backend import NUMPY, cast
 from .._platform.host import to_host
+from .._solve.moments import Moments
+from .._solve.settings import Settings
+from .._solve.weights import Mass
 from . import npz
-from .schema import Arrays, Header
+from .schema import Header
 
 
 class Saved(NamedTuple):
@@ -94,7 +92,7 @@ def _to_settings(facts: Header) -> Settings:
     )
 
 
-def _from_model(model: Model) -> tuple[Header, dict[str, Array]]:
+def _from_model(model: Model) -> tuple[Header, dict[str, Any]]:
     facts = {
         "n_samples": model.n_samples,
         "solver": model.solver,
@@ -118,7 +116,7 @@ def _from_model(model: Model) -> tuple[Header, dict[str, Array]]:
     }
 
 
-def _to_model(facts: Header, arrays: Arrays) -> Model:
+def _to_model(facts: Header, arrays: dict[str, Any]) -> Model:
     return Model(
         components=arrays["model.components"],
         mean=arrays["model.mean"],
@@ -140,10 +138,10 @@ def _to_model(facts: Header, arrays: Arrays) -> Model:
     )
 
 
-def _from_moments(moments: Moments) -> tuple[Header, dict[str, Array]]:
+def _from_moments(moments: Moments) -> tuple[Header, dict[str, Any]]:
     mass = moments.mass
     facts = {
-        "mass": {"count": mass.count, "total": mass.total, "typical": mass.typical},
+        "mass": {"count": mass.rows, "total": mass.total, "typical": mass.typical},
         "result_bits": moments.result_bits,
     }
     return facts, {
@@ -157,10 +155,10 @@ def _from_moments(moments: Moments) -> tuple[Header, dict[str, Array]]:
     }
 
 
-def _to_moments(facts: Header, arrays: Arrays) -> Moments:
+def _to_moments(facts: Header, arrays: dict[str, Any]) -> Moments:
     mass = facts["mass"]
     moments = Moments(
-        mass=Mass(count=mass["count"], total=mass["total"], typical=mass["typical"]),
+        mass=Mass(rows=mass["count"], total=mass["total"], typical=mass["typical"]),
         mean=arrays["moments.mean"],
         mean_low=arrays["moments.mean_low"],
         squares=arrays["moments.squares"],
@@ -171,4 +169,4 @@ def _to_moments(facts: Header, arrays: Arrays) -> Moments:
         result_bits=facts["result_bits"],
     )
     # Moments are in the widest float of their device, which is now the host.
-    return moments.map(lambda array: array.astype(np.float64, copy=False))
+    return moments.map(lambda array: cast(array, NUMPY.wide))

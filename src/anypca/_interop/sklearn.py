@@ -8,16 +8,16 @@ import sys
 from collections.abc import Mapping
 from functools import cache
 from importlib import import_module
-from typing import Any, Self
+from typing import Any, Literal, Self, get_args
 
 import numpy as np
 
-from .._input.arrays import is_dask
-from .._input.parameters import one_of
+from .._model.parameters import one_of
 from .._platform.backend import instance_of
 from .._platform.host import to_host
+from .._sources.cells import computed
 
-OUTPUTS = ("default", "pandas", "polars")
+Output = Literal["default", "pandas", "polars"]
 
 
 @cache
@@ -89,10 +89,10 @@ class Transformer:
             getattr(request, method).add_request(param="sample_weight", alias=alias)
         return request
 
-    def set_output(self, *, transform: str | None = None) -> Self:
+    def set_output(self, *, transform: Output | None = None) -> Self:
         """Return scores as ``"pandas"`` or ``"polars"`` frames, or ``"default"``."""
         if transform is not None:
-            self._output = one_of("transform", transform, OUTPUTS)
+            self._output = one_of("transform", transform, get_args(Output))
         return self
 
     def _contained(self, scores: Any, X: Any) -> Any:
@@ -108,7 +108,7 @@ class Transformer:
                 f"A {output} frame has two axes, and the scores have shape "
                 f'{tuple(scores.shape)}. Use set_output(transform="default").'
             )
-        cells = to_host(scores.compute() if is_dask(scores) else scores)
+        cells = to_host(computed(scores))
         names, frames = self._output_names(cells.shape[1]), import_module(output)
         if output == "polars":
             return frames.DataFrame(cells, schema=names, orient="row")

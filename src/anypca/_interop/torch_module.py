@@ -5,7 +5,7 @@ from __future__ import annotations
 import array_api_compat.torch as xp
 import torch
 
-from .._core.model import Model, project
+from .._model.model import Model, project
 
 
 class Projection(torch.nn.Module):  # type: ignore[misc]

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
-from .._core.arithmetic import power_of_two
-from .._core.branches import fails
-from .._core.model import Model, round_mean
-from .._core.moments import Moments
-from .._fit import Fit
-from .._input.parameters import refuse
+from .._model.fit import Fit
+from .._model.model import Model, round_mean
+from .._model.parameters import refuse
 from .._platform.ambient import plain_arithmetic
-from .._platform.backend import Backend, DType
+from .._platform.backend import Backend, cast
 from .._platform.host import move
+from .._platform.standard import DType
+from .._platform.tracing import fails
+from .._solve.arithmetic import power_of_two
+from .._solve.moments import Moments
 
 FLOAT32_RANGE = 2.0**124
 
@@ -44,8 +44,8 @@ def _bits(dtype: Any, target: Backend) -> int | None:
 def _model_on(model: Model, source: Backend, target: Backend, bits: int) -> Model:
     dtype: DType = target.xp.float32 if bits == 32 else target.wide
     if bits == 32:
-        mean, low = round_mean(source, model.mean, model.mean_low, source.xp.float32)
-        model = replace(model, mean=mean, mean_low=low)
+        mean, low = round_mean(model.mean, model.mean_low, source.xp.float32)
+        model = model._replace(mean=mean, mean_low=low)
         _require_float32_range(source, model)
     return model.map(lambda array: move(array, target, dtype))
 
@@ -53,9 +53,9 @@ def _model_on(model: Model, source: Backend, target: Backend, bits: int) -> Mode
 def _require_float32_range(backend: Backend, model: Model) -> None:
     xp = backend.xp
     spreads = xp.concat([model.scale, model.deviations], axis=-1)
-    narrow = backend.cast(spreads, xp.float32)
+    narrow = cast(spreads, xp.float32)
     held = xp.isfinite(narrow) & ((narrow >= 2.0**-126) | (spreads == 0))
-    if fails(backend, xp.concat([held, xp.isfinite(model.mean)], axis=-1)):
+    if fails(xp.concat([held, xp.isfinite(model.mean)], axis=-1)):
         raise ValueError(
             "The model's units are beyond the range of float32. Keep it in float64, or "
             "rescale the data and fit again."
@@ -66,15 +66,13 @@ def _moments_on(
     moments: Moments, source: Backend, target: Backend, bits: int
 ) -> Moments:
     if source.has_float64 and not target.has_float64:
-        unit = power_of_two(source, moments.sizes())
+        unit = power_of_two(moments.sizes())
         moments = moments.in_units(
             source.xp.clip(unit, min=1 / FLOAT32_RANGE, max=FLOAT32_RANGE)
         )
-        mean, low = round_mean(
-            source, moments.mean, moments.mean_low, source.xp.float32
-        )
-        moments = replace(
-            moments, mean=mean, mean_low=low, coarse_squares=moments.squares
+        mean, low = round_mean(moments.mean, moments.mean_low, source.xp.float32)
+        moments = moments._replace(
+            mean=mean, mean_low=low, coarse_squares=moments.squares
         )
     moved = moments.map(lambda array: move(array, target, target.wide))
-    return replace(moved, result_bits=bits)
+    return moved._replace(result_bits=bits)

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import numpy as np
 
-from .backend import Backend
+from .backend import NUMPY, Backend
 
 
 def plain_arithmetic(
@@ -20,7 +20,7 @@ def plain_arithmetic(
     `lasting` is for arrays that a model keeps, which must stay usable in autograd.
     """
     # Overflow and NaN are read from the results, which is cheaper than a pass to ask.
-    return np.errstate(all="ignore") if backend.bare_blas else _plain(backend, lasting)
+    return np.errstate(all="ignore") if backend is NUMPY else _plain(backend, lasting)
 
 
 @contextmanager
@@ -43,8 +43,6 @@ def _plain(backend: Backend, lasting: bool) -> Iterator[None]:
 
 def float32_products_lowered(backend: Backend) -> bool:
     """Whether a process-wide flag, which is not ours to write, rounds products."""
-    if backend.bare_blas:
-        return False
     if backend.library == "torch":
         engines = sys.modules["torch"].backends
         engine = engines.cuda if backend.device.type == "cuda" else engines.mkldnn

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import sys
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from functools import partial
+from types import ModuleType
+from typing import Any, TypeGuard
 
 import array_api_compat as compat
 import numpy as np
 
-# The standard publishes no types yet. These names say what is meant.
-Array: TypeAlias = Any
-DType: TypeAlias = Any
-Namespace: TypeAlias = Any
+from .standard import Array, DType, Namespace, Shape
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,31 +21,25 @@ class Backend:
     xp: Namespace
     device: Any
     wide: DType  # the device's widest float
-    accelerated: bool = False
+    accelerated: bool = False  # wants few, large operations, and is slow to read from
+    serial: bool = False  # threads nothing but its products
+    syrk: bool = False  # halves the work of `x.mT @ x` by itself
+    mutable: bool = False  # can write into part of an array
 
     @property
     def library(self) -> str:
-        name: str = self.xp.__name__.removeprefix("array_api_compat.")
-        return name.removesuffix(".numpy")
-
-    @property
-    def bare_blas(self) -> bool:
-        """Whether products go to a BLAS with `syrk` and all else runs on one thread."""
-        return self.xp is np
+        return self.xp.__name__.removeprefix("array_api_compat.").removesuffix(".numpy")
 
     @property
     def has_float64(self) -> bool:
-        return bool(self.wide != self.xp.float32)
+        return self.wide != self.xp.float32
 
     def __str__(self) -> str:
         return self.library + ("" if self.device is None else f" on {self.device}")
 
     def same_place(self, other: Backend) -> bool:
-        if self is other:
-            return True
-        devices = (self.device, other.device)
-        unknown = any(device is None for device in devices)
-        return self.xp is other.xp and (unknown or bool(devices[0] == devices[1]))
+        unknown = self.device is None or other.device is None
+        return self.xp is other.xp and (unknown or bool(self.device == other.device))
 
     def epsilon(self, dtype: DType) -> float:
         return 2.0**-23 if dtype == self.xp.float32 else 2.0**-52
@@ -54,30 +47,7 @@ class Backend:
     def itemsize(self, dtype: DType) -> int:
         return 4 if dtype == self.xp.float32 else 8
 
-    def cast(self, x: Array, dtype: DType) -> Array:
-        return x if x.dtype == dtype else self.xp.astype(x, dtype)
-
-    def widen(self, x: Array) -> Array:
-        return self.cast(x, self.wide)
-
-    def sum(self, x: Array, axis: int | None) -> Array:
-        """With the axis kept. numpy's `sum` spends most of a small call in Python."""
-        add = np.add.reduce if self.bare_blas else self.xp.sum
-        return add(x, axis=axis, keepdims=True)
-
-    def max(self, x: Array, axis: int) -> Array:
-        """Likewise."""
-        largest = np.maximum.reduce if self.bare_blas else self.xp.max
-        return largest(x, axis=axis, keepdims=True)
-
-    def compact(self, x: Array, dtype: DType) -> Array:
-        """A C-contiguous array that keeps no larger buffer alive."""
-        xp = self.xp
-        if self.bare_blas:
-            return np.array(x, dtype=dtype, order="C", copy=x.base is not None or None)
-        return xp.reshape(xp.astype(xp.reshape(x, (-1,)), dtype, copy=True), x.shape)
-
-    def full(self, shape: tuple[int, ...], value: float, dtype: DType = None) -> Array:
+    def full(self, shape: Shape, value: float, dtype: DType = None) -> Array:
         dtype = self.wide if dtype is None else dtype
         return self.xp.full(shape, value, dtype=dtype, device=self.device)
 
@@ -89,8 +59,24 @@ class Backend:
         return self.xp.arange(count, dtype=self.wide, device=self.device)[:, None]
 
 
+def _direct_numpy() -> Any:
+    """numpy less its Python wrappers, which take most of a small call's time."""
+    module, array = ModuleType("numpy"), np.ndarray
+    reductions = {"sum": np.add, "max": np.maximum, "min": np.minimum}
+    vars(module).update(
+        vars(np),
+        **{name: partial(f.reduce, axis=None) for name, f in reductions.items()},
+        astype=lambda x, dtype, copy=True: x.astype(dtype, copy=copy),
+        reshape=lambda x, shape: x.reshape(shape),
+        take=array.take,
+    )
+    return module
+
+
 NUMPY_TYPES = (np.ndarray, np.generic)
-NUMPY = Backend(np, "cpu", np.dtype(np.float64))
+NUMPY = Backend(
+    _direct_numpy(), "cpu", np.dtype(np.float64), serial=True, syrk=True, mutable=True
+)
 
 
 def instance_of(x: object, module: str, name: str) -> bool:
@@ -102,30 +88,55 @@ def is_tensor(x: object) -> bool:
     return instance_of(x, "torch", "Tensor")
 
 
-def is_array(x: object) -> bool:
+def is_array(x: object) -> TypeGuard[Array]:
     return bool(compat.is_array_api_obj(x))
 
 
+_namespaces: dict[type, Namespace] = {np.ndarray: NUMPY.xp}
+
+
+def namespace(x: Array) -> Namespace:
+    if (kind := type(x)) not in _namespaces:
+        numpy = issubclass(kind, NUMPY_TYPES)
+        _namespaces[kind] = NUMPY.xp if numpy else compat.array_namespace(x)
+    return _namespaces[kind]
+
+
 def backend_of(x: Array) -> Backend:
-    if isinstance(x, NUMPY_TYPES):
-        return NUMPY  # follows the standard itself, without the wrappers' overhead
-    xp, device = compat.array_namespace(x), compat.device(x)
+    if (xp := namespace(x)) is NUMPY.xp:
+        return NUMPY
+    device, cupy = compat.device(x), compat.is_cupy_array(x)
     if hasattr(device, "device_set"):
         device = None  # a JAX sharding, which suits this array's shape only
-    floats = xp.__array_namespace_info__().dtypes(device=device, kind="real floating")
-    wide = xp.float64 if "float64" in floats else xp.float32
+    info = xp.__array_namespace_info__()  # type: ignore[attr-defined]
+    floats = info.dtypes(device=device, kind="real floating")
     kind = getattr(device, "type", None) or getattr(device, "platform", "cpu")
-    return Backend(xp, device, wide, kind != "cpu" or compat.is_cupy_array(x))
+    return Backend(
+        xp,
+        device,
+        xp.float64 if "float64" in floats else xp.float32,
+        accelerated=cupy or kind != "cpu",
+        mutable=cupy or is_tensor(x),
+    )
 
 
-def backend_named(namespace: Namespace, device: Any) -> Backend:
+def backend_named(module: Any, device: Any) -> Backend:
     """The backend of a module such as `torch` or `jax.numpy`."""
-    if getattr(namespace, "__name__", None) == "jax":
-        namespace = namespace.numpy
-    if not hasattr(namespace, "zeros"):
+    if getattr(module, "__name__", None) == "jax":
+        module = module.numpy
+    if not hasattr(module, "zeros"):
         raise TypeError(
             f"namespace must be an array module, such as numpy or torch; got "
-            f"{namespace!r}."
+            f"{module!r}."
         )
-    xp = compat.array_namespace(namespace.zeros(1))
-    return backend_of(xp.zeros(1, dtype=xp.float32, device=device))
+    xp = namespace(module.zeros(1))
+    return backend_of(xp.full((1,), 0.0, dtype=xp.float32, device=device))
+
+
+def cast(x: Array, dtype: DType) -> Array:
+    return x if x.dtype == dtype else namespace(x).astype(x, dtype)
+
+
+def widen(x: Array) -> Array:
+    """x in the widest float of its device."""
+    return x if x.dtype == namespace(x).float64 else cast(x, backend_of(x).wide)

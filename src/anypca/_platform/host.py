@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,17 +10,18 @@ from numpy.typing import NDArray
 
 from .backend import (
     NUMPY_TYPES,
-    Array,
     Backend,
-    DType,
     backend_of,
+    cast,
     instance_of,
     is_tensor,
+    namespace,
 )
+from .standard import Array, DType, Linalg, Shape
 from .tracing import untraceable
 
 
-def to_host(x: Array) -> NDArray[Any]:
+def to_host(x: Any) -> NDArray[Any]:
     if instance_of(x, "jax.core", "Tracer"):
         raise untraceable("Copying to the host")
     if is_tensor(x):
@@ -32,28 +34,38 @@ def to_host(x: Array) -> NDArray[Any]:
     return np.from_dlpack(x, device="cpu")
 
 
-def move(x: Array, backend: Backend, dtype: DType) -> Array:
-    """x as float32 or float64 on the backend, from any library and device."""
+def move(x: Any, backend: Backend, dtype: DType) -> Array:
+    """An array as float32 or float64 on the backend, from any library and device."""
     if backend_of(x).same_place(backend):
-        return backend.cast(x, dtype)
+        return cast(x, dtype)
     values = np.array(to_host(x), dtype=f"f{backend.itemsize(dtype)}", order="C")
     return backend.xp.asarray(values, dtype=dtype, device=backend.device)
 
 
-def gaussian(backend: Backend, shape: tuple[int, ...], seed: int) -> Array:
+def gaussian(backend: Backend, shape: Shape, seed: int) -> Array:
     """Normal deviates, drawn on the host so that every backend gets the same ones."""
     draws = np.random.default_rng(seed).standard_normal(shape)
     return move(draws, backend, backend.wide)
 
 
-def linalg(backend: Backend, name: str, *matrices: Array) -> Any:
-    """Call the library's own `linalg.<name>`, or numpy's where it has none."""
-    try:
-        if hasattr(backend.xp, "linalg"):  # an optional part of the standard
-            return getattr(backend.xp.linalg, name)(*matrices)
-    except NotImplementedError:  # as `eigh` on Apple's GPUs
-        pass
-    result = getattr(np.linalg, name)(*(to_host(m).astype(float) for m in matrices))
-    if isinstance(result, tuple):
-        return tuple(move(part, backend, matrices[0].dtype) for part in result)
-    return move(result, backend, matrices[0].dtype)
+class _Linalg:
+    """The library's own `linalg`, or numpy's for a function that it lacks."""
+
+    def __getattr__(self, name: str) -> Any:
+        return partial(self._call, name)
+
+    @staticmethod
+    def _call(name: str, *matrices: Array) -> Any:
+        first = matrices[0]
+        try:
+            # The whole extension is an optional part of the standard.
+            if own := getattr(getattr(namespace(first), "linalg", None), name, None):
+                return own(*matrices)
+        except NotImplementedError:  # as `eigh` on Apple's GPUs
+            pass
+        result = getattr(np.linalg, name)(*(to_host(m).astype(float) for m in matrices))
+        back = partial(move, backend=backend_of(first), dtype=first.dtype)
+        return tuple(map(back, result)) if isinstance(result, tuple) else back(result)
+
+
+linalg: Linalg = _Linalg()

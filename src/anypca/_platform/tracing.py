@@ -1,22 +1,30 @@
-"""Gradients and traced values."""
+"""Gradients, and looking at values that may be traced.
+
+Each look is one synchronisation on a GPU. While tracing there is nothing to see, so
+nothing `surely` holds, and callers take the path that is safe without knowing.
+"""
 
 from __future__ import annotations
 
 import sys
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
 
-from .backend import Array, Backend, instance_of, is_tensor
+from .backend import NUMPY, instance_of, is_tensor, namespace
+from .standard import Array
+
+T = TypeVar("T")
 
 
-def stop_gradient(x: Array) -> Array:
+def stop_gradient(x: T) -> T:
     if is_tensor(x):
-        return x.detach()
-    if instance_of(x, "jax.core", "Tracer"):
-        return sys.modules["jax"].lax.stop_gradient(x)
+        x = x.detach()  # type: ignore[attr-defined]
+    elif instance_of(x, "jax.core", "Tracer"):
+        x = sys.modules["jax"].lax.stop_gradient(x)
     return x
 
 
-def is_recorded(x: Array) -> bool:
+def is_recorded(x: Any) -> bool:
     """Whether operations on x go into a graph, which is best kept short."""
     if is_tensor(x):
         return bool(x.requires_grad and sys.modules["torch"].is_grad_enabled())
@@ -25,20 +33,10 @@ def is_recorded(x: Array) -> bool:
 
 def outside_any_trace(x: Array) -> AbstractContextManager[None]:
     """Compute at once on a concrete x, even when called from a traced function."""
+    context: AbstractContextManager[None] = nullcontext()
     if instance_of(x, "jax", "Array") and not is_recorded(x):
-        eager: AbstractContextManager[None] = sys.modules[
-            "jax"
-        ].ensure_compile_time_eval()
-        return eager
-    return nullcontext()
-
-
-def python_float(x: Array) -> float:
-    """The value of a 0-d array. Under `jax.grad` it would pass for a constant."""
-    found = None if instance_of(x, "jax.core", "Tracer") else read_scalar(x)
-    if found is None:
-        raise untraceable("A Python float")
-    return found
+        context = sys.modules["jax"].ensure_compile_time_eval()
+    return context
 
 
 def untraceable(purpose: str) -> TypeError:
@@ -49,23 +47,48 @@ def untraceable(purpose: str) -> TypeError:
     )
 
 
-def read_all(backend: Backend, condition: Array) -> bool | None:
-    """Whether the condition holds everywhere, or None while tracing."""
-    if backend.bare_blas:  # several times quicker on small arrays
-        return bool(backend.xp.count_nonzero(condition) == condition.size)
-    found = read_scalar(backend.xp.all(condition))
-    return None if found is None else bool(found)
-
-
-def read_scalar(x: Array) -> float | None:
-    """The value of a 0-d array, or None under `jit` or `vmap`, where it has none."""
+def value(scalar: Array, hidden: T) -> float | T:
+    """The value of a 0-d array, or `hidden` under `jit` or `vmap`."""
     try:
-        return float(stop_gradient(x))
-    except TypeError as error:
-        if instance_of(error, "jax.errors", "ConcretizationTypeError"):
-            return None
+        return float(stop_gradient(scalar))
+    except (TypeError, RuntimeError) as error:
+        concretised = instance_of(error, "jax.errors", "ConcretizationTypeError")
+        if concretised or "vmap" in str(error):  # torch has no class for this
+            return hidden
         raise
-    except RuntimeError as error:
-        if "vmap" in str(error):  # torch has no class of its own for this
-            return None
-        raise
+
+
+def needed_value(scalar: Array, purpose: str) -> float:
+    if (found := value(scalar, None)) is None:
+        raise untraceable(purpose)
+    return found
+
+
+def python_float(x: Array) -> float:
+    """The value of a 0-d array. Under `jax.grad` it would pass for a constant."""
+    if instance_of(x, "jax.core", "Tracer"):
+        raise untraceable("A Python float")
+    return needed_value(x, "A Python float")
+
+
+def count_holding(*conditions: Array, hidden: int) -> int:
+    """How many of the conditions hold everywhere before one does not, in one look."""
+    xp = namespace(conditions[0])
+    if xp is NUMPY.xp:  # several times quicker on small arrays
+        held = [xp.count_nonzero(each) == each.size for each in conditions]
+        return [*held, False].index(False)
+    flags = [xp.all(each) for each in conditions]
+    if len(flags) == 1:
+        return int(value(flags[0], hidden))
+    counts = xp.cumulative_prod(xp.astype(xp.stack(flags), xp.float32))
+    return int(value(xp.sum(counts), hidden))
+
+
+def surely(condition: Array) -> bool:
+    """Whether the condition is known to hold everywhere."""
+    return count_holding(condition, hidden=0) == 1
+
+
+def fails(condition: Array) -> bool:
+    """Whether the condition is known to be false somewhere."""
+    return count_holding(condition, hidden=1) == 0

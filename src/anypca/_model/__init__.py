@@ -1,0 +1,1 @@
+"""The fitted value, and what is computed from it."""

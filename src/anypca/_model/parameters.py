@@ -1,0 +1,109 @@
+"""Checking the constructor's parameters, and that they suit the data."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Collection, Mapping
+from numbers import Integral, Real
+from typing import Any, Literal, NoReturn, TypeAlias, TypeVar, get_args
+
+import numpy as np
+
+from .._solve.settings import Rule, Settings
+
+Solver: TypeAlias = Literal[
+    "auto", "covariance_eigh", "gram_eigh", "krylov", "full", "arpack", "randomized"
+]
+Normalizer: TypeAlias = Literal["auto", "QR", "LU", "none"]
+Text = TypeVar("Text", bound=str)
+
+# scikit-learn's names lead to the route that does their job at full accuracy.
+SYNONYMS = {"arpack": "krylov", "randomized": "krylov"}
+SOLVERS, NORMALIZERS, RULES = map(get_args, (Solver, Normalizer, Rule))
+
+
+def refuse(name: str, given: object, needed: str) -> NoReturn:
+    raise ValueError(f"{name} must be {needed}; got {given!r}.")
+
+
+def is_count(given: object, least: int = 0) -> bool:
+    whole = isinstance(given, (int, Integral)) and not isinstance(given, bool)
+    return whole and int(given) >= least  # type: ignore[call-overload]
+
+
+def is_share(given: object) -> bool:
+    return isinstance(given, Real) and 0 < float(given) < 1
+
+
+def one_of(name: str, given: object, known: Collection[Text]) -> Text:
+    if not (isinstance(given, str) and given in known):
+        refuse(name, given, "one of " + ", ".join(map(repr, known)))
+    return next(text for text in known if text == given)
+
+
+def settings_from(given: Mapping[str, Any]) -> Settings:
+    flags = ("whiten", "center", "scale", "batched", "differentiable")
+    for name in (*flags, "copy"):
+        if not isinstance(given[name], (bool, np.bool_)):
+            refuse(name, given[name], "True or False")
+    tol, power = given["tol"], given["iterated_power"]
+    if not (isinstance(tol, (float, Real)) and 0 <= float(tol) < math.inf):
+        refuse("tol", tol, "a number of at least 0")
+    if not is_count(given["n_oversamples"], least=1):
+        refuse("n_oversamples", given["n_oversamples"], "an int of at least 1")
+    if not (is_count(power) or (isinstance(power, str) and power == "auto")):
+        refuse("iterated_power", power, "'auto' or an int of at least 0")
+    name = "power_iteration_normalizer"
+    one_of(name, given[name], NORMALIZERS)
+    solver = one_of("svd_solver", given["svd_solver"], SOLVERS)
+
+    settings = Settings(
+        n_components=_n_components(given["n_components"]),
+        missing=one_of("missing", given["missing"], ("raise", "impute")),
+        svd_solver=SYNONYMS.get(solver, solver),
+        tol=float(tol),
+        n_oversamples=int(given["n_oversamples"]),
+        seed=_seed(given["random_state"]),
+        **{name: bool(given[name]) for name in flags},
+    )
+    k = settings.n_components
+    if settings.batched and not (k is None or isinstance(k, int)):
+        refuse("With batched=True, n_components", k, "an int or None")
+    if settings.missing == "impute" and settings.differentiable:
+        refuse("With differentiable=True, missing", "impute", "'raise'")
+    return settings
+
+
+def _n_components(given: Any) -> int | float | Rule | None:
+    if given is None or (isinstance(given, str) and given in RULES):
+        return given  # type: ignore[return-value]
+    if is_count(given):
+        return int(given)
+    if is_share(given):
+        return float(given)
+    needed = "None, an int of at least 0, a float between 0 and 1, 'mle' or "
+    refuse("n_components", given, needed + "'gavish-donoho'")
+
+
+def _seed(given: Any) -> int:
+    if given is None or is_count(given):
+        return int(given or 0)
+    if isinstance(given, np.random.RandomState | np.random.Generator):
+        return int.from_bytes(copy.deepcopy(given).bytes(4))
+    refuse("random_state", given, "None, an int of at least 0 or a numpy generator")
+
+
+def require_streamable(settings: Settings) -> None:
+    conflicts = {
+        "batched=True": settings.batched,
+        "differentiable=True": settings.differentiable,
+        'missing="impute"': settings.missing == "impute",
+        'svd_solver="gram_eigh"': settings.svd_solver == "gram_eigh",
+    }
+    for option, chosen in conflicts.items():
+        if chosen:
+            raise ValueError(
+                f"{option} needs all rows at once, which streams and merges do not "
+                "give. Call fit on an array, or leave that option out."
+            )

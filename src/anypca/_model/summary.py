@@ -1,0 +1,86 @@
+"""A table of the components, as text and as HTML."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from html import escape
+
+import numpy as np
+
+from .._platform.host import to_host
+from .fit import Fit
+
+LEADING_FEATURES = 3
+HEADER = ("", "Std. dev.", "Share", "Cumulative", "Leading features")
+
+
+def feature_labels(fit: Fit) -> list[str]:
+    """One printable line for each feature."""
+    names = map(str, fit.names or [f"x{index}" for index in range(fit.width)])
+    return [name if name.isprintable() else repr(name)[1:-1] for name in names]
+
+
+def require_single(fit: Fit, purpose: str) -> None:
+    if fit.model.mean.ndim > 1:
+        raise ValueError(
+            f"{purpose} describes one model, and this is a stack of shape "
+            f"{tuple(fit.model.mean.shape[:-1])}. Fit the matrix of interest alone."
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class Summary:
+    """What `PCA.summary` returns. It prints as a table; each field has k entries."""
+
+    standard_deviation: tuple[float, ...]
+    share: tuple[float, ...]
+    cumulative_share: tuple[float, ...]
+    #: The names and weights of the features that weigh most in each component.
+    leading_features: tuple[tuple[tuple[str, float], ...], ...]
+
+    def _rows(self) -> list[Sequence[str]]:
+        return [
+            (
+                f"PC{index + 1}",
+                f"{self.standard_deviation[index]:.5g}",
+                f"{self.share[index]:.2%}",
+                f"{self.cumulative_share[index]:.2%}",
+                ", ".join(f"{name} ({weight:+.2f})" for name, weight in leading),
+            )
+            for index, leading in enumerate(self.leading_features)
+        ]
+
+    def __repr__(self) -> str:
+        rows = [HEADER, *self._rows()]
+        widths = [max(len(row[column]) for row in rows) for column in range(4)]
+        lines = ([*map(str.rjust, row, widths), row[-1]] for row in rows)
+        return "\n".join("  ".join(line).rstrip() for line in lines)
+
+    def _repr_html_(self) -> str:
+        def row(cells: Sequence[str], tag: str) -> str:
+            # Notebooks would typeset text between dollar signs, but for these classes.
+            opening = f'<{tag} class="tex2jax_ignore mathjax_ignore">'
+            return f"<tr>{''.join(f'{opening}{escape(c)}</{tag}>' for c in cells)}</tr>"
+
+        body = "".join(row(cells, "td") for cells in self._rows())
+        return f"<table><thead>{row(HEADER, 'th')}</thead><tbody>{body}</tbody></table>"
+
+
+def summarise(fit: Fit) -> Summary:
+    require_single(fit, "summary")
+    model, labels = fit.model, feature_labels(fit)
+    deviations, shares = to_host(model.deviations), to_host(model.ratios).astype(float)
+    leading = tuple(
+        tuple(
+            (labels[index], float(weights[index]))
+            for index in np.argsort(-abs(weights), kind="stable")[:LEADING_FEATURES]
+            if deviation > 0  # a null component points nowhere in particular
+        )
+        for weights, deviation in zip(
+            to_host(model.components), deviations, strict=True
+        )
+    )
+    columns = (deviations, shares, np.cumsum(shares))
+    deviation, share, cumulative = (tuple(column.tolist()) for column in columns)
+    return Summary(deviation, share, cumulative, leading)

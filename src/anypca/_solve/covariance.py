@@ -1,0 +1,131 @@
+"""The d×d operators, for data with more rows than columns."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property, partial
+
+from .._platform.backend import cast, namespace
+from .._platform.buffers import compact, subtract_row
+from .._platform.standard import Array, DType
+from .arithmetic import product_over_rows, sum_across, sum_down
+from .operators import LINES_PER_VECTOR, highest_stored_rounding, rounding_variance
+from .pairs import Pairs
+from .precision import FLOAT32_EPSILON, REPEATED_ERROR, SCATTERED_ERROR, Precision
+from .source import ROWS, Block, Cut, Source, total
+from .standardise import Standardised
+from .weights import Mass
+
+
+class Formed:
+    """The covariance of rows that cannot be read again, from their moments alone."""
+
+    name = "covariance_eigh"
+
+    def __init__(self, precision: Precision, data: Standardised) -> None:
+        self.precision, self.data, self.order = precision, data, data.moments.width
+
+    @cached_property
+    def matrix(self) -> Array:
+        return self.data.covariance()
+
+    def diagonal(self) -> Array:
+        return self.data.variances
+
+    def times(self, vectors: Array) -> Array:
+        return vectors @ self.matrix
+
+    def projected(self, vectors: Array) -> tuple[Array, Array]:
+        image = vectors @ self.matrix
+        return image, image @ vectors.mT
+
+    def rounding(self, vectors: Array) -> Array:
+        # Without a second pass, the rounding of float32 products stays in the result.
+        data, xp = self.data, namespace(vectors)
+        coarse = xp.sqrt(data.moments.coarse_squares) * data.factor
+        typical, aligned = _norms_along(vectors, coarse)
+        error = typical * (SCATTERED_ERROR * aligned + REPEATED_ERROR * typical)
+        return xp.maximum(self._stored_rounding(vectors), FLOAT32_EPSILON * error)
+
+    def highest_rounding(self) -> Array:
+        data = self.data
+        coarse = sum_across(data.moments.coarse_squares * data.factor * data.factor)
+        error = (SCATTERED_ERROR + REPEATED_ERROR) * FLOAT32_EPSILON * coarse
+        return highest_stored_rounding(data) + error
+
+    def _stored_rounding(self, vectors: Array) -> Array:
+        norms = _norms_along(vectors, self.data.rounding)
+        return rounding_variance(*norms, self.data.moments.mass.rows)
+
+    def axes(self, pairs: Pairs) -> Array:
+        return pairs.vectors
+
+    def iterating(self, vectors: int) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+class Covariance(Formed):
+    """The covariance of a source. Without a scatter, each product is a pass."""
+
+    def __init__(
+        self, source: Source, precision: Precision, data: Standardised
+    ) -> None:
+        super().__init__(precision, data)
+        self.source, self.formed = source, data.moments.scatter is not None
+
+    def times(self, vectors: Array) -> Array:
+        if self.formed:
+            return super().times(vectors)
+        return self._pass(vectors, self.precision.products, inner=False)[0]
+
+    def projected(self, vectors: Array) -> tuple[Array, Array]:
+        image, inner, mean = self._pass(vectors, vectors.dtype, inner=True)
+        # The error in the data's mean would otherwise pass for variance.
+        return image, inner - mean.mT * mean if self.data.centred else inner
+
+    def rounding(self, vectors: Array) -> Array:
+        return self._stored_rounding(vectors)
+
+    def highest_rounding(self) -> Array:
+        return highest_stored_rounding(self.data)
+
+    def iterating(self, vectors: int) -> AbstractContextManager[None]:
+        return (
+            nullcontext() if self.formed else self.source.passes(vectors * self.order)
+        )
+
+    def _pass(self, vectors: Array, dtype: DType, inner: bool) -> list[Array]:
+        data, count = self.data, vectors.shape[-2]
+        mass, (origin, offset) = data.moments.mass, data.origin(dtype)
+        axes = (vectors * data.factor).mT
+        onto = (compact(axes, dtype), cast(offset @ axes, dtype))
+        kernel = partial(_products, origin, data.moments.unit, mass, *onto, inner)
+        cut = Cut(ROWS, dtype, LINES_PER_VECTOR * count, count * self.order)
+        image, *others = total(self.source, kernel, cut)
+        return [image * (data.factor / mass.rows), *(x / mass.rows for x in others)]
+
+
+def _products(
+    origin: Array,
+    unit: Array | None,
+    mass: Mass,
+    axes: Array,
+    offset: Array,
+    inner: bool,
+    block: Block,
+) -> list[Array]:
+    shifted = block.shifted(origin, unit)
+    weighted = scores = subtract_row(shifted @ axes, offset)
+    if block.weights is not None:
+        weighted = scores * cast(mass.relative(block.weights), scores.dtype)
+    # The scores sum to 0, so the offset drops out of this product.
+    image = block.product(weighted, shifted)
+    if inner:
+        return [image, product_over_rows(weighted, scores), sum_down(weighted)]
+    return [image]
+
+
+def _norms_along(vectors: Array, sizes: Array) -> tuple[Array, Array]:
+    """The 2-norm and the 1-norm of `sizes * vector`."""
+    xp = namespace(vectors)
+    return xp.sqrt((vectors * vectors) @ (sizes * sizes).mT), xp.abs(vectors) @ sizes.mT

@@ -1,0 +1,154 @@
+"""Step 3 by block Lanczos iteration, for a few leading pairs. Residuals stop it."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from .._platform.backend import backend_of, namespace
+from .._platform.host import gaussian
+from .._platform.standard import Array
+from .._platform.tracing import surely, value
+from .arithmetic import divide, root, sum_across, sum_down
+from .dense import without_rounding
+from .operators import Operator
+from .orthonormal import orthonormal_beyond
+from .pairs import Found, Pairs, Tail, eigh
+from .precision import Precision
+
+FIRST_CHECK, MOST_UNCHECKED = 3, 8  # steps
+STALLED_STEPS = 40  # without a new best residual, which is then only rounding
+MOST_BLOCKS = 16  # in the basis; it then restarts from its best vectors
+
+
+class Search(NamedTuple):
+    """What to look for, and at what cost."""
+
+    k: int
+    block: int
+    most_steps: int
+    tol: float
+    seed: int
+
+
+class Subspace(NamedTuple):
+    basis: Array  # orthonormal rows
+    image: Array  # basis @ matrix
+    projected: Array  # image @ basis.mT
+
+    def extended(self, block: Array, image: Array) -> Subspace:
+        xp, known = namespace(block), self.basis.shape[0]
+        basis = xp.concat([self.basis, block], axis=0)
+        border = image @ basis.mT
+        projected = xp.concat([self.projected, border[:, :known].mT], axis=1)
+        projected = xp.concat([projected, border], axis=0)
+        return Subspace(basis, xp.concat([self.image, image], axis=0), projected)
+
+    def restricted(self, ritz: Pairs) -> Subspace:
+        values, mix = ritz
+        projected = values * backend_of(mix).identity(mix.shape[0])
+        return Subspace(mix @ self.basis, mix @ self.image, projected)
+
+
+def by_krylov(search: Search, operator: Operator) -> Found:
+    trace = sum_across(operator.diagonal())
+    found = lanczos(search, operator, trace)
+    sound = found.converged and _stands_clear(search.k, operator, found.pairs, trace)
+    return found._replace(converged=sound)
+
+
+def lanczos(search: Search, operator: Operator, trace: Array) -> Found:
+    """A block of pairs, of which k are held to the accuracy. It may give up."""
+    size, order, backend = search.block, operator.order, backend_of(trace)
+    most_rows = min(MOST_BLOCKS * size, order - size)
+    precision = operator.precision
+    precision = precision._replace(relative=max(precision.relative, search.tol))
+    empty = backend.full((0, order), 0.0)
+    space = Subspace(empty, empty, empty[:, :0])
+    image = gaussian(backend, (size, order), search.seed)
+    others = None  # of the spectrum, which can be read only before the first restart
+    progress: list[tuple[int, float]] = []
+    step, ahead = 0, FIRST_CHECK
+    with operator.iterating(size):
+        while ahead:
+            for _ in range(ahead):
+                block = orthonormal_beyond(space.basis, image)
+                if space.basis.shape[0] + size > most_rows:
+                    ritz = eigh(space.projected)
+                    others = others or _other_eigenvalues(ritz, size, order)
+                    space = space.restricted(ritz.leading(max(size, most_rows // 3)))
+                image = operator.times(block)
+                space = space.extended(block, image)
+            step += ahead
+            ritz, pairs, excess = _rayleigh_ritz(space, trace, search, precision)
+            progress.append((step, value(excess, math.inf)))
+            ahead = _steps_to_next_check(progress, search.most_steps)
+
+    beyond = _tail(*others or _other_eigenvalues(ritz, size, order), pairs, trace)
+    return Found(pairs, "krylov", beyond, converged=progress[-1][1] <= 1)
+
+
+def _rayleigh_ritz(
+    space: Subspace, trace: Array, search: Search, precision: Precision
+) -> tuple[Pairs, Pairs, Array]:
+    """The Ritz pairs, a block of them in full, and the worst residual's excess."""
+    xp, ritz, k = namespace(trace), eigh(space.projected), max(search.k, 1)
+    values, mix = ritz.leading(search.block)
+    pairs = Pairs(values, mix @ space.basis)
+    values, vectors = pairs.leading(k)
+    residual = xp.sqrt(sum_across((mix[:k, :] @ space.image - values * vectors) ** 2))
+    deviations = root(values)
+    allowed = precision.relative * values
+    allowed = allowed + precision.absolute * deviations * deviations[:1, :]
+    # Each value is short by about residual² / value, which ends up in the tail.
+    tail = trace - sum_down(values)
+    allowed = xp.minimum(allowed, deviations * root(precision.relative * tail / k))
+    return ritz, pairs, xp.max(xp.where(allowed > 0, residual / allowed, math.inf))
+
+
+def _steps_to_next_check(progress: list[tuple[int, float]], most_steps: int) -> int:
+    """0 once the residuals have converged, or would take too long to."""
+    step, excess = progress[-1]
+    best_step = min(progress, key=lambda check: check[1])[0]
+    if not 1 < excess < math.inf or step > best_step + STALLED_STEPS:
+        return 0
+    remaining = 1.0
+    if len(progress) > 1:  # A low estimate, as convergence speeds up as it goes.
+        earlier_step, earlier = progress[-2]
+        rate = math.log(earlier / excess) / (step - earlier_step)
+        remaining = max(0.75 * math.log(excess) / max(rate, 0.05), 1)
+    return 0 if step + remaining > most_steps else min(int(remaining), MOST_UNCHECKED)
+
+
+def _other_eigenvalues(ritz: Pairs, size: int, order: int) -> tuple[Array, Array]:
+    """The Ritz values beyond the first block, and how many eigenvalues each stands for.
+
+    The basis starts with random vectors, so their weight on each Ritz vector is an
+    estimate of that number (Lanczos quadrature).
+    """
+    counts = sum_across(ritz.vectors[size:, :size] ** 2) * (order / size)
+    return namespace(counts).clip(ritz.values[size:, :], min=0.0), counts
+
+
+def _tail(values: Array, counts: Array, pairs: Pairs, trace: Array) -> Tail:
+    total = namespace(trace).clip(trace - sum_down(pairs.values), min=0.0)
+    return Tail(values, counts * divide(total, sum_down(counts * values)), total)
+
+
+def _stands_clear(k: int, operator: Operator, pairs: Pairs, trace: Array) -> bool:
+    """Whether no kept pair is null, and the tail, a difference, has kept its digits."""
+    backend, precision = backend_of(trace), operator.precision
+    xp, epsilon = backend.xp, backend.epsilon(backend.wide)
+    kept, first = pairs.leading(k), pairs.leading(max(k, 1))
+    tail, error = trace - sum_down(kept.values), 8 * epsilon * trace
+    others = (operator.data.moments.width - k) * pairs.values[:1, :]
+    least = xp.minimum(
+        error / precision.relative, (error / precision.absolute / 2) ** 2 / others
+    )
+    rounding = sum_across(operator.data.rounding**2)
+    if not surely(tail > least + rounding):
+        rounding = rounding - sum_down(operator.rounding(kept.vectors))
+    real = without_rounding(operator, first, precision.floor).values > 0
+    overlaps = first.vectors @ first.vectors.mT - backend.identity(max(k, 1))
+    orthonormal = xp.abs(overlaps) < 256 * epsilon
+    return surely(real & orthonormal & (tail > least + xp.clip(rounding, min=0.0)))

@@ -1,0 +1,86 @@
+"""Making sets of vectors orthonormal, with products and small factorisations alone."""
+
+from __future__ import annotations
+
+from .._platform.backend import backend_of, cast, namespace, widen
+from .._platform.host import gaussian, linalg
+from .._platform.standard import Array
+from .._platform.tracing import surely, value
+from .arithmetic import diagonal, divide, product_over_rows, root, sum_across
+from .pairs import eigh
+
+# Each round of orthonormalising gains about half the digits of the float.
+MOST_ROUNDS = 4
+PROBES = 16
+
+
+def with_nulls_filled(axes: Array, variances: Array) -> Array:
+    """The data does not say where a null direction points: start it anywhere."""
+    xp, (count, d) = namespace(axes), axes.shape[-2:]
+    first = int(value(xp.min(xp.count_nonzero(variances, axis=-2)), 0))
+    if first == count:
+        return axes
+    anywhere = gaussian(backend_of(axes), (count - first, d), seed=0) * d**-0.5
+    last = xp.where(
+        variances[..., first:, :] > 0,
+        axes[..., first:, :],
+        cast(anywhere, axes.dtype),
+    )
+    return xp.concat([axes[..., :first, :], last], axis=-2)
+
+
+def orthonormal(axes: Array) -> Array:
+    """Gram-Schmidt by Cholesky, so that weak axes yield to strong ones."""
+    backend, xp, count = backend_of(axes), namespace(axes), axes.shape[-2]
+    if count > 8 * PROBES and _probes_find_no_error(axes):
+        return axes
+    identity, epsilon = backend.identity(count), backend.epsilon(axes.dtype)
+    for _ in range(MOST_ROUNDS):
+        columns = axes.mT
+        overlaps = widen(product_over_rows(columns, columns))
+        if surely(xp.abs(overlaps - identity) < 16 * epsilon):
+            break
+        lengths = xp.sqrt(diagonal(overlaps))
+        cosines = overlaps / lengths / lengths.mT
+        # The ridge keeps Cholesky from failing on axes that nearly coincide.
+        ridge = 4 * count**0.5 * epsilon
+        lower = linalg.cholesky(cosines + ridge * identity)
+        mix = linalg.inv(lower) * ((1 + ridge) ** 0.5 / lengths)
+        axes = cast(mix, axes.dtype) @ axes
+        if surely(sum_across(xp.abs(cosines - identity)) < 0.1):
+            break
+    return axes
+
+
+def _probes_find_no_error(axes: Array) -> bool:
+    """Random mixes show the length of each row of the error, at less cost."""
+    backend = backend_of(axes)
+    probes = gaussian(backend, (axes.shape[-2], PROBES), seed=0)
+    mixed = cast(probes, axes.dtype).mT @ axes
+    errors = widen(product_over_rows(axes.mT, mixed.mT)) - probes
+    allowed = PROBES * (20 * backend.epsilon(axes.dtype)) ** 2
+    return surely(sum_across(errors**2) < allowed)
+
+
+def orthonormal_beyond(basis: Array, block: Array) -> Array:
+    """Orthonormal rows that span the block's part outside the basis (SVQB).
+
+    Where the block has run out of directions, its rounding errors supply new ones.
+    """
+    block, _ = _svqb(basis, block)
+    for _ in range(MOST_ROUNDS - 1):
+        block, settled = _svqb(basis, block)
+        if surely(settled):
+            break
+    return block
+
+
+def _svqb(basis: Array, block: Array) -> tuple[Array, Array]:
+    """One round, and whether it changed so little that another has nothing to mend."""
+    xp, epsilon = namespace(block), backend_of(block).epsilon(block.dtype)
+    block = block - (block @ basis.mT) @ basis
+    overlaps = block @ block.mT
+    lengths = root(diagonal(overlaps))
+    values, vectors = eigh(divide(divide(overlaps, lengths), lengths.mT))
+    mix = divide(vectors / xp.sqrt(xp.clip(values, min=epsilon)), lengths)
+    return mix @ block, (values > 0.5) & (xp.abs(lengths.mT - 1) < 0.25)

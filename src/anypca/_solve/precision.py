@@ -1,0 +1,74 @@
+"""Which float the products take, and what each float can resolve."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from .._platform.ambient import float32_products_lowered
+from .._platform.backend import Backend, namespace
+from .._platform.standard import Array, DType
+from .arithmetic import root
+from .source import FEW_CELLS, Source
+
+# Rounding in a float32 product moves the variance along v by some multiple of epsilon
+# times Σ vⱼ²Cⱼⱼ, its exposure. The multiple is small where errors cancel. A value that
+# repeats is rounded the same way each time, and there they add up.
+SCATTERED_ERROR, REPEATED_ERROR = 4.0, 50.0
+FLOAT32_EPSILON = 2.0**-23
+
+
+class Precision(NamedTuple):
+    products: DType
+    coarse: bool  # the products are float32, and the device could do better
+    full_width: bool  # the data is in the widest float, so there are no digits to spare
+    relative: float  # Krylov stops at a residual of relative·λ + absolute·σ·σ₁
+    absolute: float
+    blurred_below: float  # one `eigh` resolves variances down to this share of its top
+    one_pass_floor: float  # the share of λ₁ that one product and one `eigh` can see
+    floor: float  # likewise, with further passes
+
+
+def precision_for(backend: Backend, data: DType, products: DType) -> Precision:
+    """Targets that leave a margin inside the accuracy promised for this data."""
+    if not backend.has_float64:
+        targets = (5e-5, 3e-6, 1e-2, 8 * FLOAT32_EPSILON)
+    elif data == backend.wide:
+        targets = (1e-9, 3e-14, 1e-5, 0.95e-13)
+    else:
+        targets = (7e-5, 3e-7, 1e-7, 0.95e-13)
+    floor = (backend.epsilon(backend.wide) / 8) ** 2
+    coarse, full_width = products != backend.wide, data == backend.wide
+    return Precision(products, coarse, full_width, *targets, floor)
+
+
+def precision_of_moments(backend: Backend) -> Precision:
+    """Moments hold no more digits than one `eigh` in float64 finds."""
+    precision = precision_for(backend, backend.wide, backend.wide)
+    if not backend.has_float64:
+        return precision
+    return precision._replace(blurred_below=0.0, floor=precision.one_pass_floor)
+
+
+def products_for(source: Source, dtype: DType) -> DType:
+    """The float in which products are as good as `dtype`, and as fast as can be."""
+    # With sparse cells the time goes to the indices, whatever the type.
+    widened = source.density is not None or float32_products_lowered(source.backend)
+    return source.backend.wide if widened else dtype
+
+
+def precisions(source: Source) -> list[Precision]:
+    """Those worth trying, cheapest first."""
+    backend, (n, d) = source.backend, source.shape[-2:]
+    cheapest = (
+        backend.wide if n * d <= FEW_CELLS else products_for(source, source.dtype)
+    )
+    floats = [cheapest] if cheapest == backend.wide else [cheapest, backend.wide]
+    return [precision_for(backend, source.dtype, products) for products in floats]
+
+
+def within_promise(errors: Array, variances: Array, largest: Array) -> Array:
+    """Whether float32 data may have these errors in these variances."""
+    # Four fifths of the promise, as an error in λ. Its absolute part would let a null
+    # pass for a small variance, so no variance may be left with under three digits.
+    promised = 8e-5 * variances + 1.6e-6 * root(variances * largest)
+    return errors <= namespace(errors).minimum(promised, 2e-3 * variances)

@@ -1,0 +1,61 @@
+"""The parameters of a fit, checked and frozen."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+Rule: TypeAlias = Literal["mle", "gavish-donoho"]
+Missing: TypeAlias = Literal["raise", "impute"]
+
+# Up to this width, `fit` keeps its d×d moments so that a stream can go on from them.
+KEPT_WIDTH = 256
+
+
+@dataclass(frozen=True)
+class Settings:
+    n_components: int | float | Rule | None
+    whiten: bool
+    center: bool
+    scale: bool
+    missing: Missing
+    batched: bool
+    differentiable: bool
+    svd_solver: str
+    tol: float
+    n_oversamples: int
+    seed: int = field(compare=False)  # changes no result beyond the stated accuracy
+
+    def keeps_moments(self, n: int, d: int) -> bool:
+        streams = not (self.batched or self.differentiable or self.missing == "impute")
+        return streams and d <= min(n, KEPT_WIDTH)
+
+    def rows_needed(self, d: int) -> int:
+        if self.n_components == "mle":
+            return max(2, d)
+        return max(2, self.n_components) if isinstance(self.n_components, int) else 2
+
+    def require_fittable(self, n: int, d: int) -> None:
+        """Check the number of components against n rows of positive weight."""
+        k = self.n_components
+        if n < 2:
+            raise ValueError(
+                f"X has {n} sample(s) of positive weight, and a variance needs at "
+                "least 2 rows. To collect rows one at a time, use partial_fit."
+            )
+        if isinstance(k, int) and k > min(n, d):
+            raise ValueError(
+                f"n_components must be between 0 and min(n_samples={n}, "
+                f"n_features={d}); got {k}."
+            )
+        if k == "mle" and n < d:
+            raise ValueError(
+                "n_components='mle' needs at least as many rows as columns; X is "
+                f"{n}×{d}. Use 'gavish-donoho', which takes any shape."
+            )
+        few = isinstance(k, int) and k < min(n - 1, d)
+        if self.missing == "impute" and not few:
+            raise ValueError(
+                f'missing="impute" needs an int n_components below min(n - 1, d) = '
+                f"{min(n - 1, d)}, or it would only fill in column means; got {k!r}."
+            )

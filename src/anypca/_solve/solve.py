@@ -1,0 +1,47 @@
+"""PCA in five steps, paying for precision only when the data asks."""
+
+from __future__ import annotations
+
+from .dense import refine
+from .judge import Verdict, judge
+from .moments import Moments
+from .plan import plan
+from .route import LARGEST_ORDER
+from .settings import Settings
+from .source import Source
+from .spectrum import Spectrum, keep
+from .standardise import Standardised, standardise
+
+
+def solve(
+    source: Source | Moments, settings: Settings
+) -> tuple[Standardised, Spectrum]:
+    """The components of some rows, or of the moments that a stream kept of them."""
+    too_coarse = None
+    for attempt in plan(source, settings):  # cheapest first
+        if attempt.precision is too_coarse:
+            continue
+        moments = attempt.measure()  # rereads a part whose guessed mean or unit was off
+        settings.require_fittable(moments.mass.rows, moments.width)
+
+        data = standardise(moments, settings)  # 1. Centre and scale, lazily.
+        operator = attempt.operator(data)  # 2. Multiply: covariance or Gram.
+        for solver in attempt.solvers:
+            found = solver(operator)  # 3. Solve: Krylov or eigh.
+            match judge(operator, found, settings):
+                case Verdict.COARSE:  # Start again with float64 products.
+                    too_coarse = attempt.precision
+                    break
+                case Verdict.UNCONVERGED:  # Go on to a surer solver.
+                    continue
+                case Verdict.BLURRED:  # Solve again among the small variances.
+                    found = refine(operator, found, settings)
+            # 4. Sort, keep and sign. Step 5 is `Model.project`.
+            return data, keep(operator, found, settings)
+
+    raise ValueError(
+        "The Krylov route did not converge to full accuracy, and a dense route is past "
+        f"the limit of {LARGEST_ORDER:,} rows or columns. Ask for fewer components "
+        "than the data's rank, use scale=True if a few columns dwarf the rest, or "
+        "raise n_oversamples or tol. This route cannot be traced."
+    )

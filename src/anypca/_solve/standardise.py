@@ -1,0 +1,87 @@
+"""Step 1: how each column is centred and scaled, and how much of it is rounding."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from .._platform.backend import cast, namespace, widen
+from .._platform.standard import Array, DType
+from .arithmetic import divide, max_across, ones_where, sum_across
+from .moments import Moments
+from .settings import Settings
+
+# A stored cell is off by up to half an epsilon of its size. Cells that were computed
+# from others, such as totals, collect a few such errors.
+SPREAD_ROUNDINGS = 4.0
+
+
+class Standardised(NamedTuple):
+    """The matrix A = (X / moments.unit - mean) * factor, whose variances are ≤ 1.
+
+    It is never formed. Blocks are shifted by a rounded mean, and the rest is applied
+    to vectors, which are smaller.
+    """
+
+    moments: Moments
+    centred: bool
+    mean: Array  # in the moments' units; 0 without centring
+    mean_low: Array
+    factor: Array  # includes the divisor's correction; 0 for a constant column
+    variances: Array  # of A's columns
+    rounding: Array  # the standard deviation that rounding can give each of them
+    scale: Array | None  # in the data's units
+    working_unit: Array  # a deviation of 1 in A, in the model's units
+    rank: Array  # (..., 1, 1): at most this many directions have any variance
+    effective_rows: Array | float
+
+    def origin(self, dtype: DType) -> tuple[Array, Array]:
+        """The mean in `dtype`, to shift blocks by, and what that leaves of it."""
+        rounded = cast(self.mean, dtype)
+        return rounded, (self.mean - widen(rounded)) + self.mean_low
+
+    def covariance(self) -> Array:
+        scatter, mean = self.moments.scatter, self.moments.mean
+        assert scatter is not None
+        matrix = (scatter if self.centred else scatter + mean.mT * mean) * self.factor
+        matrix *= self.factor.mT
+        return matrix
+
+
+def standardise(moments: Moments, settings: Settings) -> Standardised:
+    xp = namespace(moments.mean)
+    mean, mean_low, squares = moments.mean, moments.mean_low, moments.squares
+    if not settings.center:
+        squares = squares + mean * mean
+        mean = mean_low = xp.zeros_like(mean)
+    n, spread = moments.mass.effective_rows, xp.sqrt(squares)
+    deviation = spread * (n / (n - 1)) ** 0.5
+    deviation = deviation if moments.unit is None else deviation * moments.unit
+    grain = moments.epsilon * xp.abs(mean)
+
+    if settings.scale:
+        varies = spread > grain
+        scale, relative = xp.where(varies, deviation, 1.0), ones_where(varies)
+        working_unit = xp.ones_like(relative[..., :1])
+    else:
+        scale, working_unit = None, max_across(deviation)
+        relative = divide(deviation, working_unit)
+    factor = divide(relative, spread)
+
+    rounding = grain + SPREAD_ROUNDINGS * moments.epsilon * spread
+    # However large its mean, a column has no more rounding than it has spread.
+    rounding = xp.minimum(rounding, 2 * spread) * factor
+    live = sum_across(ones_where(relative > 0))
+    most = float(moments.mass.rows - settings.center)
+    return Standardised(
+        moments,
+        settings.center,
+        mean,
+        mean_low,
+        factor,
+        relative * relative,
+        rounding,
+        scale,
+        working_unit,
+        xp.where(live > most, most, live),
+        n,
+    )

@@ -1,0 +1,1 @@
+"""One file for each kind of input, and the gate that tells them apart."""

@@ -1,0 +1,119 @@
+"""Arrays in memory, cut into blocks that suit the device."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+
+from .._platform import buffers, threads
+from .._platform.standard import Array
+from .._platform.tracing import is_recorded
+from .._solve.arithmetic import LONG_RUN
+from .._solve.source import FEW_CELLS, ROWS, Block, Cut, Source, T
+from .table import Table, spans
+
+# A block stays in cache where one thread works on it. Libraries that thread every
+# operation pay more per call, and a GPU needs enough to fill it.
+THREAD_BLOCK_BYTES, CPU_BLOCK_BYTES, GPU_BLOCK_BYTES = 2**20, 2**23, 2**28
+
+LEAST_ROWS = 64  # for a product to run at speed
+
+
+@dataclass(eq=False)
+class ArraySource(Table):
+    most_workers: int = sys.maxsize
+
+    def sample(self) -> Block:
+        """Evenly spaced rows, about 2√n of them unless all are few."""
+        n, d = self.shape[-2:]
+        step = 1 if n * d <= FEW_CELLS else max(1, math.isqrt(n) // 2)
+        return self._block(ROWS, slice(0, n, step))
+
+    def fold_parts(
+        self, kernel: Callable[[Source], T], merge: Callable[[T, T], T], cut: Cut
+    ) -> T:
+        return kernel(self)
+
+    def map_parts(self, function: Callable[[Source], Array]) -> Array:
+        return function(self)
+
+    def fold(
+        self, kernel: Callable[[Block], T], merge: Callable[[T, T], T], cut: Cut
+    ) -> T:
+        cuts, workers = self._schedule(cut)
+        return threads.fold(
+            lambda span: kernel(self._block(cut.axis, span)), cuts, merge, workers
+        )
+
+    def map(self, kernel: Callable[[Block], Array], cut: Cut) -> Array:
+        cuts, workers = self._schedule(cut)
+        return buffers.join(
+            lambda span: kernel(self._block(cut.axis, span)), cuts, cut.axis, workers
+        )
+
+    def passes(self, result_cells: int) -> AbstractContextManager[None]:
+        """BLAS threads spin for a while after each call, and would slow a next pass."""
+        _, workers = self._schedule(Cut(ROWS, self.dtype, 1, result_cells))
+        return threads.single_threaded_blas() if workers > 1 else nullcontext()
+
+    def flattened(self) -> ArraySource:
+        """Leading axes as more rows, if the matrices are too short to cut up."""
+        *leading, height, width = self.shape
+        if not leading or height >= LEAST_ROWS:  # flattening may copy
+            return self
+        shape = (math.prod(leading) * height, width)
+        return replace(self, cells=self.backend.xp.reshape(self.cells, shape))
+
+    def _block(self, axis: int, span: slice) -> Block:
+        if axis != ROWS:
+            first = self.first_column + span.start
+            return Block(self.cells[..., span], self.weights, first)
+        weights = None if self.weights is None else self.weights[..., span, :]
+        return Block(self.cells[..., span, :], weights)
+
+    def _schedule(self, cut: Cut) -> tuple[list[slice], int]:
+        """The spans of the blocks, and how many threads to share them among."""
+        cells, length = math.prod(self.shape), self.shape[cut.axis]
+        few = cells <= FEW_CELLS and cut.dense_width * length <= FEW_CELLS
+        if few or is_recorded(self.cells):  # a graph is best kept short
+            return [slice(0, length)], 1
+        cuts = spans(length, self._step(cut))
+        if len(cuts) < 4 or not self.backend.serial:
+            return cuts, 1
+        allowed = min(threads.allowed_threads(), self.most_workers)
+        # Each worker holds a result of its own, and BLAS threads large ones well.
+        if 8 * allowed * cut.result_cells > cells:
+            return cuts, 1
+        return cuts, min(allowed, len(cuts) // 2)
+
+    def _step(self, cut: Cut) -> int:
+        backend, length = self.backend, self.shape[cut.axis]
+        size = GPU_BLOCK_BYTES if backend.accelerated else CPU_BLOCK_BYTES
+        size = THREAD_BLOCK_BYTES if backend.serial else size
+        line = math.prod(self.shape[:ROWS]) * cut.dense_width
+        line = line or math.prod(self.shape) // max(length, 1)
+        lines = size // max(line * backend.itemsize(cut.dtype), 1)
+        step = max(lines, min(cut.least, LONG_RUN), 1)
+        if LONG_RUN / 4 < step < 2 * LONG_RUN:
+            step = LONG_RUN  # exactly one product
+        if step >= length:
+            return step
+        # Equal blocks in an even number keep threads level, and sizes with many
+        # factors of two split into runs without a remainder.
+        count = 2 * math.ceil(length / step / 2)
+        grain = 1 << max((length // count).bit_length() - 7, 3 * (step > 16))
+        return grain * math.ceil(length / count / grain)
+
+
+@dataclass(eq=False)
+class MappedSource(ArraySource):
+    """A memmap, whose blocks must stay a small part of it on any machine."""
+
+    most_workers: int = 2
+
+    def _step(self, cut: Cut) -> int:
+        least = min(cut.least, self.shape[cut.axis] // 64)
+        return super()._step(cut._replace(least=least))

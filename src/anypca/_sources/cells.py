@@ -1,0 +1,109 @@
+"""Turning array-likes into arrays of real numbers, or saying why they are not."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from .._platform.backend import NUMPY, Backend, instance_of, is_array, is_tensor
+from .._platform.standard import DType
+
+FLOAT32 = np.dtype(np.float32)
+NOT_NUMBERS = {"U": "text", "S": "text", "T": "text", "M": "dates"}
+
+
+def is_dask(given: object) -> bool:
+    frames = (instance_of(given, "dask.dataframe", k) for k in ("DataFrame", "Series"))
+    return instance_of(given, "dask.array", "Array") or any(frames)
+
+
+def computed(given: Any) -> Any:
+    return given.compute() if is_dask(given) else given
+
+
+def as_array(given: Any, name: str, *, holes: bool = False) -> Any:
+    """An array in its own library, or in numpy. With `holes`, masked cells are NaN."""
+    if type(given) is np.ndarray and given.dtype.kind != "O":
+        return given
+    if isinstance(given, list | tuple) and any(map(_has_mask, given[:1])):
+        given = np.ma.stack(given)
+    if _has_mask(given) and np.ma.is_masked(given):
+        if holes:
+            return given.astype(float_type(given.dtype, name)).filled(np.nan)
+        raise ValueError(
+            f"{name} has masked cells, whose hidden values would count. Fill or drop "
+            'them; missing="impute" estimates those of X.'
+        )
+    if is_tensor(given) and str(given.layout) != "torch.strided":
+        raise TypeError(
+            f"{name} is a sparse tensor. Pass a dense one, or a scipy.sparse matrix."
+        )
+    if is_array(given) and not isinstance(given, np.ndarray | np.generic):
+        return given
+    try:
+        array = np.asarray(given)
+    except ValueError as error:
+        raise ValueError(
+            f"{name} must have rows of equal length, holding numbers: {error}"
+        ) from error
+    except RuntimeError as error:  # tensors that numpy cannot read
+        raise TypeError(f"{name} is a list of arrays; stack them into one.") from error
+    return _from_objects(array, name) if array.dtype.kind == "O" else array
+
+
+def _has_mask(given: object) -> bool:
+    return instance_of(given, "numpy.ma", "MaskedArray")
+
+
+def _from_objects(array: Any, name: str) -> Any:
+    if array.ndim == 0:
+        raise TypeError(
+            f"{name} must be an array, a list of rows or a data frame; got "
+            f"{type(array.item()).__name__}. For an iterable of batches, use "
+            "fit_batches."
+        )
+    types = set(map(type, array.flat))
+    if any(issubclass(each, str | bytes) for each in types):
+        return array.astype(str)  # to be refused as text, never parsed
+    if any(issubclass(each, complex | np.complexfloating) for each in types):
+        raise _complex_error(name)
+    if types & {np.datetime64, np.timedelta64}:
+        raise TypeError(f"{name} holds dates, which are not numbers. Convert them.")
+    try:
+        return array.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} holds cells that are not numbers: {error}") from error
+
+
+def float_type(dtype: Any, name: str) -> DType:
+    """The float that cells of a numpy type count as."""
+    if dtype.kind in "fiub":
+        return FLOAT32 if dtype.kind == "f" and dtype.itemsize <= 4 else NUMPY.wide
+    if dtype.kind == "c":
+        raise _complex_error(name)
+    if dtype.name == "bfloat16":
+        return FLOAT32
+    raise TypeError(
+        f"{name} holds {NOT_NUMBERS.get(dtype.kind, 'cells')} of type {dtype}, and "
+        "PCA needs real numbers. Convert or drop those columns."
+    )
+
+
+def float_type_on(backend: Backend, dtype: DType, name: str) -> DType:
+    """The float that cells of any library's type count as."""
+    xp = backend.xp
+    if backend is NUMPY:
+        return float_type(dtype, name)
+    if dtype == xp.float32 or dtype == backend.wide:
+        return dtype
+    if xp.isdtype(dtype, "complex floating"):
+        raise _complex_error(name)
+    return backend.wide if xp.isdtype(dtype, ("integral", "bool")) else xp.float32
+
+
+def _complex_error(name: str) -> ValueError:
+    return ValueError(
+        f"Complex data not supported: {name} holds complex numbers, and PCA needs real "
+        "ones. Pass the real and imaginary parts as separate columns."
+    )

@@ -1,0 +1,99 @@
+"""Data on disk, which is read in slabs along its chunks: h5py, zarr and AnnData."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+from .._platform.backend import NUMPY, instance_of
+from .._platform.buffers import join
+from .._platform.standard import Array
+from .._solve.source import COLUMNS, ROWS, Cut, Source, T
+from .cells import float_type
+from .memory import in_memory
+from .table import Table, spans
+
+# Reading part of a chunk unpacks all of it, so a slab grows to hold whole chunks.
+SLAB_BYTES, LARGEST_SLAB_BYTES = 2**20, 2**26
+ALL = slice(None)
+
+
+def is_file(given: object) -> bool:
+    dense = instance_of(given, "h5py", "Dataset") or instance_of(given, "zarr", "Array")
+    return dense or _is_sparse_file(given)
+
+
+def _is_sparse_file(given: object) -> bool:
+    kinds = ("CSRDataset", "CSCDataset")
+    return any(instance_of(given, "anndata.abc", kind) for kind in kinds)
+
+
+def file_source(given: Any) -> FileSource:
+    kind = SparseFileSource if _is_sparse_file(given) else FileSource
+    return kind(given, float_type(given.dtype, "X"), NUMPY)
+
+
+@dataclass(eq=False)
+class FileSource(Table):
+    def fold_parts(
+        self, kernel: Callable[[Source], T], merge: Callable[[T, T], T], cut: Cut
+    ) -> T:
+        slabs = self._slabs(cut.axis, cut.least)
+        return reduce(merge, (kernel(self._slab(cut.axis, span)) for span in slabs))
+
+    def map_parts(self, function: Callable[[Source], Array]) -> Array:
+        slabs = self._slabs(ROWS)
+        return join(lambda span: function(self._slab(ROWS, span)), slabs, ROWS, 1)
+
+    def _slab(self, axis: int, span: slice) -> Table:
+        return self.part(in_memory(self._read(axis, span)), axis, span)
+
+    def _read(self, axis: int, span: slice) -> Any:
+        leading = (ALL,) * (len(self.shape) + axis)
+        return self.cells[(*leading, span)]
+
+    def _slabs(self, axis: int, least: int = 1) -> list[slice]:
+        length, chunk = self.shape[axis], self._chunk(axis)
+        line = max(self._bytes() // max(length, 1), 1)
+        step = max(SLAB_BYTES // line, min(least, length // 64), 1)
+        if chunk <= step:
+            return spans(length, step - step % chunk)
+        reads = math.ceil(chunk / max(LARGEST_SLAB_BYTES // line, step))
+        return spans(length, math.ceil(chunk / reads))
+
+    def _bytes(self) -> int:
+        return math.prod(self.shape) * int(self.cells.dtype.itemsize)
+
+    def _chunk(self, axis: int) -> int:
+        return int((self.cells.chunks or (1, 1))[axis])
+
+
+@dataclass(eq=False)
+class SparseFileSource(FileSource):
+    """Compressed by rows or by columns. Reading across that takes the whole file."""
+
+    @property
+    def density(self) -> float:
+        return int(self.cells.group["data"].shape[0]) / max(math.prod(self.shape), 1)
+
+    @property
+    def _major(self) -> int:
+        return ROWS if self.cells.format == "csr" else COLUMNS
+
+    def _read(self, axis: int, span: slice) -> Any:
+        if axis == self._major:
+            return super()._read(axis, span)
+        sparse, across = sys.modules["scipy.sparse"], (*(ALL,) * (2 + axis), span)
+        slabs = (self._read(self._major, own) for own in self._slabs(self._major))
+        stack = sparse.vstack if axis == COLUMNS else sparse.hstack
+        return stack([slab[across] for slab in slabs])
+
+    def _bytes(self) -> int:
+        return int(self.density * math.prod(self.shape) * 12)  # a float and an index
+
+    def _chunk(self, axis: int) -> int:
+        return 1 if axis == self._major else max(self.shape[axis], 1)
