@@ -33,3 +33,13 @@ def exact(n, d, deviations, seed=0):
 
 def noise(*shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape)
+
+
+def planted(n, d, rank, noise_deviation, seed=0):
+    """Gaussian scores times a Gaussian matrix, plus Gaussian noise."""
+    draw = np.random.default_rng(seed).standard_normal
+    return draw((n, rank)) @ draw((rank, d)) + noise_deviation * draw((n, d))
+
+
+def with_holes(X, share, seed=0):
+    return np.where(np.random.default_rng(seed + 99).random(X.shape) < share, np.nan, X)

@@ -1,4 +1,4 @@
-"""Loadings, summaries, outliers and missing cells."""
+"""Loadings, summaries and outliers."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ from sklearn.datasets import load_iris
 from anypca import PCA
 
 from . import datasets
-from .oracle import SVD, assert_accurate, assert_close, assert_route, slack
+from .oracle import SVD, assert_close, assert_route, slack
 
 
 def test_scaled_loadings_are_correlations(lib, dtype):
@@ -89,57 +89,13 @@ def test_outliers_finds_both_kinds_of_odd_row(lib, dtype, unit):
         pca.outliers(rows, alpha=5)
 
 
-def with_holes(dtype, noise=0.05, seed=0):
-    complete = datasets.noise(500, 3, seed=seed) @ datasets.noise(3, 20, seed=seed + 1)
-    complete = (complete + noise * datasets.noise(500, 20, seed=7) + 10).astype(dtype)
-    holes = np.random.default_rng(seed).random(complete.shape) < 0.1
-    return complete, holes, np.where(holes, np.nan, complete)
-
-
-@pytest.mark.parametrize("k", [3, 5])
-@pytest.mark.parametrize("scale", [False, True])
-def test_missing_cells_are_recovered(lib, dtype, k, scale):
-    complete, holes, X = with_holes(dtype)
-    pca = PCA(k, missing="impute", scale=scale)
-    scores = lib.host(pca.fit_transform(lib.array(X)))
-    filled = lib.host(pca.impute(lib.array(X)))
-    assert filled.dtype == dtype
-    assert np.array_equal(filled[~holes], complete[~holes])
-    assert np.sqrt(np.mean((filled - complete)[holes] ** 2)) < 0.08
-    assert_close(scores, lib.host(pca.transform(lib.array(filled))), atol=1e-5)
-    variances = SVD(filled, scale=scale).variances[:3]
-    assert_close(lib.host(pca.explained_variance_)[:3], variances, rtol=1e-4)
-
-
-def test_exact_low_rank_is_filled_exactly(lib, dtype):
-    complete, _, X = with_holes(dtype, noise=0)
-    X[0] = np.nan
-    pca = PCA(3, missing="impute").fit(lib.array(X))
-    filled = lib.host(pca.impute(lib.array(X)))
-    assert_close(filled[1:], complete[1:], atol=2e-3)
-    assert_close(filled[0], lib.host(pca.mean_), rtol=1e-6)
-
-
-def test_impute_without_holes_is_the_plain_fit(lib, dtype):
-    complete, _, _ = with_holes(dtype)
-    assert_accurate(
-        PCA(3, missing="impute").fit(lib.array(complete)), complete, lib=lib
-    )
-
-
-@pytest.mark.parametrize("k", [None, 0.9, "mle", 20])
-def test_impute_needs_few_components(lib, k):
-    with pytest.raises(
-        ValueError, match=r"int n_components below min\(n - 1, d\) = 20"
-    ):
-        PCA(k, missing="impute").fit(lib.array(with_holes(np.float32)[2]))
-
-
 @pytest.mark.parametrize(
-    ("cell", "message"), [(np.nan, "no values in column 4"), (np.inf, "column 4")]
+    ("n", "d", "k"), [(30, 700, 3), (30, 700, 8), (60, 200, 3), (25, 12, 3)]
 )
-def test_impute_refuses_an_empty_or_infinite_column(lib, cell, message):
-    X = with_holes(np.float32)[2]
-    X[:, 4] = cell
-    with pytest.raises(ValueError, match=message):
-        PCA(3, missing="impute").fit(lib.array(X))
+def test_outliers_keeps_its_level_with_few_rows(lib, n, d, k):
+    shares = []
+    for seed in range(12):
+        X = datasets.planted(n + 2000, d, 3, 0.5, seed).astype(np.float32)
+        pca = PCA(k).fit(lib.array(X[:n]))
+        shares.append(lib.host(pca.outliers(lib.array(X[n:]))).mean())
+    assert 0.003 < np.mean(shares) < 0.02

@@ -1,5 +1,7 @@
 """Kinds of input that PCA implementations are known to get wrong."""
 
+from fractions import Fraction
+
 import numpy as np
 import pytest
 from sklearn.datasets import load_breast_cancer, load_iris
@@ -7,7 +9,15 @@ from sklearn.datasets import load_breast_cancer, load_iris
 from anypca import PCA
 
 from . import datasets
-from .oracle import SVD, assert_accurate, assert_close, assert_route, signed, slack
+from .oracle import (
+    SVD,
+    assert_accurate,
+    assert_close,
+    assert_route,
+    bounds_for,
+    signed,
+    slack,
+)
 
 TALL_AND_WIDE = [(1500, 100), (100, 1500)]
 
@@ -255,3 +265,57 @@ def test_half_precision_activations_keep_every_direction(lib, name):
     assert_accurate(pca, lib.host(lib.xp.astype(half, lib.xp.float32)), lib=lib)
     assert lib.host(pca.explained_variance_).all()
     assert pca.transform(half).dtype == lib.xp.float32
+
+
+@pytest.mark.parametrize("width", [150, 600])
+def test_a_value_just_above_a_plateau_is_found(lib, width):
+    sizes = np.r_[np.ones(width), 1.0003, np.geomspace(0.1, 0.01, 49)]
+    X = np.r_[np.diag(sizes), -np.diag(sizes)].astype(np.float32)
+    pca = PCA(1, svd_solver="krylov").fit(lib.array(X))
+    assert_accurate(pca, X, lib=lib)
+    assert lib.host(pca.components_)[0, width] > 0.99
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_faint_column_that_the_sample_misses_is_scaled(lib, dtype, streamed):
+    X = datasets.noise(40_000, 3).astype(dtype)
+    X[:, 1] = 0
+    X[1:3, 1] = np.array([1, -1]) * (1e-25 if dtype == np.float32 else 1e-200)
+    pca = PCA(scale=True)
+    (pca.partial_fit if streamed else pca.fit)(lib.array(X))
+    assert_accurate(pca, X, lib=lib)
+    assert_close(lib.host(pca.explained_variance_), 1, atol=0.05)
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [np.r_[1, np.full(39_999, 1e-12)], np.r_[0.5, 1e-6], np.r_[1 + 2**-20, 1e-6, 2e-6]],
+    ids=["one of many", "two", "just over one"],
+)
+@pytest.mark.parametrize("streamed", [False, True])
+def test_one_row_with_nearly_all_the_weight(lib, dtype, weights, streamed):
+    X, pca = datasets.noise(len(weights), 3).astype(dtype), PCA(1)
+    weights = weights.astype(dtype)
+    for rows in np.split(np.arange(len(X)), [1] if streamed else []):
+        fit = pca.partial_fit if streamed else pca.fit
+        fit(lib.array(X[rows]), sample_weight=weights[rows])
+
+    exact = [Fraction(float(weight)) for weight in weights]
+    total = sum(exact)
+    divisor = total - min(1, sum(weight**2 for weight in exact) / total)
+    centred = X - np.average(X.astype(float), axis=0, weights=weights.astype(float))
+    largest = np.linalg.norm(centred * np.sqrt(weights.astype(float))[:, None], 2)
+    found = np.sqrt(lib.host(pca.explained_variance_).astype(float))
+    relative, _ = bounds_for(dtype, lib.has_float64).deviation
+    assert_close(found, largest / float(divisor) ** 0.5, rtol=relative)
+
+
+@pytest.mark.parametrize("share_flipped", [0.03, 0.01, 0.008])
+def test_repeated_values_that_a_sample_of_rows_does_not_show(lib, share_flipped):
+    rng = np.random.default_rng(0)
+    bits = (rng.random((50_000, 1)) < 0.3) ^ (rng.random((50_000, 60)) < share_flipped)
+    X = bits * 0.137
+    for step in (111, 97, 195):
+        X[::step] += 1e-3 * rng.normal(size=X[::step].shape)
+    X = X.astype(np.float32)
+    assert_accurate(PCA().fit(lib.array(X)), X, lib=lib)

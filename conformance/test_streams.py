@@ -188,3 +188,27 @@ def test_a_stream_saved_half_way_goes_on(lib, dtype, tmp_path):
     pca = PCA.load(tmp_path / "half.npz").to(lib.module, device=lib.device)
     pca.fit_batches(lib.array(x) for x in (X[1:21], X[21:]))
     assert_one_read_accurate(pca, X, lib=lib)
+
+
+@pytest.mark.parametrize("how", ["batches", "rows", "merged fits", "saved"])
+@pytest.mark.parametrize("scale", [False, True])
+def test_float32_streams_keep_the_smallest_components(lib, how, scale, tmp_path):
+    X = datasets.spread(400, 8, np.geomspace(1, 1e-5, 8), mean=0.1).astype(np.float32)
+    if how == "merged fits":
+        fits = (PCA(scale=scale).fit(lib.array(x)) for x in np.split(X, 2))
+        pca = reduce(PCA.merge, fits)
+    elif how == "saved":
+        PCA(scale=scale).fit(lib.array(X[:200])).save(tmp_path / "half.npz")
+        pca = PCA.load(tmp_path / "half.npz").to(lib.module, device=lib.device)
+        pca.partial_fit(lib.array(X[200:]))
+    else:
+        pca = streamed(lib, X, 400 if how == "rows" else 4, scale=scale)
+    assert_accurate(pca, X, lib=lib)
+    assert lib.host(pca.explained_variance_).all()
+
+
+def test_a_column_of_totals_is_null_after_merging_fits(lib, dtype):
+    X = datasets.spread(400, 8, np.geomspace(1, 1e-3, 8)).astype(dtype)
+    X[:, -1] = X[:, :-1].sum(axis=1)
+    pca = reduce(PCA.merge, (PCA().fit(lib.array(x)) for x in np.split(X, 2)))
+    assert list(lib.host(pca.explained_variance_) > 0) == [True] * 7 + [False]

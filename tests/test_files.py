@@ -7,7 +7,7 @@ import zarr
 
 from anypca import PCA
 from conformance import datasets
-from conformance.oracle import assert_accurate, assert_close
+from conformance.oracle import SVD, assert_accurate, assert_close
 
 from .counting import CountingDataset, allocating_less_than, counting_zarr
 
@@ -122,3 +122,35 @@ def test_transform_maps_the_leading_axes_of_a_file(tmp_path):
     with h5py.File(tmp_path / "data.h5", "w") as file:
         scores = pca.transform(file.create_dataset("X", data=X))
     assert_close(scores, pca.transform(X), atol=1e-12)
+
+
+def test_imputing_from_a_file_takes_under_twice_its_size(store):
+    complete = datasets.planted(30_000, 100, 3, 0.5).astype(np.float32)
+    stored = store(datasets.with_holes(complete, 0.1))
+    with allocating_less_than(2 * complete.nbytes):
+        pca = PCA(3, missing="impute").fit(stored)
+    assert_close(pca.explained_variance_, SVD(complete).variances[:3], rtol=0.01)
+    assert_close(pca.noise_variance_, 0.25, rtol=0.01)
+
+
+@pytest.mark.filterwarnings("ignore:numpy.ndarray size changed")
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_masked_cell_of_a_netcdf_variable_is_not_data(tmp_path, packed):
+    import netCDF4
+
+    with netCDF4.Dataset(tmp_path / "field.nc", "w") as file:
+        file.createDimension("time", 200)
+        file.createDimension("place", 5)
+        kind = "i2" if packed else "f4"
+        variable = file.createVariable("X", kind, ("time", "place"), fill_value=-9999)
+        if packed:
+            variable.scale_factor = np.float32(0.001)
+        variable[:] = datasets.noise(200, 5)
+        assert_accurate(PCA(2).fit(variable), np.asarray(variable[:]))
+        variable[7, 3] = np.ma.masked
+        for given in (variable, [variable[i] for i in range(200)]):
+            with pytest.raises(ValueError, match="masked"):
+                PCA(2).fit(given)
+        found = PCA(2, missing="impute").fit_transform(variable)
+        expected = PCA(2, missing="impute").fit_transform(variable[:].filled(np.nan))
+    assert_close(found, expected, atol=1e-6)

@@ -186,3 +186,13 @@ def test_names_stay_text_in_a_summary():
     assert "&lt;script&gt;" in summary._repr_html_()
     assert "\x1b" not in str(summary)
     assert len(str(summary).splitlines()) == 4
+
+
+@pytest.mark.parametrize("names", [["pca0", "pca1"], ["PC1", "PC2"], [0, 1]])
+def test_swapped_scores_are_refused(names):
+    pca, scores = PCA(2).fit(DATA), pd.DataFrame(SCORES, columns=names)
+    assert_close(
+        pca.inverse_transform(scores), pca.inverse_transform(SCORES), atol=1e-12
+    )
+    with pytest.raises(ValueError, match="another order"):
+        pca.inverse_transform(scores[names[::-1]])

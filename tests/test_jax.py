@@ -11,7 +11,7 @@ import torch
 
 from anypca import PCA
 from conformance import datasets
-from conformance.oracle import SVD, assert_close, signed
+from conformance.oracle import SVD, assert_close, bounds_for, signed
 
 
 def expected_scores(X, k=3):
@@ -125,3 +125,49 @@ def test_to_between_any_two_libraries(source, target):
     found = moved.transform(target.asarray(X))
     assert type(found) is type(weights)
     assert_close(np.from_dlpack(found), expected_scores(X), atol=1e-4)
+
+
+def fit_in_two_batches(X):
+    return PCA().partial_fit(X[:150]).merge(PCA().fit(X[150:]))
+
+
+@pytest.mark.parametrize(
+    ("shape", "fit", "x64"),
+    [
+        ((400, 8), lambda X: PCA().fit(X), False),
+        ((400, 8), lambda X: PCA().fit(X), True),
+        ((9, 400), lambda X: PCA(8).fit(X), False),
+        ((400, 8), fit_in_two_batches, False),
+    ],
+)
+def test_traced_fits_keep_the_smallest_components(shape, fit, x64):
+    dtype = np.float64 if x64 else np.float32
+    sizes = np.r_[np.geomspace(1, 1e-11 if x64 else 2e-5, 7), 0]
+    X = datasets.exact(*shape, sizes).astype(dtype)
+    with jax.enable_x64(x64):
+        found = np.asarray(jax.jit(lambda X: fit(X).explained_variance_)(X))
+    relative, absolute = bounds_for(dtype, x64).deviation
+    assert_close(np.sqrt(found), sizes, rtol=relative, atol=absolute)
+    assert list(found > 0) == [True] * 7 + [False]
+
+
+def test_a_hessian_vector_product():
+    X, step = datasets.noise(12, 5), datasets.noise(12, 5, seed=1)
+
+    def loss(X):
+        return (scores(X, differentiable=True, whiten=True)[0] ** 3).sum()
+
+    with jax.enable_x64(True):
+        found = jax.jit(lambda X: jax.jvp(jax.grad(loss), [X], [step])[1])(X)
+    ahead, behind = loss(X + 1e-4 * step), loss(X - 1e-4 * step)
+    expected = (ahead - 2 * loss(X) + behind) / 1e-8
+    assert_close(np.sum(np.asarray(found) * step), expected, rtol=1e-4)
+
+
+def test_float32_gradients_in_tiny_units():
+    def loss(X):
+        return (scores(X, differentiable=True, whiten=True, scale=True)[0] ** 3).sum()
+
+    X, gradient = datasets.decaying(60, 8).astype("f4"), jax.jit(jax.grad(loss))
+    expected = np.asarray(gradient(X))
+    assert_close(np.asarray(gradient(X * 1e-21)) * 1e-21, expected, atol=1e-2)

@@ -7,7 +7,14 @@ from anypca import PCA
 from conformance import datasets
 from conformance.oracle import assert_accurate, assert_close
 
+from .counting import allocating_less_than
+
 DATA = datasets.decaying(1500, 100)
+
+
+class HoldsAMask:
+    def __array__(self, dtype=None, copy=None):
+        return np.ma.masked_greater(DATA, 5.5)
 
 
 @pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
@@ -42,6 +49,9 @@ def test_other_forms_give_the_same_result(form):
         ([[1, 2], [3, None]], "NaN or infinity in column 1"),
         (np.ma.masked_greater(DATA, 5.5), "masked"),
         (list(np.ma.masked_greater(DATA, 5.5)), "masked"),
+        ([DATA[0], np.ma.masked_greater(DATA[1], 5)], "masked"),
+        ([[1.0, 2.0], [3.0, np.ma.masked]], "masked"),
+        (HoldsAMask(), "masked"),
         (np.array([[1, np.datetime64("2020")]] * 2, dtype=object), "not numbers"),
         (np.array([[1, np.complex64(1j)]] * 2, dtype=object), "complex"),
         (iter([DATA]), "fit_batches"),
@@ -84,3 +94,9 @@ def test_strict_floating_point_settings_are_not_tripped():
         pca.transform(X)
         assert set(np.geterr().values()) == {"raise"}
     assert_accurate(pca, X)
+
+
+def test_imputing_past_the_limit_is_refused_before_any_copy():
+    huge = np.broadcast_to(np.float32(np.nan), (20_001, 20_001))
+    with allocating_less_than(10**6), pytest.raises(ValueError, match="limit"):
+        PCA(6000, missing="impute").fit(huge)

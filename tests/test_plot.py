@@ -1,6 +1,8 @@
 """The figures."""
 
+import io
 from itertools import combinations
+from xml.etree import ElementTree
 
 import array_api_strict
 import matplotlib.pyplot as plt
@@ -102,3 +104,10 @@ def test_what_cannot_be_drawn():
         plot.scores(PCA(2).fit(DATA), DATA, labels=[1, 2])
     with pytest.raises(ValueError, match="stack"):
         plot.scree(PCA(2, batched=True).fit(DATA.reshape(3, 100, 200)))
+
+
+def test_a_control_character_in_a_label_gives_valid_svg():
+    ax = plot.scores(PCA(2).fit(DATA), DATA, labels=["a\x00b", "c\x1b"] * 150)
+    with plt.rc_context({"svg.fonttype": "none"}):
+        ax.figure.savefig(svg := io.BytesIO(), format="svg")
+    assert r"a\x00b" in "".join(ElementTree.fromstring(svg.getvalue()).itertext())

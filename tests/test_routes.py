@@ -8,7 +8,7 @@ from anypca import PCA
 from anypca._model.parameters import settings_from
 from anypca._solve.route import choose_route
 from conformance import datasets
-from conformance.oracle import SVD, assert_accurate, assert_close, signed
+from conformance.oracle import SVD, assert_accurate, assert_close, bounds_for, signed
 
 from .counting import counting_source
 
@@ -142,7 +142,34 @@ def test_no_components_need_no_dense_route():
     assert_close(pca.noise_variance_ * 20_001, SVD(X).variances.sum(), rtol=1e-9)
 
 
-def test_krylov_never_returns_a_guess():
-    X = datasets.noise(300, 200) * np.r_[1e7, np.ones(199)]
-    with pytest.raises(ValueError, match=r"did not converge.*scale=True"):
-        fit_past_the_limit(PCA(3), X)
+HARD_FOR_KRYLOV = {
+    "low rank": lambda *shape: datasets.spread(*shape, [3, 2, 1], mean=1),
+    "constant": lambda *shape: np.zeros(shape),
+    "graded": lambda *shape: datasets.spread(*shape, np.geomspace(1, 1e-11, 8)),
+    "small tail": lambda *shape: datasets.planted(*shape, 5, 1e-6),
+    "dominant column": lambda n, d: (
+        datasets.decaying(n, d) * np.r_[1e9, np.ones(d - 1)]
+    ),
+}
+
+
+@pytest.mark.parametrize("shape", [(90, 60), (60, 90)])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("kind", HARD_FOR_KRYLOV)
+def test_krylov_needs_no_dense_route(shape, dtype, kind):
+    X = HARD_FOR_KRYLOV[kind](*shape).astype(dtype)
+    pca, svd = fit_past_the_limit(PCA(5), X), SVD(X)
+    deviations = np.sqrt(svd.variances)
+    relative, absolute = bounds_for(dtype).deviation
+    allowed = {"rtol": relative, "atol": absolute * deviations[0]}
+    assert_close(np.sqrt(pca.explained_variance_), deviations[:5], **allowed)
+    tail = np.sqrt(pca.noise_variance_ * (pca.n_features_in_ - 5))
+    assert_close(tail, np.linalg.norm(deviations[5:]), **allowed)
+
+    real = {"low rank": 3, "constant": 0}.get(kind, 5)
+    if not (kind == "graded" and dtype == np.float32):
+        assert np.count_nonzero(pca.explained_variance_) == real
+    V = pca.components_.astype(float)
+    assert_close(V @ V.T, np.eye(5), atol=bounds_for(dtype).orthogonality)
+    overlaps = abs(np.sum(V[:, : shape[1]] * svd.axes[:5], axis=1))
+    assert_close(overlaps[: min(real, 4)], 1, atol=1e-3)

@@ -129,7 +129,19 @@ def test_saving_a_loaded_file_loses_nothing(old, path):
     PCA.load(old).save(path)
     with np.load(old) as before, np.load(path) as after:
         assert sorted(before) == sorted(after)
-        assert json.loads(before["anypca"].item()) == json.loads(after["anypca"].item())
+        old, new = (json.loads(file["anypca"].item()) for file in (before, after))
+        if old.pop("version") == 1 and (moments := old["moments"]):
+            was, now = moments.pop("mass"), new["moments"].pop("mass")
+            total = now["heaviest"] + now["others"]
+            typical = (now["heaviest"] + now["other_squares"]) * now["heaviest"] / total
+            assert_close([now["rows"], total, typical], list(was.values()), rtol=1e-15)
+        for key, held in old.items():
+            kept = (
+                {name: new[key][name] for name in held}
+                if type(held) is dict
+                else new[key]
+            )
+            assert kept == held
         for name in set(before) - {"anypca"}:
             np.testing.assert_array_equal(after[name], before[name], strict=True)
 
@@ -394,8 +406,8 @@ def test_a_large_file_that_is_no_zip(path, start, message):
 
 
 def test_a_newer_file(path):
-    rewrite(path, lambda header, entries: header.update(version=2))
-    with pytest.raises(ValueError, match=r"version 2.*newer.*Upgrade"):
+    rewrite(path, lambda header, entries: header.update(version=3))
+    with pytest.raises(ValueError, match=r"version 3.*newer.*Upgrade"):
         PCA.load(path)
 
 

@@ -99,3 +99,29 @@ def test_routed_weights_arrive():
 def test_not_fitted_is_caught_as_scikit_learns_is(caught):
     with pytest.raises(caught, match="not fitted"):
         PCA().transform(X)
+
+
+class Whitener(PCA):
+    def __init__(self, k=2):
+        super().__init__(k, whiten=True)
+        self.k = k
+
+
+class Tagged(PCA):
+    def __init__(self, tag="a", **options):
+        super().__init__(**options)
+        self.tag = tag
+
+
+@pytest.mark.parametrize("pca", [Whitener(3), Tagged("b", n_components=3, whiten=True)])
+def test_subclasses(pca, tmp_path):
+    expected = Reference(3, whiten=True).fit_transform(X)
+    pipeline = clone(make_pipeline(pca, LogisticRegression())).fit(X, y)
+    assert len(pipeline.predict(X)) == 150
+    fitted = pipeline[0]
+    fitted.save(tmp_path / "model.npz")
+    loaded = type(pca).load(tmp_path / "model.npz")
+    assert loaded.get_params() == pca.get_params()
+    for twin in (fitted, loaded, fitted.to(np), fitted.truncate(2)):
+        assert type(twin) is type(pca)
+        assert_close(twin.transform(X), expected[:, : twin.n_components_], atol=1e-9)

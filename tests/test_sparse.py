@@ -95,3 +95,10 @@ def test_a_matrix_that_could_never_be_dense(shape):
     assert pca.solver_ == "krylov"
     assert_close(pca.explained_variance_, 2 * heights[:4] ** 2 / (n - 1), rtol=2e-9)
     assert_close(scores[:8:2], np.diag(heights[:4]), atol=1e-8)
+
+
+def test_a_subnormal_scale():
+    X = sample(300, 40)
+    X[:, 7] *= 1e-315
+    pca = PCA(5, scale=True).fit(X)
+    assert_close(pca.transform(sparse.csr_array(X)), pca.transform(X), atol=1e-6)

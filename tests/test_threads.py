@@ -21,18 +21,19 @@ EXPECTED = SVD(X).variances[:3]
 
 def blas_threads():
     return {
-        blas["num_threads"]
-        for blas in threadpool_info()
-        if blas["internal_api"] == "openblas"
+        blas["num_threads"] for blas in threadpool_info() if blas["user_api"] == "blas"
     }
 
 
 @pytest.fixture(autouse=True)
 def two_blas_threads():
-    with threadpool_limits(2, user_api="blas"):
-        before = blas_threads()
-        yield
-        assert blas_threads() == before
+    """Set from a thread that ends, since threadpoolctl 3.8 would obey no other."""
+    with ThreadPoolExecutor(1) as pool:
+        limits = pool.submit(threadpool_limits, 2, user_api="blas").result()
+    yield
+    assert blas_threads() == {2}
+    with limits:
+        pass
 
 
 def variances(_=None):
@@ -81,3 +82,33 @@ def test_a_worker_forked_during_a_fit():
         threads, found = pool.apply_async(fit_in_child, [0]).get(timeout=120)
     assert threads == before
     assert_close(found, EXPECTED, rtol=1e-5)
+
+
+def test_fits_that_overlap_leave_the_users_limits_working():
+    """The first fit ends while the second runs, and both threads live on."""
+    first_began, second_began, first_ended = (threading.Event() for _ in range(3))
+
+    def fit(began, wanted):
+        def hold():
+            began.set()
+            assert wanted.wait(60)
+
+        PCA(3).fit(counting_source(X, before_block=hold))
+
+    with ThreadPoolExecutor(2) as pool:
+        first = pool.submit(fit, first_began, second_began)
+        assert first_began.wait(60)
+        second = pool.submit(fit, second_began, first_ended)
+        first.result()
+        first_ended.set()
+        second.result()
+        assert blas_threads() == {2}
+        with threadpool_limits(1, user_api="blas"):
+            assert blas_threads() == {1}
+        assert blas_threads() == {2}
+
+
+def test_each_worker_has_blas_held_to_one():
+    seen = set()
+    PCA(3).fit(counting_source(X, before_block=lambda: seen.update(blas_threads())))
+    assert seen == {1}

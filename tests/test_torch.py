@@ -2,6 +2,7 @@
 
 import copy
 import io
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,7 +12,12 @@ from torch.utils.data import DataLoader, TensorDataset
 from anypca import PCA
 from conformance import datasets
 from conformance.library import Library
-from conformance.oracle import assert_accurate, assert_close, assert_one_read_accurate
+from conformance.oracle import (
+    SVD,
+    assert_accurate,
+    assert_close,
+    assert_one_read_accurate,
+)
 
 DATA = datasets.decaying(3000, 100).astype(np.float32)
 
@@ -100,6 +106,92 @@ def test_gradcheck(lib, shape, parameters):
     parameters = parameters | {"batched": len(shape) > 2}
     assert torch.autograd.gradcheck(lambda x: outputs(x, **parameters), X)
     assert torch.autograd.gradcheck(lambda *x: outputs(*x, **parameters), (X, weights))
+
+
+@pytest.mark.parametrize("shape", [(7, 4), (4, 6)])
+@pytest.mark.parametrize("parameters", [{}, {"scale": True, "whiten": True}])
+def test_second_derivatives(lib, shape, parameters):
+    X = lib.array(datasets.noise(*shape) + 3).requires_grad_()
+    weights = lib.array(np.linspace(0.2, 1.1, shape[0])).requires_grad_()
+    assert torch.autograd.gradgradcheck(
+        lambda *x: outputs(*x, **parameters), (X, weights), fast_mode=True
+    )
+
+
+def test_a_third_derivative_is_not_a_wrong_number(lib):
+    X = lib.array(datasets.noise(7, 4)).requires_grad_()
+    result = PCA(2, differentiable=True).fit(X).explained_variance_[0]
+    for order in (1, 2, 3):
+        (result,) = torch.autograd.grad(result.sum() ** 2, X, create_graph=True)
+        assert result.isfinite().all() == (order < 3)
+        result = result[0, 0]
+
+
+def free_of_the_basis(X, k, **parameters):
+    pca = PCA(k, differentiable=True, **parameters).fit(X)
+    pca.components_ = pca.components_ * torch.tensor([-1.0] + [1] * (k - 1))[
+        :, None
+    ].to(X)
+    new = torch.asarray(datasets.noise(3, 4, seed=5)).to(X)
+    parts = [pca.get_covariance(), pca.get_precision(), pca.score_samples(new)]
+    parts += [pca.hotelling_t2(new), pca.q_residuals(new)]
+    parts += [pca.inverse_transform(pca.transform(new))]
+    return torch.cat([part.reshape(-1) for part in parts])
+
+
+@pytest.mark.parametrize(
+    ("deviations", "k"), [([2, 2, 1, 1], 2), ([3, 2, 2, 1], 3), ([1, 1, 1, 1], 4)]
+)
+def test_derivatives_at_ties(lib, deviations, k):
+    X = lib.array(datasets.exact(9, 4, deviations)).requires_grad_()
+    function = partial(free_of_the_basis, k=k, whiten=True)
+    assert torch.autograd.gradcheck(function, X, fast_mode=True)
+    # A smaller step would leave gaps so narrow that rounding rules the differences.
+    assert torch.autograd.gradgradcheck(function, X, eps=1e-4, fast_mode=True)
+
+
+def test_the_gradient_of_a_tied_covariance(lib):
+    X = lib.array([[1.0, 1], [1, -1], [-1, 1], [-1, -1]]).requires_grad_()
+    entry = PCA(differentiable=True).fit(X).get_covariance()[0, 1]
+    found, expected = (torch.autograd.grad(y, X)[0] for y in (entry, X.T.cov()[0, 1]))
+    assert torch.allclose(found, expected)
+
+
+@pytest.mark.parametrize("saved", [{"whiten": True}, {"scale": True}, {}])
+@pytest.mark.parametrize("built", [{"whiten": True, "scale": True}, {}])
+def test_a_state_dict_holds_all_that_decides_the_output(saved, built):
+    pca, module = (
+        PCA(5, **saved).fit(DATA),
+        PCA(5, **built).fit(DATA[:50]).as_torch_module(),
+    )
+    module.load_state_dict(pca.as_torch_module().state_dict())
+    assert_close(module(torch.asarray(DATA)).numpy(), pca.transform(DATA), atol=1e-4)
+
+
+@pytest.mark.parametrize("whiten", [False, True])
+def test_a_state_dict_of_the_first_release_loads(whiten):
+    svd, keys = SVD(DATA, scale=True), "mean mean_low scale components deviations"
+    deviations = np.sqrt(svd.variances[:5])
+    arrays = [svd.mean, 0 * svd.mean, svd.scale, svd.axes[:5], deviations]
+    state = {
+        f"0.{key}": torch.asarray(x)
+        for key, x in zip(keys.split(), arrays, strict=True)
+    }
+    module = PCA(5, whiten=whiten, scale=True).fit(DATA[:50]).as_torch_module()
+    torch.nn.Sequential(module).load_state_dict(state)
+    expected = svd.standardised @ svd.axes[:5].T / (deviations if whiten else 1)
+    assert_close(module(torch.asarray(DATA)).numpy(), expected, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of MaskedTensors")
+def test_a_masked_tensor():
+    X = torch.asarray(DATA[:200, :10])
+    masked = torch.masked.masked_tensor(X, X < 5.5)
+    with pytest.raises(ValueError, match="masked"):
+        PCA(2).fit(masked)
+    found = PCA(2, missing="impute").fit_transform(masked)
+    holed = torch.where(X < 5.5, X, torch.nan)
+    assert torch.equal(found, PCA(2, missing="impute").fit_transform(holed))
 
 
 def test_the_gradient_of_a_weight_of_zero(lib):

@@ -1,4 +1,4 @@
-"""The fitted attributes: read-only views of the one fitted state."""
+"""The fitted attributes. All but the components are copies, so as to be read-only."""
 
 from __future__ import annotations
 
@@ -8,10 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._model.fit import Fit, NotFittedError
+from ._platform.backend import namespace
 from ._platform.buffers import compact
 
 # A model is in the library of its data, which no annotation can know.
 Array: TypeAlias = Any
+
+
+def _copy(x: Array) -> Array:
+    return namespace(x).astype(x, x.dtype, copy=True)
 
 
 class FittedAttributes:
@@ -31,8 +36,16 @@ class FittedAttributes:
 
     @property
     def components_(self) -> Array:
-        """Orthonormal axes, shape (k, d). Each one's largest entry is positive."""
+        """Orthonormal axes, shape (k, d). Each one's largest entry is positive.
+
+        Signs may be flipped, as in ``pca.components_[0] *= -1``. The flips last through
+        `save`, `to` and `truncate`, and end at the next fit or batch.
+        """
         return self._fit.model.components
+
+    @components_.setter
+    def components_(self, components: Array) -> None:
+        self._state = self._fit.with_components(components)
 
     @property
     def loadings_(self) -> Array:
@@ -47,32 +60,32 @@ class FittedAttributes:
     @property
     def mean_(self) -> Array:
         """The mean of each feature, shape (d,). Zeros with ``center=False``."""
-        return self._fit.model.mean
+        return _copy(self._fit.model.mean)
 
     @property
     def scale_(self) -> Array:
         """What each feature is divided by, shape (d,). 1 if unscaled or constant."""
-        return self._fit.model.scale
+        return _copy(self._fit.model.scale)
 
     @property
     def explained_variance_(self) -> Array:
         """The variance along each component, with divisor n - 1, shape (k,)."""
-        return self._fit.model.variances
+        return _copy(self._fit.model.variances)
 
     @property
     def explained_variance_ratio_(self) -> Array:
         """Each component's share of the total variance, shape (k,)."""
-        return self._fit.model.ratios
+        return _copy(self._fit.model.ratios)
 
     @property
     def singular_values_(self) -> Array:
         """The singular values of the centred and scaled data, shape (k,)."""
-        return self._fit.model.singular_values
+        return _copy(self._fit.model.singular_values)
 
     @property
     def noise_variance_(self) -> Array:
         """The discarded variance over d - k, as an array without axes."""
-        return self._fit.model.noise_variance
+        return _copy(self._fit.model.noise_variance)
 
     @property
     def n_components_(self) -> int:

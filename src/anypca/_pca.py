@@ -11,17 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._attributes import Array, FittedAttributes
-from ._interop.sklearn import Transformer
+from ._interop.sklearn import Transformer, defaults_of
 from ._interop.transfer import transfer
 from ._model import apply, likelihood
 from ._model.fit import Fit, fit_at_once, fit_further
-from ._model.limits import control_limits
 from ._model.parameters import Normalizer, Solver, is_count, refuse, settings_from
 from ._model.summary import Summary, summarise
 from ._platform.backend import backend_named, is_tensor, namespace, widen
-from ._platform.host import move
 from ._platform.tracing import python_float
-from ._solve.settings import Missing, Rule
+from ._solve.settings import Missing, Rule, Settings
 from ._sources.batches import inputs_of, with_progress
 from ._sources.cells import computed
 from ._sources.frames import plain_names, require_same_names
@@ -61,13 +59,13 @@ class PCA(FittedAttributes, Transformer):
         Divide each feature by its standard deviation, or by its root mean square
         with ``center=False``.
     missing : {"raise", "impute"}
-        Refuse NaN cells, or estimate them. Imputing needs an int `n_components`
-        below min(n - 1, d).
+        Refuse NaN cells, or estimate the PCA of the complete data by EM. That needs
+        an int `n_components`, unless d ≤ 256 and n ≥ 10 d.
     batched : bool
         Fit one PCA for each leading index of (..., n, d) data. Fitted arrays gain
         those leading axes.
     differentiable : bool
-        Let first derivatives flow through `fit`.
+        Let first and second derivatives flow through `fit`.
     svd_solver : str
         ``"auto"``, ``"covariance_eigh"``, ``"gram_eigh"`` or ``"krylov"``; or
         scikit-learn's ``"full"``, ``"arpack"`` or ``"randomized"``. All are equally
@@ -140,7 +138,7 @@ class PCA(FittedAttributes, Transformer):
         sample_weight : shape (n,), optional
             Whole weights equal repeated rows, and 0 drops a row.
         """
-        self._state = fit_at_once(settings_from(vars(self)), X, sample_weight)
+        self._state = fit_at_once(self._settings(), X, sample_weight)
         return self
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
@@ -153,7 +151,7 @@ class PCA(FittedAttributes, Transformer):
         array([2., 4.])
         """
         fit = self._state
-        settings = fit.settings if fit else settings_from(vars(self))
+        settings = fit.settings if fit else self._settings()
         self._state = fit_further(fit, settings, X, sample_weight)
         return self
 
@@ -174,8 +172,8 @@ class PCA(FittedAttributes, Transformer):
             return self._holding(self._state.merge(other._state))
         # A model that has seen no rows, such as an empty shard's, adds nothing.
         fit, empty = (self._state, other) if self._state else (other._fit, self)
-        fit.require_mergeable_with(settings_from(vars(empty)))
-        return self._holding(fit)
+        fit.require_mergeable_with(empty._settings())
+        return self._holding(fit.unshared())
 
     def truncate(self, k: int | None = None) -> Self:
         """A new PCA of the first k components (default: all), without the moments."""
@@ -183,12 +181,24 @@ class PCA(FittedAttributes, Transformer):
         if k is not None and not (is_count(k) and k <= kept):
             refuse("k", k, f"an int from 0 to n_components_={kept}")
         count = kept if k is None else int(k)
-        return self._holding(fit.truncate(count)).set_params(n_components=count)
-
-    def _holding(self, fit: Fit) -> Self:
-        twin = self.__sklearn_clone__()
-        twin._state = fit
+        twin = self._holding(fit.truncate(count))
+        twin.n_components = count
         return twin
+
+    def _own_parameters(self) -> dict[str, Any]:
+        """PCA's, which a subclass may have fixed or left at their defaults."""
+        return {name: getattr(self, name, x) for name, x in DEFAULTS.items()}
+
+    def _settings(self) -> Settings:
+        return settings_from(self._own_parameters())
+
+    def _holding(self, fit: Fit | None) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _state=fit)
+        return twin
+
+    def __copy__(self) -> Self:
+        return self._holding(self._state and self._state.unshared())
 
     # Projecting
 
@@ -216,7 +226,7 @@ class PCA(FittedAttributes, Transformer):
     ) -> Any: ...
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """The same as ``fit(X).transform(X)``."""
-        fit = fit_at_once(settings_from(vars(self)), X, sample_weight)
+        fit = fit_at_once(self._settings(), X, sample_weight)
         scores = self._contained(apply.transform(fit, X), X)
         self._state = fit
         return scores
@@ -287,10 +297,8 @@ class PCA(FittedAttributes, Transformer):
 
         `alpha` is the share of new Gaussian rows that the two tests flag together.
         """
-        fit = self._fit
-        limits = control_limits(fit.model, alpha)[..., None, :]
-        beyond = apply.distances(fit, X) > move(limits, fit.backend, fit.backend.wide)
-        return beyond[..., 0] | beyond[..., 1]
+        found = apply.against_limits(self._fit, X, alpha)
+        return (found[..., 0] > found[..., 2]) | (found[..., 1] > found[..., 3])
 
     # Moving and keeping
 
@@ -314,7 +322,8 @@ class PCA(FittedAttributes, Transformer):
         """Write the model to exactly this path, as an ``.npz`` file, atomically."""
         from ._interop import saved
 
-        state = saved.Saved(self._fit, self.get_params(), self._output)
+        parameters = self._own_parameters() | self.get_params()
+        state = saved.Saved(self._fit, parameters, self._output)
         saved.write(path, type(self), state)
 
     @classmethod
@@ -323,8 +332,9 @@ class PCA(FittedAttributes, Transformer):
         from ._interop import saved
 
         fit, parameters, output = saved.read(path, cls)
-        pca = cls(**parameters)
-        pca._state, pca._output = fit, output
+        taken = defaults_of(cls).keys() & parameters.keys()
+        pca = cls(**{name: parameters.pop(name) for name in taken})
+        vars(pca).update(parameters, _state=fit, _output=output)
         return pca
 
     def as_torch_module(self) -> Any:
@@ -333,3 +343,6 @@ class PCA(FittedAttributes, Transformer):
 
         tensors = self if is_tensor(self.mean_) else self.to(import_module("torch"))
         return Projection(tensors._fit.model)
+
+
+DEFAULTS = defaults_of(PCA)

@@ -7,6 +7,7 @@ axes. Data may be in any library. `components` counts from 0.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,9 +15,9 @@ from numpy.typing import NDArray
 
 from ._interop.transfer import transfer
 from ._model import apply
-from ._model.limits import control_limits
+from ._model.limits import Laws
 from ._model.parameters import is_count, refuse
-from ._model.summary import feature_labels, require_single
+from ._model.summary import feature_labels, printable, require_single
 from ._pca import PCA
 from ._platform.backend import NUMPY, backend_of, is_array
 from ._platform.host import to_host
@@ -138,8 +139,11 @@ def loadings(
 def outliers(pca: PCA, X: Any, *, alpha: float = 0.01, ax: Axes | None = None) -> Axes:
     """T² against Q with their limits. The oddest rows show their position in X."""
     share, model = _shares(pca).sum(), pca._fit.model
-    limits, points = control_limits(model, alpha), _on_rows(pca, apply.distances, X)
-    oddness = np.max(points / limits, axis=1)
+    found = _on_rows(pca, partial(apply.against_limits, alpha=alpha), X)
+    limits = Laws.of(model).limits(alpha)[0]
+    # A row with holes has limits of its own, so it is drawn in proportion to those.
+    shares = found[:, :2] / found[:, 2:]
+    points, oddness = shares * np.nan_to_num(limits, posinf=0), shares.max(axis=1)
     units = np.array([1.0, float(to_host(model.noise_variance))])
     points, flagged, ax = points * units, oddness > 1, _axes(ax)
 
@@ -184,7 +188,7 @@ def _host(given: Any) -> NDArray[Any]:
     return to_host(given) if is_array(given) else np.asarray(given)
 
 
-def _on_rows(pca: PCA, row_map: apply.RowMap, X: Any) -> NDArray[Any]:
+def _on_rows(pca: PCA, row_map: apply.RowMap | partial[Any], X: Any) -> NDArray[Any]:
     """Apply the model where X is, since the model is the smaller one to move."""
     fit = pca._fit
     place = NUMPY if is_dask(X) or not is_array(X) else backend_of(X)
@@ -214,7 +218,7 @@ def _titles(pca: PCA, components: Sequence[int]) -> list[str]:
 
 def _as_text(name: object) -> str:
     """Shorten a name, and keep matplotlib from reading it as mathematics."""
-    text = str(name)
+    text = printable(str(name))
     half = _LONGEST_NAME // 2
     text = text if len(text) <= _LONGEST_NAME else f"{text[: half - 1]}…{text[-half:]}"
     return text.replace("$", r"\$")
@@ -261,11 +265,11 @@ def _scatter(ax: Axes, points: NDArray[Any], groups: NDArray[Any] | None) -> Non
         )
         if numeric:
             bar = ax.figure.colorbar(dots, ax=ax)
-            bar.solids.set(alpha=1)  # type: ignore[union-attr]
+            bar.solids.set(alpha=1)
         return
     handles = [ax.scatter(*points[index == i].T, **style) for i in range(len(kinds))]
     legend = ax.legend(
         handles, map(_as_text, kinds), ncols=min(len(kinds), 4), **_ABOVE
     )
     for handle in legend.legend_handles:
-        handle.set(alpha=1, sizes=[25])  # type: ignore[union-attr]
+        handle.set(alpha=1, sizes=[25])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 from typing import Any, NamedTuple
 
@@ -10,11 +9,13 @@ from .._model.fit import Fit
 from .._model.model import Model
 from .._platform.backend import NUMPY, cast
 from .._platform.host import to_host
+from .._solve.lasting import on_host
 from .._solve.moments import Moments
 from .._solve.settings import Settings
 from .._solve.weights import Mass
 from . import npz
 from .schema import Header
+from .sklearn import defaults_of
 
 
 class Saved(NamedTuple):
@@ -39,12 +40,13 @@ def write(path: str | os.PathLike[str], cls: type, saved: Saved) -> None:
     }
     held = of_model | of_moments
     arrays = {name: to_host(x) for name, x in held.items() if x is not None}
-    npz.write(path, header, arrays, _parameter_names(cls))
+    npz.write(path, header, arrays, defaults_of(cls))
 
 
 def read(path: str | os.PathLike[str], cls: type) -> Saved:
-    header, arrays = npz.read(path, _parameter_names(cls))
-    # Migrations go here: all below takes the header and arrays of the newest version.
+    header, arrays = npz.read(path, defaults_of(cls))
+    if header["version"] == 1:
+        header = _from_version_1(header)
     fit = Fit(
         settings=_to_settings(header["settings"]),
         names=header["names"] and tuple(header["names"]),
@@ -54,10 +56,15 @@ def read(path: str | os.PathLike[str], cls: type) -> Saved:
     return Saved(fit, header["parameters"], header["output"])
 
 
-def _parameter_names(cls: type) -> list[str]:
-    """A subclass may have parameters of its own, beside those of the schema."""
-    parameters = inspect.signature(cls).parameters.values()
-    return [each.name for each in parameters if each.kind is not each.VAR_KEYWORD]
+def _from_version_1(header: Header) -> Header:
+    if not (moments := header["moments"]):
+        return header
+    # Σw and Σw² are all that count, and a heaviest row of Σw² / Σw keeps both.
+    old = moments["mass"]
+    heaviest = min(old["typical"] or old["total"] / old["count"], old["total"])
+    others = old["total"] - heaviest
+    mass = {"rows": old["count"], "heaviest": heaviest, "others": others}
+    return header | {"moments": moments | {"mass": mass | {"other_squares": others}}}
 
 
 def _from_settings(settings: Settings) -> Header:
@@ -113,6 +120,8 @@ def _from_model(model: Model) -> tuple[Header, dict[str, Any]]:
         "model.tail_deviations": model.tail_deviations,
         "model.tail_counts": model.tail_counts,
         "model.effective_rows": model.effective_rows,
+        "model.noise_shares": model.noise_shares,
+        "model.seen": model.seen,
     }
 
 
@@ -131,6 +140,8 @@ def _to_model(facts: Header, arrays: dict[str, Any]) -> Model:
         tail_deviations=arrays["model.tail_deviations"],
         tail_counts=arrays["model.tail_counts"],
         effective_rows=arrays["model.effective_rows"],
+        noise_shares=arrays.get("model.noise_shares"),
+        seen=arrays.get("model.seen"),
         n_samples=facts["n_samples"],
         solver=facts["solver"],
         whiten=facts["whiten"],
@@ -139,9 +150,14 @@ def _to_model(facts: Header, arrays: dict[str, Any]) -> Model:
 
 
 def _from_moments(moments: Moments) -> tuple[Header, dict[str, Any]]:
-    mass = moments.mass
+    mass, moments = moments.mass, moments if moments.root is None else on_host(moments)
     facts = {
-        "mass": {"count": mass.rows, "total": mass.total, "typical": mass.typical},
+        "mass": {
+            "rows": mass.rows,
+            "heaviest": mass.heaviest,
+            "others": mass.others,
+            "other_squares": mass.other_squares,
+        },
         "result_bits": moments.result_bits,
     }
     return facts, {
@@ -158,7 +174,9 @@ def _from_moments(moments: Moments) -> tuple[Header, dict[str, Any]]:
 def _to_moments(facts: Header, arrays: dict[str, Any]) -> Moments:
     mass = facts["mass"]
     moments = Moments(
-        mass=Mass(rows=mass["count"], total=mass["total"], typical=mass["typical"]),
+        mass=Mass(
+            mass["rows"], mass["heaviest"], mass["others"], mass["other_squares"]
+        ),
         mean=arrays["moments.mean"],
         mean_low=arrays["moments.mean_low"],
         squares=arrays["moments.squares"],

@@ -239,5 +239,27 @@ VERSION_1 = Schema(
     },
 )
 
-SCHEMAS = {1: VERSION_1}
+_MASS = {
+    "rows": int_from(1),
+    "heaviest": POSITIVE,
+    "others": NOT_NEGATIVE,
+    "other_squares": NOT_NEGATIVE,
+}
+VERSION_2 = Schema(
+    header=Record(
+        {
+            **VERSION_1.header.fields,
+            "version": one_of(2),
+            "moments": Record(_MOMENTS | {"mass": Record(_MASS)}, nullable=True),
+        }
+    ),
+    parameters=VERSION_1.parameters,
+    arrays={
+        **VERSION_1.arrays,
+        "model.noise_shares": Entry("*d", finite_size, optional=True),
+        "model.seen": Entry("*", lambda x: finite(x) & (x > 0), optional=True),
+    },
+)
+
+SCHEMAS = {1: VERSION_1, 2: VERSION_2}
 VERSION = max(SCHEMAS)

@@ -6,7 +6,6 @@ import copy
 import inspect
 import sys
 from collections.abc import Mapping
-from functools import cache
 from importlib import import_module
 from typing import Any, Literal, Self, get_args
 
@@ -20,10 +19,14 @@ from .._sources.cells import computed
 Output = Literal["default", "pandas", "polars"]
 
 
-@cache
-def _defaults(constructor: Any) -> dict[str, Any]:
-    _, *parameters = inspect.signature(constructor).parameters.values()
-    return {p.name: p.default for p in parameters if p.kind is not p.VAR_KEYWORD}
+def defaults_of(cls: type[Any]) -> dict[str, Any]:
+    """A constructor that takes `**options` passes them on: its parent's count too."""
+    _, *parameters = inspect.signature(cls.__init__).parameters.values()
+    named = (p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
+    passes_on = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    parents = [each for each in cls.__bases__ if issubclass(each, Transformer)]
+    inherited = defaults_of(parents[0]) if passes_on and parents else {}
+    return inherited | {p.name: p.default for p in named}
 
 
 class Transformer:
@@ -34,17 +37,17 @@ class Transformer:
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """The constructor's parameters, by name."""
-        return {name: getattr(self, name) for name in _defaults(type(self).__init__)}
+        return {name: getattr(self, name) for name in defaults_of(type(self))}
 
     def set_params(self, **params: Any) -> Self:
         """Change parameters for the next `fit`. A fitted model is not affected."""
         for name in params:
-            one_of("A parameter's name", name, _defaults(type(self).__init__))
+            one_of("A parameter's name", name, defaults_of(type(self)))
         vars(self).update(params)
         return self
 
     def __repr__(self) -> str:
-        defaults = _defaults(type(self).__init__)
+        defaults = defaults_of(type(self))
         changed = (
             f"{name}={value!r}"
             for name, value in self.get_params().items()
@@ -61,7 +64,7 @@ class Transformer:
     def __sklearn_tags__(self) -> Any:
         from sklearn.utils import InputTags, Tags, TargetTags, TransformerTags
 
-        impute = self.get_params()["missing"] == "impute"
+        impute = getattr(self, "missing", None) == "impute"
         return Tags(
             estimator_type=None,
             target_tags=TargetTags(required=False),

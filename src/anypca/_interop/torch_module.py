@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import array_api_compat.torch as xp
+from typing import Any
+
 import torch
 
-from .._model.model import Model, project
+from .._model.model import Model
 
 
 class Projection(torch.nn.Module):  # type: ignore[misc]
@@ -13,9 +14,17 @@ class Projection(torch.nn.Module):  # type: ignore[misc]
 
     def __init__(self, model: Model) -> None:
         super().__init__()
-        self.scaled, self.whiten = model.scaled, model.whiten
         for name in ("mean", "mean_low", "scale", "components", "deviations"):
             self.register_buffer(name, getattr(model, name).detach().clone())
+        self.register_buffer(
+            "whiten", torch.tensor(model.whiten, device=self.mean.device)
+        )
+
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, *rest: Any
+    ) -> None:
+        state.setdefault(prefix + "whiten", self.whiten)  # release 0.1.0 saved none
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if x.ndim == 1:  # one row, as vmap passes it
@@ -24,16 +33,13 @@ class Projection(torch.nn.Module):  # type: ignore[misc]
             raise ValueError(
                 f"x has {x.shape[-1]} features, not {self.mean.shape[-1]}."
             )
-        shifted = x - self.mean[..., None, :]
-        return project(
-            xp,
-            shifted,
-            self.mean_low.to(shifted.dtype),
-            self.components.to(shifted.dtype),
-            self.scale if self.scaled else None,
-            self.deviations if self.whiten else None,
+        centred = x - self.mean[..., None, :] - self.mean_low[..., None, :]
+        scores = (
+            centred / self.scale[..., None, :] @ self.components.mT.to(centred.dtype)
         )
+        divisors = torch.where(self.deviations > 0, self.deviations, torch.inf)
+        return scores / torch.where(self.whiten, divisors, 1.0)[..., None, :]
 
     def extra_repr(self) -> str:
         k, d = self.components.shape[-2:]
-        return f"in_features={d}, out_features={k}, whiten={self.whiten}"
+        return f"in_features={d}, out_features={k}, whiten={bool(self.whiten)}"

@@ -6,15 +6,17 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from .._platform.ambient import plain_arithmetic
-from .._platform.backend import Backend, backend_of, is_array
+from .._platform.backend import Backend, backend_of, cast, is_array
 from .._platform.standard import Array
 from .._platform.tracing import (
+    fails,
     is_recorded,
     outside_any_trace,
     stop_gradient,
     untraceable,
 )
 from .._solve import gradients
+from .._solve.lasting import lasting, on_host
 from .._solve.measure import Request, measure
 from .._solve.moments import Moments
 from .._solve.plan import reads_once
@@ -23,6 +25,7 @@ from .._solve.settings import KEPT_WIDTH, Settings
 from .._solve.solve import solve
 from .._solve.source import COLUMNS, Block
 from .._sources import gate
+from .._sources.arrays import ArraySource
 from .._sources.dask import DaskSource
 from .._sources.frames import require_same_names
 from .._sources.table import Names, Table
@@ -45,6 +48,8 @@ class Fit:
     moments: Moments | None
     # A cache without a lock: threads that race each solve, and get the same model.
     solved: list[Model] = field(default_factory=list)
+    # An array on a device without float64, whose moments wait on the host.
+    home: Array | None = None
 
     @property
     def _mean(self) -> Array:
@@ -52,11 +57,11 @@ class Fit:
 
     @property
     def backend(self) -> Backend:
-        return backend_of(self._mean)
+        return backend_of(self._mean if self.home is None else self.home)
 
     @property
     def width(self) -> int:
-        return int(self._mean.shape[-1])
+        return self._mean.shape[-1]
 
     @property
     def count(self) -> int:
@@ -73,7 +78,7 @@ class Fit:
     def ready(self) -> bool:
         if self.solved or self.moments is None:
             return True
-        spread = self.moments.mass.effective_rows > 1
+        spread = self.moments.mass.freedom > 0
         return bool(spread) and self.count >= self.settings.rows_needed(self.width)
 
     @property
@@ -88,10 +93,12 @@ class Fit:
                 "partial_fit more rows."
             )
         with (
-            outside_any_trace(self._mean),
+            outside_any_trace(self.backend, self._mean),
             plain_arithmetic(self.backend, lasting=True),
         ):
             model = Model.of(*solve(self.moments, self.settings), self.settings)
+            if self.home is not None:
+                model = model.to(self.backend, self.backend.wide)
         if not is_recorded(model.components):  # a tracer must not outlive its trace
             self.solved[:] = [model]
         return model
@@ -132,9 +139,41 @@ class Fit:
         theirs = other.require_moments()
         self.require_matching(other.width, other.names)
         gate.require_same_place(other.backend, self.backend)
-        with plain_arithmetic(self.backend, lasting=True):
+        backend, home = self.backend, None
+        with plain_arithmetic(backend, lasting=True):
+            if not (
+                backend.has_float64
+                or (is_recorded(ours.mean) and is_recorded(theirs.mean))
+            ):
+                ours, theirs, home = on_host(ours), on_host(theirs), home_on(backend)
             moments = ours.merge(theirs)
-        return Fit(self.settings, self.names or other.names, moments)
+        return Fit(self.settings, self.names or other.names, moments, home=home)
+
+    def unshared(self) -> Fit:
+        """A copy whose components can be flipped on their own."""
+        with plain_arithmetic(self.backend, lasting=True):
+            return replace(self, solved=[model.unshared() for model in self.solved])
+
+    def with_components(self, components: Any) -> Fit:
+        own = self.model.components
+        if components is own:  # after `*=`, which has done its work
+            return self
+        if not is_array(components):
+            raise TypeError(
+                f"components_ takes an array; got {type(components).__name__}."
+            )
+        gate.require_same_place(backend_of(components), self.backend)
+        if tuple(components.shape) != tuple(own.shape):
+            refuse(
+                "The shape of components_",
+                tuple(components.shape),
+                str(tuple(own.shape)),
+            )
+        real = self.backend.xp.isdtype(components.dtype, ("real floating", "integral"))
+        if not real or fails(self.backend.xp.isfinite(components)):
+            raise ValueError("components_ must hold finite real numbers.")
+        model = self.model._replace(components=cast(components, own.dtype))
+        return replace(self, solved=[model]).unshared()
 
     def truncate(self, count: int) -> Fit:
         with plain_arithmetic(self.backend, lasting=True):
@@ -142,6 +181,11 @@ class Fit:
         return Fit(
             replace(self.settings, n_components=count), self.names, None, [model]
         )
+
+
+def home_on(backend: Backend) -> Array:
+    with outside_any_trace(backend):
+        return backend.full((0,), 0.0)
 
 
 def fit_at_once(settings: Settings, X: Any, sample_weight: Any) -> Fit:
@@ -162,8 +206,9 @@ def fit_at_once(settings: Settings, X: Any, sample_weight: Any) -> Fit:
         else:
             data, spectrum = solve(constant, settings)
         model = Model.of(data, spectrum, settings)
-    kept = settings.keeps_moments(model.n_samples, d)
-    return Fit(settings, source.names, data.moments if kept else None, [model])
+        kept = settings.keeps_moments(model.n_samples, d)
+        moments = lasting(constant, data.moments, settings) if kept else None
+    return Fit(settings, source.names, moments, [model])
 
 
 def _training_source(settings: Settings, X: Any, sample_weight: Any) -> Table:
@@ -171,11 +216,16 @@ def _training_source(settings: Settings, X: Any, sample_weight: Any) -> Table:
     source = gate.as_source(X, holes=impute)
     gate.require_training_shape(source.shape, batched=settings.batched)
     lazy = isinstance(source, DaskSource)
-    whole = impute or settings.differentiable or (lazy and settings.batched)
-    if whole and (lazy or not is_array(source.cells)):
+    needs = {
+        'missing="impute"': impute and (lazy or source.density is not None),
+        "differentiable=True": settings.differentiable
+        and (lazy or not is_array(source.cells)),
+        "batched=True": settings.batched and lazy,
+    }
+    for option in filter(needs.get, needs):
         raise TypeError(
-            'missing="impute", differentiable=True and batched=True need a dense array '
-            f"in memory; got {type(X).__name__}. Convert it first."
+            f"{option} needs a dense array in memory; got {type(X).__name__}. Convert "
+            "it first."
         )
     source = source if sample_weight is None else source.weighted(sample_weight)
     if isinstance(source, DaskSource) and not reads_once(source, settings):
@@ -210,12 +260,19 @@ def fit_further(
     gate.require_training_shape(source.shape, batched=False)
     require_streamable_width(width)
 
-    with plain_arithmetic(source.backend, lasting=True):
+    backend, home = source.backend, None
+    with plain_arithmetic(backend, lasting=True):
         source = source if sample_weight is None else source.weighted(sample_weight)
-        moments = measure(_constant(source), Request(source.backend.wide, scatter=True))
-    if not isinstance(moments.mass.total, float):
+        source = _constant(source)
+        on_device = backend.has_float64 or is_recorded(source.cells)
+        if isinstance(source, ArraySource) and not on_device:
+            source, home = source.on_host(), home_on(backend)
+        moments = measure(source, Request(source.backend.wide, True, settings.scale))
+        traced_weights = not isinstance(moments.mass.total, float)
+        moments = moments if traced_weights else lasting(source, moments, settings)
+    if traced_weights:
         raise untraceable("A weighted stream")
     if moments.mass.rows == 0:
         return fit
-    batch = Fit(settings, source.names, moments)
+    batch = Fit(settings, source.names, moments, home=home)
     return batch if fit is None else fit.merge(batch)

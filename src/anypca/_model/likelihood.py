@@ -12,7 +12,7 @@ from .._platform.backend import backend_of, namespace
 from .._platform.host import linalg
 from .._platform.standard import Array
 from .._platform.tracing import surely
-from .._solve.arithmetic import diagonal, divide, ones_where, sum_across
+from .._solve.arithmetic import diagonal, divide, ones_where, sum_across, sum_down
 from .model import Model
 
 
@@ -24,9 +24,7 @@ def _split(model: Model, X: Array) -> tuple[Array, Array]:
 
 
 def hotelling_t2(model: Model, X: Array) -> Array:
-    scores = model.standardise(X) @ model.components.mT
-    whitened = divide(scores, model.deviations[..., None, :])
-    return sum_across(whitened**2)
+    return sum_across(model.whitened(model.standardise(X) @ model.components.mT) ** 2)
 
 
 def q_residuals(model: Model, X: Array) -> Array:
@@ -36,7 +34,7 @@ def q_residuals(model: Model, X: Array) -> Array:
 def distances(model: Model, X: Array) -> Array:
     """T², and Q over the noise variance, as two columns. Both are free of units."""
     scores, residuals = _split(model, X)
-    within = divide(scores, model.deviations[..., None, :])
+    within = model.whitened(scores)
     beyond = divide(residuals, model.noise_deviation[..., None, None])
     parts = [sum_across(part**2) for part in (within, beyond)]
     return namespace(X).concat(parts, axis=-1)
@@ -44,8 +42,11 @@ def distances(model: Model, X: Array) -> Array:
 
 def covariance(model: Model) -> Array:
     noise, scale = model.noise_variance[..., None, None], model.scale[..., None, :]
-    excess = model.variances[..., None, :] - noise
-    matrix = (model.components.mT * excess) @ model.components
+    axes, loadings = (
+        model.components,
+        model.components.mT * model.deviations[..., None, :],
+    )
+    matrix = model.correlated(loadings, 1.0) @ loadings.mT - noise * axes.mT @ axes
     return (
         (matrix + noise * backend_of(noise).identity(scale.shape[-1]))
         * scale
@@ -69,7 +70,7 @@ class Gaussian:
         dimensions = xp.where(noise > 0, float(d), live)
         log_volume = log_sum(scale)
         # Rows @ whitener.mT are the whitened scores.
-        self.whitener = divide(model.components / scale, deviations.mT)
+        self.whitener = divide(model.scaled_down(model.components), deviations.mT)
 
         if model.scaled and k and not surely(dimensions == d):
             # Scaling shears the subspace that a singular Gaussian lives on, and the
@@ -81,6 +82,10 @@ class Gaussian:
             sheared_volume = log_sum(xp.abs(diagonal(r)))
             log_volume = xp.where(dimensions < d, sheared_volume, log_volume)
 
+        self.whitener = model.correlated(self.whitener.mT, -0.5).mT
+        if model.correlations is not None:  # log det(I + K) is -tr(K²) / 2
+            change = model.correlated(backend.identity(k), 1.0) - backend.identity(k)
+            log_volume = log_volume - sum_down(sum_across(change * change)) / 4
         log_volume = log_volume + log_sum(deviations) + (d - k) * log_sum(noise)
         self.log_peak = -log_volume - dimensions * math.log(2 * math.pi) / 2
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from .._platform.backend import backend_of, cast, namespace
+from .._platform.backend import Backend, backend_of, cast, namespace, widen
 from .._platform.buffers import compact, subtract_row
-from .._platform.standard import Array, DType, Namespace
-from .._solve.arithmetic import divide, root, sum_down
+from .._platform.host import move
+from .._platform.standard import Array, DType
+from .._platform.tracing import is_recorded, stop_gradient
+from .._solve.arithmetic import divide, root, sum_across, sum_down
 from .._solve.pairs import Tail
 from .._solve.settings import Settings
 from .._solve.spectrum import Spectrum
@@ -21,7 +22,11 @@ PER_COMPONENT = ("deviations", "variances", "ratios", "singular_values")
 class Model(NamedTuple):
     """Arrays in the shapes that users see. Only the variances can leave the range."""
 
-    components: Array  # (..., k, d)
+    n_samples: int
+    solver: str
+    whiten: bool
+    scaled: bool
+    components: Array  # (..., k, d). Users flip signs in it, so no two models share it
     mean: Array  # (..., d)
     mean_low: Array  # what rounding cut from the mean
     scale: Array
@@ -34,115 +39,156 @@ class Model(NamedTuple):
     tail_deviations: Array  # (..., m); see `Tail`
     tail_counts: Array
     effective_rows: Array
-    n_samples: int
-    solver: str
-    whiten: bool
-    scaled: bool
+    # With missing="impute", for the outlier limits:
+    noise_shares: Array | None = None  # (..., d), of the discarded variance
+    seen: Array | None = None  # (...), the share of cells that the fit had
+    # With differentiable=True; see `Spectrum`:
+    correlations: Array | None = None  # (..., k, k)
+    correlated_axes: Array | None = None  # the components, before any flip
 
     @classmethod
-    def of(cls, data: Standardised, spectrum: Spectrum, settings: Settings) -> Model:
+    def of(
+        cls,
+        data: Standardised,
+        spectrum: Spectrum,
+        settings: Settings,
+        seen: Array | float = 1.0,
+    ) -> Model:
         xp, moments = namespace(data.mean), data.moments
         dtype = xp.float32 if moments.result_bits == 32 else xp.float64
-        variances, axes, tail, solver = spectrum
-        deviations = root(variances) * data.working_unit
+        variances, axes, tail, solver, correlations = spectrum
+        deviations = root(variances.mT) * data.working_unit
         total = sum_down(variances) + tail.total
-        n = 0 * total + data.effective_rows
+        freedom = 0 * total + data.freedom
         mean, mean_low = data.mean, data.mean_low
         if moments.unit is not None:
             mean, mean_low = mean * moments.unit, mean_low * moments.unit
         mean, mean_low = round_mean(mean, mean_low, dtype)
-        scale = xp.ones_like(mean) if data.scale is None else data.scale
 
         def flat(x: Array) -> Array:
             return compact(x[..., 0, :], dtype)
 
+        fields = _noise(tail, data.working_unit, axes.shape, dtype)
+        if settings.missing == "impute":
+            # The floor is for columns where this difference has lost its digits.
+            left = data.variances - variances.mT @ widen(axes) ** 2
+            left = xp.maximum(left, 64 * moments.epsilon * data.variances)
+            fields["noise_shares"] = flat(divide(left, sum_across(left)))
+            fields["seen"] = compact((0 * total + seen)[..., 0, 0], dtype)
+        if correlations is not None:
+            fields["correlations"] = cast(correlations, dtype)
+            fields["correlated_axes"] = compact(stop_gradient(axes), dtype)
         return cls(
+            moments.mass.rows,
+            solver,
+            settings.whiten,
+            settings.scale,
             components=compact(axes, dtype),
             mean=flat(mean),
             mean_low=flat(mean_low),
-            scale=flat(scale),
-            deviations=flat(deviations.mT),
-            variances=flat(deviations.mT**2),
+            scale=flat(xp.ones_like(mean) if data.scale is None else data.scale),
+            deviations=flat(deviations),
+            variances=flat(deviations * deviations),
             ratios=flat(divide(variances, total).mT),
-            singular_values=flat(deviations.mT * xp.sqrt(n - 1)),
-            **_noise(tail, data.working_unit, axes.shape, dtype),
-            effective_rows=compact(n[..., 0, 0], dtype),
-            n_samples=moments.mass.rows,
-            solver=solver,
-            whiten=settings.whiten,
-            scaled=settings.scale,
+            singular_values=flat(deviations * xp.sqrt(freedom)),
+            effective_rows=compact((freedom + 1)[..., 0, 0], dtype),
+            **fields,
         )
 
+    @classmethod
+    def stacked(cls, members: Sequence[Model]) -> Model:
+        stack, first = namespace(members[0].mean).stack, members[0]
+        fields: Any = zip(*(member[FACTS:] for member in members), strict=True)
+        arrays = [None if each[0] is None else stack(each) for each in fields]
+        n_samples = max(member.n_samples for member in members)
+        return cls._make([n_samples, *first[1:FACTS], *arrays])
+
     def map(self, function: Callable[[Array], Array]) -> Model:
-        plain = (int, str)
-        fields: list[Any] = list(self)
-        return Model(*[x if isinstance(x, plain) else function(x) for x in fields])  # type: ignore[arg-type]
+        arrays: Any = self[FACTS:]
+        mapped = [x if x is None else function(x) for x in arrays]
+        return Model._make([*self[:FACTS], *mapped])
 
     def astype(self, dtype: DType) -> Model:
         """The same model in a type that is at least as wide."""
-        if self.mean.dtype == dtype:
-            return self
-        return self.map(lambda array: cast(array, dtype))
+        return self if self.mean.dtype == dtype else self.map(lambda x: cast(x, dtype))
+
+    def to(self, target: Backend, dtype: DType) -> Model:
+        """A copy in any library and float."""
+        xp, (mean, low) = namespace(self.mean), (self.mean, self.mean_low)
+        if dtype == target.xp.float32:
+            mean, low = round_mean(mean, low, xp.float32)
+        moved = self._replace(mean=mean, mean_low=low)
+        return moved.map(lambda array: move(array, target, dtype)).unshared()
+
+    def unshared(self) -> Model:
+        xp, components = namespace(self.mean), self.components
+        return self._replace(
+            components=xp.astype(components, components.dtype, copy=True)
+        )
 
     def truncate(self, count: int) -> Model:
-        dtype = self.mean.dtype
-        k, d = self.components.shape[-2:]
+        dtype, (k, d) = self.mean.dtype, self.components.shape[-2:]
         if count == k:
-            return self
+            return self.unshared()
         wide = self.astype(backend_of(self.mean).wide)
         unit = wide.deviations[..., None, :1]
         noise = divide(wide.noise_deviation[..., None, None], unit) ** 2
         earlier = divide(wide.tail_deviations[..., None], unit) ** 2
         dropped = divide(wide.deviations[..., count:, None], unit) ** 2
-        beyond = Tail(earlier, wide.tail_counts[..., None], noise * (d - k))
-        fields = _noise(Tail.of(dropped, beyond), unit, (count, d), dtype)
+        tail = Tail.of(
+            dropped, Tail(earlier, wide.tail_counts[..., None], noise * (d - k))
+        )
+
+        fields = _noise(tail, unit, (count, d), dtype)
         for name in PER_COMPONENT:
             fields[name] = compact(getattr(self, name)[..., :count], dtype)
+        if wide.noise_shares is not None:
+            left = wide.noise_shares[..., None, :] * noise * (d - k)
+            left = left + dropped.mT @ wide.components[..., count:, :] ** 2
+            fields["noise_shares"] = compact(divide(left, tail.total)[..., 0, :], dtype)
         components = compact(self.components[..., :count, :], dtype)
         return self._replace(components=components, **fields)
 
+    def scaled_down(self, centred: Array) -> Array:
+        if not self.scaled:
+            return centred
+        scale = self.scale[..., None, :]
+        return divide(centred, scale) if is_recorded(scale) else centred / scale
+
     def standardise(self, X: Array) -> Array:
         centred = (X - self.mean[..., None, :]) - self.mean_low[..., None, :]
-        return centred / self.scale[..., None, :] if self.scaled else centred
+        return self.scaled_down(centred)
 
     def restore(self, standardised: Array) -> Array:
         if self.scaled:
             standardised = standardised * self.scale[..., None, :]
         return (standardised + self.mean_low[..., None, :]) + self.mean[..., None, :]
 
+    def correlated(self, scores: Array, power: float) -> Array:
+        """Whitened scores times a power of their correlations, to second order."""
+        if self.correlations is None or self.correlated_axes is None:
+            return scores
+        signs = stop_gradient(self.components) @ self.correlated_axes.mT
+        change = signs @ self.correlations @ signs.mT
+        step = power * scores @ change
+        return scores + step + (power - 1) / 2 * step @ change
+
+    def whitened(self, scores: Array) -> Array:
+        return self.correlated(divide(scores, self.deviations[..., None, :]), -0.5)
+
     def project(self, shifted: Array) -> Array:
         """Step 5: the scores of `X - mean`."""
-        return project(
-            namespace(self.mean),
-            shifted,
-            self.mean_low,
-            self.components,
-            self.scale if self.scaled else None,
-            self.deviations if self.whiten else None,
-        )
+        axes, low = self.components.mT, self.scaled_down(self.mean_low[..., None, :])
+        scores = subtract_row(self.scaled_down(shifted) @ axes, low @ axes)
+        return self.whitened(scores) if self.whiten else scores
 
     def inverse_transform(self, scores: Array) -> Array:
         if self.whiten:
-            scores = scores * self.deviations[..., None, :]
+            scores = self.correlated(scores, 0.5) * self.deviations[..., None, :]
         return self.restore(scores @ self.components)
 
 
-def project(
-    xp: Namespace,
-    shifted: Array,
-    mean_low: Array,
-    components: Array,
-    scale: Array | None,
-    deviations: Array | None,
-) -> Array:
-    """Scores of `X - mean`, whitened if given deviations. Compilers can trace this."""
-    low = mean_low[..., None, :]
-    if scale is not None:
-        shifted, low = shifted / scale[..., None, :], low / scale[..., None, :]
-    scores = subtract_row(shifted @ components.mT, low @ components.mT)
-    if deviations is None:
-        return scores
-    return scores / xp.where(deviations > 0, deviations, math.inf)[..., None, :]
+FACTS = Model._fields.index("components")  # the fields before it are not arrays
 
 
 def round_mean(mean: Array, mean_low: Array, dtype: DType) -> tuple[Array, Array]:

@@ -15,10 +15,14 @@ LEADING_FEATURES = 3
 HEADER = ("", "Std. dev.", "Share", "Cumulative", "Leading features")
 
 
+def printable(text: str) -> str:
+    return text if text.isprintable() else repr(text)[1:-1]
+
+
 def feature_labels(fit: Fit) -> list[str]:
     """One printable line for each feature."""
     names = map(str, fit.names or [f"x{index}" for index in range(fit.width)])
-    return [name if name.isprintable() else repr(name)[1:-1] for name in names]
+    return list(map(printable, names))
 
 
 def require_single(fit: Fit, purpose: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from typing import Any
 
@@ -46,6 +47,17 @@ def gaussian(backend: Backend, shape: Shape, seed: int) -> Array:
     """Normal deviates, drawn on the host so that every backend gets the same ones."""
     draws = np.random.default_rng(seed).standard_normal(shape)
     return move(draws, backend, backend.wide)
+
+
+def add_at(shape: Shape, indices: Array, values: Array) -> Array:
+    """Zeros of this shape, with each value added at its index into the flat array."""
+    backend, size = backend_of(values), math.prod(shape)
+    flat = [backend.xp.reshape(x, (-1,)) for x in (indices, values)]
+    if count := getattr(backend.xp, "bincount", None):  # not in the standard
+        sums = count(flat[0], weights=flat[1], minlength=size)
+    else:
+        sums = np.bincount(to_host(flat[0]), to_host(flat[1]), size)
+    return backend.xp.reshape(move(sums, backend, values.dtype), shape)
 
 
 class _Linalg:

@@ -1,8 +1,12 @@
 """Blocks on our own threads, with BLAS held to one.
 
 numpy subtracts on one thread and OpenBLAS barely threads a narrow product, so whole
-blocks in parallel beat a parallel BLAS. Its thread limit is process-wide: holders
-are counted, and the last one out restores it.
+blocks in parallel beat a parallel BLAS.
+
+A BLAS limit holds for the process or for one thread, depending on the library and on
+threadpoolctl's release. That also lets only one live thread set OpenBLAS's. So the
+limit is first set from a thread that ends at once, which reaches exactly the
+process-wide libraries and leaves no owner behind. Each working thread limits the rest.
 """
 
 from __future__ import annotations
@@ -11,7 +15,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import copy_context
+from contextvars import ContextVar, copy_context
 from functools import cache, reduce
 from itertools import pairwise, takewhile
 from typing import Any, TypeVar
@@ -19,62 +23,81 @@ from typing import Any, TypeVar
 Item = TypeVar("Item")
 T = TypeVar("T")
 
+# What the user allowed, for code that runs inside our own limit.
+_allowed: ContextVar[int | None] = ContextVar("allowed", default=None)
+
 
 @cache
-def _blas_libraries() -> list[Any]:
+def _blas() -> Any:
     from threadpoolctl import ThreadpoolController
 
-    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
+    return ThreadpoolController().select(user_api="blas")
 
 
-class _BlasLimit:
+def _set_from_passing_thread(counts: dict[Any, int]) -> None:
+    def set_all() -> None:
+        for library, count in counts.items():
+            library.set_num_threads(count)
+
+    thread = threading.Thread(target=set_all)
+    thread.start()
+    thread.join()
+
+
+class _SharedLimit:
+    """Holders are counted, and the last one out restores the limit."""
+
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.holders: set[object] = set()
-        self.found: list[int] = []  # the user's thread counts, while we hold them
+        self.found: dict[Any, int] = {}  # the user's counts, while we hold them
 
-    def counts(self) -> list[int]:
-        return self.found or [blas.num_threads for blas in _blas_libraries()]
+    def hold(self, holder: object) -> None:
+        with self.lock:
+            self.holders.add(holder)
+            if len(self.holders) == 1:
+                self.found = {x: x.num_threads for x in _blas().lib_controllers}
+                _set_from_passing_thread(dict.fromkeys(self.found, 1))
+                self.found = {x: n for x, n in self.found.items() if x.num_threads < n}
 
-    def restore(self) -> None:
-        if self.found:
-            for blas, count in zip(_blas_libraries(), self.found, strict=True):
-                blas.set_num_threads(count)
-        self.found = []
+    def release(self, holder: object) -> None:
+        with self.lock:
+            self.holders.discard(holder)
+            if self.found and not self.holders:
+                # A count that is no longer 1 is a new limit of the user's.
+                ours = {x: n for x, n in self.found.items() if x.num_threads == 1}
+                _set_from_passing_thread(ours)
+                self.found = {}
 
     def after_fork(self) -> None:
         """The child has none of the threads that held the lock or the limit."""
         self.lock, self.holders = threading.Lock(), set()
-        self.restore()
+        self.release(None)
 
 
-_limit = _BlasLimit()
+_shared = _SharedLimit()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_limit.after_fork)
+    os.register_at_fork(after_in_child=_shared.after_fork)
 
 
 def allowed_threads() -> int:
     """As many threads as the user allows BLAS."""
-    with _limit.lock:
-        return min(_limit.counts(), default=1)
+    with _shared.lock:
+        counts = [_shared.found.get(x, x.num_threads) for x in _blas().lib_controllers]
+    return _allowed.get() or min(counts, default=1)
 
 
 @contextmanager
 def single_threaded_blas() -> Iterator[None]:
-    holder = object()
+    holder, token = object(), _allowed.set(allowed_threads())
     try:
-        with _limit.lock:
-            _limit.holders.add(holder)
-            if not _limit.found:
-                _limit.found = _limit.counts()
-                for blas in _blas_libraries():
-                    blas.set_num_threads(1)
-        yield
+        _shared.hold(holder)
+        threaded = [x.filepath for x in _blas().lib_controllers if x.num_threads > 1]
+        with _blas().select(filepath=threaded).limit(limits=1):
+            yield
     finally:
-        with _limit.lock:
-            _limit.holders.discard(holder)
-            if not _limit.holders:
-                _limit.restore()
+        _shared.release(holder)
+        _allowed.reset(token)
 
 
 def share(items: Sequence[Item], parts: int) -> list[Sequence[Item]]:
@@ -99,7 +122,8 @@ def fold(
 
     def fold_share(own: Sequence[Item]) -> T:
         wanted = takewhile(lambda _: not abandoned.is_set(), own)
-        return reduce(combine, map(function, wanted))
+        with single_threaded_blas():
+            return reduce(combine, map(function, wanted))
 
     first, *others = share(items, workers)
     with single_threaded_blas(), ThreadPoolExecutor(workers - 1) as pool:

@@ -10,7 +10,9 @@ import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
-from .backend import NUMPY, instance_of, is_tensor, namespace
+import numpy as np
+
+from .backend import NUMPY, Backend, instance_of, is_tensor, namespace
 from .standard import Array
 
 T = TypeVar("T")
@@ -26,15 +28,17 @@ def stop_gradient(x: T) -> T:
 
 def is_recorded(x: Any) -> bool:
     """Whether operations on x go into a graph, which is best kept short."""
+    if type(x) is np.ndarray:
+        return False
     if is_tensor(x):
         return bool(x.requires_grad and sys.modules["torch"].is_grad_enabled())
     return instance_of(x, "jax.core", "Tracer")
 
 
-def outside_any_trace(x: Array) -> AbstractContextManager[None]:
-    """Compute at once on a concrete x, even when called from a traced function."""
+def outside_any_trace(backend: Backend, x: Any = None) -> AbstractContextManager[None]:
+    """Compute at once, even when called from a traced function, unless x is traced."""
     context: AbstractContextManager[None] = nullcontext()
-    if instance_of(x, "jax", "Array") and not is_recorded(x):
+    if backend.library == "jax" and not is_recorded(x):
         context = sys.modules["jax"].ensure_compile_time_eval()
     return context
 

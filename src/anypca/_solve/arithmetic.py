@@ -6,6 +6,7 @@ import math
 
 from .._platform.backend import backend_of, namespace, widen
 from .._platform.standard import Array
+from .._platform.tracing import is_recorded, stop_gradient
 
 # Sums in float32 drift with their length, so they run over at most this many rows
 # before they are widened. Narrow results are cheap enough to widen more often.
@@ -17,8 +18,12 @@ PANEL = 256
 
 def divide(numerator: Array, denominator: Array) -> Array:
     """The quotient, or 0 where the denominator is not positive."""
-    xp = namespace(denominator)
-    return numerator / xp.where(denominator > 0, denominator, math.inf)
+    xp, positive = namespace(denominator), denominator > 0
+    if not is_recorded(denominator):
+        return numerator / xp.where(positive, denominator, math.inf)
+    # A derivative may square the denominator, so that is brought to 1 first.
+    size = xp.where(positive, stop_gradient(denominator), math.inf)
+    return numerator / size / xp.where(positive, denominator / size, 1.0)
 
 
 def root(x: Array) -> Array:

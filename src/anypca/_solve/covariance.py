@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from .._platform.backend import cast, namespace
 from .._platform.buffers import compact, subtract_row
 from .._platform.standard import Array, DType
-from .arithmetic import product_over_rows, sum_across, sum_down
+from .arithmetic import divide, product_over_rows, sum_across, sum_down
 from .operators import LINES_PER_VECTOR, highest_stored_rounding, rounding_variance
 from .pairs import Pairs
 from .precision import FLOAT32_EPSILON, REPEATED_ERROR, SCATTERED_ERROR, Precision
@@ -36,8 +36,17 @@ class Formed:
         return vectors @ self.matrix
 
     def projected(self, vectors: Array) -> tuple[Array, Array]:
-        image = vectors @ self.matrix
-        return image, image @ vectors.mT
+        if self.data.moments.root is None:
+            image = vectors @ self.matrix
+            return image, image @ vectors.mT
+        rows = self.data.root()
+        scores = rows @ vectors.mT
+        return scores.mT @ rows, scores.mT @ scores
+
+    def residual(self, vectors: Array) -> Array:
+        return sum_across(self.diagonal()) - sum_down(
+            sum_across(self.times(vectors) * vectors)
+        )
 
     def rounding(self, vectors: Array) -> Array:
         # Without a second pass, the rounding of float32 products stays in the result.
@@ -83,6 +92,15 @@ class Covariance(Formed):
         # The error in the data's mean would otherwise pass for variance.
         return image, inner - mean.mT * mean if self.data.centred else inner
 
+    def residual(self, vectors: Array) -> Array:
+        data, xp = self.data, namespace(vectors)
+        mass, (origin, offset) = data.moments.mass, data.origin(vectors.dtype)
+        axes = (vectors * data.factor).mT
+        back = xp.concat([divide(vectors, data.factor), offset], axis=-2)
+        kernel = partial(_residuals, origin, data.moments.unit, mass, axes, back)
+        (squares,) = total(self.source, kernel, Cut(ROWS, vectors.dtype))
+        return sum_across(squares * data.factor * data.factor) / mass.rows
+
     def rounding(self, vectors: Array) -> Array:
         return self._stored_rounding(vectors)
 
@@ -123,6 +141,23 @@ def _products(
     if inner:
         return [image, product_over_rows(weighted, scores), sum_down(weighted)]
     return [image]
+
+
+def _residuals(
+    origin: Array,
+    unit: Array | None,
+    mass: Mass,
+    axes: Array,
+    back: Array,
+    block: Block,
+) -> list[Array]:
+    shifted, xp = block.shifted(origin, unit), namespace(origin)
+    scores = shifted @ axes - back[-1:, :] @ axes
+    scores = xp.concat([scores, xp.ones_like(scores[:, :1])], axis=-1)
+    if block.weights is not None:
+        roots = xp.sqrt(mass.relative(block.weights))
+        shifted, scores = shifted * roots, scores * roots
+    return [block.residual_squares(shifted, scores, back)]
 
 
 def _norms_along(vectors: Array, sizes: Array) -> tuple[Array, Array]:

@@ -9,6 +9,7 @@ from .arithmetic import divide, ones_where, sum_down
 from .operators import Operator
 from .pairs import Found, Pairs, eigh
 from .rank import reported
+from .root import singular_pairs
 from .settings import Settings
 
 
@@ -42,7 +43,8 @@ def refine(operator: Operator, found: Found, settings: Settings) -> Found:
     while start < operator.order:
         start = int(value(_first_blurred(operator, pairs, start, settings), -1))
         if start < 0:  # tracing: there is no telling what to refine
-            start, floor = operator.order, operator.precision.one_pass_floor
+            pairs, start = singular_pairs(operator, pairs.vectors), operator.order
+            floor = max(floor, operator.precision.svd_floor)
         elif start < operator.order:
             pairs = _solve_again_from(operator, pairs, start)
     return found._replace(pairs=without_rounding(operator, pairs, floor))

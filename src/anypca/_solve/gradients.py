@@ -1,23 +1,27 @@
-"""Gradients through a fit.
+"""First and second derivatives through a fit.
 
-`eigh`'s own gradient is NaN when any two eigenvalues tie. So the fit runs on constant
-data, and first-order perturbation theory is added for the kept components alone, as
-terms whose value is 0 and whose gradient is the true one.
+`eigh`'s own derivative is NaN when any two eigenvalues tie. So the fit runs on constant
+data, and Newton steps for the kept components are added, as terms whose value is 0.
+Each step makes one more order of derivative right.
+
+Tied components have no derivative, but the space that they span has. So they do not
+turn toward each other, and the covariances that appear among them are kept instead.
 """
 
 from __future__ import annotations
 
-from .._platform.backend import namespace, widen
+from .._platform.backend import backend_of, namespace, widen
 from .._platform.standard import Array
 from .._platform.tracing import stop_gradient
-from .arithmetic import divide, sum_across, sum_down
+from .arithmetic import diagonal, divide, root, sum_across, sum_down
 from .pairs import Tail
 from .rank import count_kept
 from .settings import Settings
 from .source import Block
 from .spectrum import Spectrum
 from .standardise import Standardised
-from .weights import Mass
+
+ORDERS = 2
 
 
 def _change(x: Array) -> Array:
@@ -25,64 +29,71 @@ def _change(x: Array) -> Array:
 
 
 def attach(
-    rows: Block, columns: Standardised, whole: Spectrum, settings: Settings
+    rows: Block, data: Standardised, whole: Spectrum, settings: Settings
 ) -> tuple[Standardised, Spectrum]:
     """Cut a spectrum of all components to size, and tie it to the rows' graph."""
-    xp = namespace(rows.cells)
     values, basis = whole.variances, widen(whole.axes)
-    count = count_kept(values, columns, settings)
-    variances, axes = values[..., :count, :], basis[..., :count, :]
-    data, shares, columns = _working_data(rows, columns, settings)
+    backend, count = backend_of(values), count_kept(values, data, settings)
+    variances, axes, xp = values[..., :count, :], basis[..., :count, :], backend.xp
+    cells, shares, data = _working_cells(rows, data, settings)
+    total = _change(sum_across(sum_down(shares * cells * cells)))
+    # This has no third derivative, so that a third one is NaN and never wrong.
+    cells = cells + xp.abs(total) ** (ORDERS + 0.5)
 
-    image = _change(((data @ axes.mT) * shares).mT @ data)
-    coupling = image @ basis.mT
-    # Within a tie no direction is singled out, so none is turned toward.
-    gaps = variances - values.mT
-    apart = xp.abs(gaps) > 16 * columns.moments.epsilon[:, :1] * variances
-    turn = xp.where(apart, coupling / xp.where(apart, gaps, 1.0), 0.0) @ basis
-    if basis.shape[-2] < basis.shape[-1]:  # all other directions have variance 0
-        turn = turn + divide(image - coupling @ basis, variances)
+    # Below this gap, the accuracy promise no longer tells two components apart.
+    gaps, identity = variances - values.mT, backend.identity(count)
+    apart = xp.abs(gaps) > xp.sqrt(data.moments.epsilon[:, :1]) * variances
+    tied, gaps = ~apart[..., :count], xp.where(apart, gaps, float("inf"))
 
-    growth = sum_across(image * axes)
-    total = _change(sum_across(sum_down(shares * data * data)))
+    for _ in range(ORDERS):
+        image = ((cells @ axes.mT) * shares).mT @ cells
+        among = xp.where(tied, image @ axes.mT, 0.0)
+        residual = _change(image - among @ axes)
+        along = residual @ basis.mT
+        axes = axes + (along / gaps) @ basis
+        if basis.shape[-2] < basis.shape[-1]:  # all other directions have variance 0
+            axes = axes + divide(residual - along @ basis, variances)
+        axes = axes - _change(axes @ axes.mT) @ axes / 2
+
+    growth = _change(diagonal(among).mT)
     tail = Tail.of(values[..., count:, :], whole.tail)
     rest = xp.where(tail.total > 0, total - sum_down(growth), 0.0)
-    spectrum = Spectrum(
-        variances + xp.where(variances > 0, growth, 0.0),
-        axes + turn,
+    variances = variances + xp.where(variances > 0, growth, 0.0)
+    deviations = root(variances)
+    covariances = _change(among) * (1 - identity)
+    return data, Spectrum(
+        variances,
+        axes,
         tail._replace(total=tail.total + rest),
         whole.solver,
+        divide(divide(covariances, deviations), deviations.mT),
     )
-    return columns, spectrum
 
 
-def _working_data(
-    rows: Block, columns: Standardised, settings: Settings
+def _working_cells(
+    rows: Block, data: Standardised, settings: Settings
 ) -> tuple[Array, Array, Standardised]:
-    """Data and row shares with covariance `(data * shares).mT @ data`, on the graph."""
-    xp = namespace(rows.cells)
-    n, shares = columns.effective_rows, 1 / rows.cells.shape[-2]
+    """Cells and shares with covariance `(cells * shares).mT @ cells`, on the graph."""
+    xp, freedom = namespace(rows.cells), data.freedom
+    shares: Array | float = 1 / rows.cells.shape[-2]
+    unit = 1.0 if data.moments.unit is None else data.moments.unit
+    cells = widen(rows.cells) / unit - data.mean - data.mean_low
     if rows.weights is not None:
         total = sum_down(rows.weights)
         shares = rows.weights / total
-        typical = sum_down(shares * rows.weights)
-        n = Mass(columns.moments.mass.rows, total, typical).effective_rows
-
-    unit = 1.0 if columns.moments.unit is None else columns.moments.unit
-    data = widen(rows.cells) / unit - columns.mean - columns.mean_low
-    if rows.weights is not None:  # a dropped row still gives its weight a gradient
-        data = xp.where((rows.weights > 0) | xp.isfinite(data * data), data, 0.0)
+        freedom += _change(total / xp.clip(sum_down(shares * rows.weights), max=1.0))
+        # A dropped row still gives its weight a gradient.
+        cells = xp.where((rows.weights > 0) | xp.isfinite(cells * cells), cells, 0.0)
     if settings.center:
-        drift = _change(sum_down(shares * data))
-        data, columns = data - drift, columns._replace(mean=columns.mean + drift)
+        drift = _change(sum_down(shares * cells))
+        cells, data = cells - drift, data._replace(mean=data.mean + drift)
 
-    if columns.scale is None:
+    weights = shares * (1 + 1 / freedom) + 0 * data.rank
+    if data.scale is None:
         # A constant column has no factor, yet the components move when it does.
-        data = divide(data * unit, columns.working_unit)
+        cells = divide(cells * unit, data.working_unit)
     else:
-        data = xp.where(columns.factor > 0, data * unit / columns.scale, 0.0)
-    shares = shares * n / (n - 1)
-    if columns.scale is not None:
-        growth = xp.sqrt(1 + _change(sum_down(shares * data * data)))
-        data, columns = data / growth, columns._replace(scale=columns.scale * growth)
-    return data, shares, columns._replace(effective_rows=n)
+        cells = xp.where(data.factor > 0, cells * unit / data.scale, 0.0)
+        growth = xp.sqrt(1 + _change(sum_down(weights * cells * cells)))
+        cells, data = cells / growth, data._replace(scale=data.scale * growth)
+    return cells, weights, data._replace(freedom=freedom)

@@ -84,6 +84,14 @@ class Gram:
         image, inner = self._pass(vectors, vectors.dtype, inner=True)
         return image, inner
 
+    def residual(self, vectors: Array) -> Array:
+        known = [vectors, self.roots] if self.data.centred else [vectors]
+        known_rows = namespace(vectors).concat(known, axis=-2)
+        kernel = partial(
+            _residuals, self._reader(vectors.dtype), self.gains, known_rows
+        )
+        return total(self.source, kernel, Cut(COLUMNS, vectors.dtype))[0]
+
     def rounding(self, vectors: Array) -> Array:
         dtype, data = self.precision.products, self.data
         mixes = self._to_data(vectors, dtype)
@@ -147,6 +155,11 @@ def _products(read: Reader, mixes: Array, inner: bool, block: Block) -> list[Arr
     scores = columns @ mixes
     image = block.product(scores, columns)
     return [image, product_over_rows(scores, scores)] if inner else [image]
+
+
+def _residuals(read: Reader, gains: Array, vectors: Array, block: Block) -> list[Array]:
+    columns = read(block) * gains.mT
+    return [sum_across(block.residual_squares(columns, vectors.mT, vectors @ columns))]
 
 
 def _norms(read: Reader, mixes: Array, sizes: Array, block: Block) -> list[Array]:

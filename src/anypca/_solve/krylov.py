@@ -11,13 +11,14 @@ from .._platform.standard import Array
 from .._platform.tracing import surely, value
 from .arithmetic import divide, root, sum_across, sum_down
 from .dense import without_rounding
-from .operators import Operator
+from .operators import Operator, Product
 from .orthonormal import orthonormal_beyond
 from .pairs import Found, Pairs, Tail, eigh
 from .precision import Precision
 
 FIRST_CHECK, MOST_UNCHECKED = 3, 8  # steps
 STALLED_STEPS = 40  # without a new best residual, which is then only rounding
+GAP_SHARE = 0.05  # a residual under this much of the gap rules out a plateau
 MOST_BLOCKS = 16  # in the basis; it then restarts from its best vectors
 
 
@@ -29,6 +30,7 @@ class Search(NamedTuple):
     most_steps: int
     tol: float
     seed: int
+    least: float = 0.0  # pairs below this share of the first are left unconverged
 
 
 class Subspace(NamedTuple):
@@ -57,7 +59,7 @@ def by_krylov(search: Search, operator: Operator) -> Found:
     return found._replace(converged=sound)
 
 
-def lanczos(search: Search, operator: Operator, trace: Array) -> Found:
+def lanczos(search: Search, operator: Product, trace: Array) -> Found:
     """A block of pairs, of which k are held to the accuracy. It may give up."""
     size, order, backend = search.block, operator.order, backend_of(trace)
     most_rows = min(MOST_BLOCKS * size, order - size)
@@ -101,9 +103,17 @@ def _rayleigh_ritz(
     allowed = precision.relative * values
     allowed = allowed + precision.absolute * deviations * deviations[:1, :]
     # Each value is short by about residual² / value, which ends up in the tail.
-    tail = trace - sum_down(values)
+    tail = xp.maximum(trace - sum_down(values), search.least * trace)
     allowed = xp.minimum(allowed, deviations * root(precision.relative * tail / k))
-    return ritz, pairs, xp.max(xp.where(allowed > 0, residual / allowed, math.inf))
+    # A plateau that is wider than the block can hide a larger value just above it.
+    # That shows in the residual only through its weight in the random start.
+    gap = values - pairs.values[-1:, :]
+    weight = math.sqrt(search.block / vectors.shape[-1]) / 2
+    allowed = xp.minimum(allowed, xp.maximum(GAP_SHARE * gap, weight * allowed))
+    excess = xp.where(allowed > 0, residual / allowed, math.inf)
+    if search.least:
+        excess = xp.where(values > search.least * values[:1, :], excess, 0.0)
+    return ritz, pairs, xp.max(excess)
 
 
 def _steps_to_next_check(progress: list[tuple[int, float]], most_steps: int) -> int:

@@ -21,6 +21,7 @@ ROWS_PER_COLUMN = 8
 class Request(NamedTuple):
     products: DType
     scatter: bool  # and not only its diagonal
+    scaled: bool  # so that even the faintest column will count
 
     def cut(self, source: Source, axis: int = ROWS) -> Cut:
         *stack, n, d = source.shape
@@ -63,11 +64,12 @@ def _measure_part(request: Request, part: Source) -> Moments:
 
     sample, zeros = part.sample(), cast(zeros, request.products)
     moments, near = about(_rough_mean(sample, mass, zeros, None), None)
-    in_range = _squares_in_range(moments, sample, request.products)
-    held = count_holding(in_range, near, hidden=0)
-    if held == 0:  # Measure each column in a unit of its own.
-        unit = power_of_two(column_sizes(part))
-        moments, near = about(_rough_mean(sample, mass, zeros, unit), unit)
+    held = count_holding(_squares_in_range(moments, sample, request), near, hidden=0)
+    if held == 0:
+        sizes = column_sizes(part)
+        if not surely(_in_range(sizes, request) | (sizes == 0)):
+            unit = power_of_two(sizes)  # Measure each column in a unit of its own.
+            moments, near = about(_rough_mean(sample, mass, zeros, unit), unit)
     if held < 2 and not surely(near):  # The sample misled: centre on the true mean.
         moments, _ = about(cast(moments.mean, request.products), moments.unit)
     return moments
@@ -119,11 +121,16 @@ def _from_sums(
     return moments, offset * offset <= squares
 
 
-def _squares_in_range(moments: Moments, sample: Block, dtype: DType) -> Array:
-    """Whether even the last digit of each column can be squared and summed."""
+def _squares_in_range(moments: Moments, sample: Block, request: Request) -> Array:
     xp = namespace(moments.mean)
-    sizes = xp.maximum(moments.sizes(), widen(sample.sizes(dtype)))
-    limit = 1e12 if dtype == xp.float32 else 1e135
+    sizes = xp.maximum(moments.sizes(), widen(sample.sizes(request.products)))
+    if request.scaled:
+        return _in_range(sizes, request)
     # A size of 0 may be an underflow, which matters if no column is larger.
-    negligible = (sizes == 0) & (sum_across(sizes) > 0)
-    return (sizes < limit) & ((sizes > 1 / limit) | negligible)
+    return _in_range(sizes, request) | ((sizes == 0) & (sum_across(sizes) > 0))
+
+
+def _in_range(sizes: Array, request: Request) -> Array:
+    """Whether even the last digit of each column can be squared and summed."""
+    limit = 1e12 if request.products == namespace(sizes).float32 else 1e135
+    return (sizes < limit) & (sizes > 1 / limit)

@@ -27,6 +27,7 @@ class Moments(NamedTuple):
     epsilon: Array  # (1, d), of the coarsest float that each column was stored in
     unit: Array | None = None
     scatter: Array | None = None  # (..., d, d), with `squares` on its diagonal
+    root: Array | None = None  # (m, d), with the same scatter in twice the digits
 
     @property
     def width(self) -> int:
@@ -67,20 +68,24 @@ class Moments(NamedTuple):
             max(a.result_bits, b.result_bits),
             *two_sum(a.mean, a.mean_low + share * step),
             squares,
-            squares if squares.dtype == xp.float32 else coarse,
+            coarse,
             xp.maximum(a.epsilon, b.epsilon),
             a.unit,
         )
         if a.scatter is None or b.scatter is None:
             return merged
-        return merged._replace(scatter=blend(a.scatter, b.scatter, between.mT * step))
+        merged = merged._replace(scatter=blend(a.scatter, b.scatter, between.mT * step))
+        if a.root is None or b.root is None:
+            return merged
+        parts = [(1 - share, a.root), (share, b.root), (share * (1 - share), step)]
+        return merged._replace(root=xp.concat([s**0.5 * x for s, x in parts], axis=-2))
 
     def beside(self, other: Moments) -> Moments:
         """The moments, without a scatter, of both sets of columns of the same rows."""
         xp, sides = namespace(self.mean), [self, other]
         if self.unit is not None or other.unit is not None:
             sides = [side.in_units(power_of_two(side.sizes())) for side in sides]
-        pairs = zip(*(side[2:-1] for side in sides), strict=True)
+        pairs = zip(*(side[2:-2] for side in sides), strict=True)
         joined = (a if a is None else xp.concat([a, b], axis=-1) for a, b in pairs)
         return Moments(self.mass, self.result_bits, *joined)  # type: ignore[arg-type]
 
@@ -99,4 +104,5 @@ class Moments(NamedTuple):
             coarse_squares=self.coarse_squares * ratio * ratio,
             unit=unit,
             scatter=None if self.scatter is None else self.scatter * ratio * ratio.mT,
+            root=None if self.root is None else self.root * ratio,
         )

@@ -19,7 +19,21 @@ from .standardise import Standardised
 LINES_PER_VECTOR = 4
 
 
-class Operator(Protocol):
+class Product(Protocol):
+    """All that Krylov needs of an operator."""
+
+    @property
+    def precision(self) -> Precision: ...
+    @property
+    def order(self) -> int: ...
+    def times(self, vectors: Array) -> Array:
+        """`vectors @ matrix`."""
+
+    def iterating(self, vectors: int) -> AbstractContextManager[None]:
+        """Surrounds many calls of `times`."""
+
+
+class Operator(Product, Protocol):
     @property
     def name(self) -> str:
         """Of the dense route on this matrix."""
@@ -27,24 +41,20 @@ class Operator(Protocol):
     @property
     def data(self) -> Standardised: ...
     @property
-    def precision(self) -> Precision: ...
-    @property
-    def order(self) -> int: ...
-    @property
     def matrix(self) -> Array:
         """The whole matrix, in the widest float."""
 
     def diagonal(self) -> Array:
         """As a row. Where that would take a pass, its mean stands for each entry."""
 
-    def times(self, vectors: Array) -> Array:
-        """`vectors @ matrix`."""
-
     def projected(self, vectors: Array) -> tuple[Array, Array]:
         """`vectors @ matrix` and `vectors @ matrix @ vectors.mT`, for refining.
 
         They come from the data's projections, which keep small variances' digits.
         """
+
+    def residual(self, vectors: Array) -> Array:
+        """The trace outside some orthonormal vectors, from the data's own residuals."""
 
     def rounding(self, vectors: Array) -> Array:
         """The largest variance that rounding alone could put along each vector."""
@@ -54,9 +64,6 @@ class Operator(Protocol):
 
     def axes(self, pairs: Pairs) -> Array:
         """The orthonormal directions in feature space that the pairs stand for."""
-
-    def iterating(self, vectors: int) -> AbstractContextManager[None]:
-        """Surrounds many calls of `times`."""
 
 
 def rounding_variance(typical: Array, aligned: Array, rows: int) -> Array:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from .._platform.backend import Backend, backend_of
 from .covariance import Covariance, Formed
+from .deflation import by_deflation
 from .dense import by_eigh
 from .gram import Gram
 from .krylov import Search, by_krylov
@@ -39,7 +40,7 @@ def plan(source: Source | Moments, settings: Settings) -> Iterator[Attempt]:
 
     backend, (n, d) = source.backend, source.shape[-2:]
     if reads_once(source, settings):
-        read = partial(measure, source, Request(backend.wide, scatter=True))
+        read = partial(measure, source, Request(backend.wide, True, settings.scale))
         yield _from_moments(read, n, d, backend, settings)
         return
 
@@ -48,9 +49,9 @@ def plan(source: Source | Moments, settings: Settings) -> Iterator[Attempt]:
         float64 = precision.products != backend.xp.float32
         facts = (float64, backend.accelerated, source.density, formed)
         route = choose_route(n, d, settings, *facts)
-        attempt = partial(_from_rows, source, precision, route, formed)
+        attempt = partial(_from_rows, source, precision, route, settings)
         if route.matrix_free:
-            yield attempt(_krylov(route, settings), matrix=False)
+            yield attempt(_krylov(route, settings, precision.coarse), matrix=False)
         if route.dense_fits:
             first = [] if route.matrix_free else _krylov(route, settings)
             yield attempt([*first, by_eigh], matrix=True)
@@ -59,7 +60,7 @@ def plan(source: Source | Moments, settings: Settings) -> Iterator[Attempt]:
 def reads_once(source: Source, settings: Settings) -> bool:
     n, d = source.shape[-2:]
     tall = d <= min(n, LARGEST_ORDER) and settings.svd_solver != "gram_eigh"
-    return source.read_once and tall
+    return source.read_once and tall and source.backend.has_float64
 
 
 def _from_moments(
@@ -75,12 +76,13 @@ def _from_rows(
     source: Source,
     precision: Precision,
     route: Route,
-    keeps_scatter: bool,
+    settings: Settings,
     solvers: list[Solver],
     *,
     matrix: bool,
 ) -> Attempt:
-    request = Request(precision.products, keeps_scatter or (matrix and not route.gram))
+    scatter = settings.keeps_moments(*source.shape[-2:]) or (matrix and not route.gram)
+    request = Request(precision.products, scatter, settings.scale)
     axis = COLUMNS if route.gram and not request.scatter else ROWS
     read = partial(measure, source, request, axis)
     operator = (
@@ -89,9 +91,10 @@ def _from_rows(
     return Attempt(precision, read, partial(operator, precision), solvers)
 
 
-def _krylov(route: Route, settings: Settings) -> list[Solver]:
+def _krylov(route: Route, settings: Settings, coarse: bool = False) -> list[Solver]:
     k = settings.n_components
     if not (route.block and isinstance(k, int)):
         return []
     search = Search(k, route.block, route.most_steps, settings.tol, settings.seed)
-    return [partial(by_krylov, search)]
+    solvers = [by_krylov] if route.dense_fits or coarse else [by_krylov, by_deflation]
+    return [partial(solver, search) for solver in solvers]

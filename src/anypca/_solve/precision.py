@@ -20,33 +20,29 @@ FLOAT32_EPSILON = 2.0**-23
 class Precision(NamedTuple):
     products: DType
     coarse: bool  # the products are float32, and the device could do better
-    full_width: bool  # the data is in the widest float, so there are no digits to spare
     relative: float  # Krylov stops at a residual of relative·λ + absolute·σ·σ₁
     absolute: float
     blurred_below: float  # one `eigh` resolves variances down to this share of its top
-    one_pass_floor: float  # the share of λ₁ that one product and one `eigh` can see
-    floor: float  # likewise, with further passes
+    floor: float  # the share of λ₁ below which no further pass can see
+    svd_floor: float  # likewise for one SVD of a square root
 
 
 def precision_for(backend: Backend, data: DType, products: DType) -> Precision:
     """Targets that leave a margin inside the accuracy promised for this data."""
     if not backend.has_float64:
-        targets = (5e-5, 3e-6, 1e-2, 8 * FLOAT32_EPSILON)
-    elif data == backend.wide:
-        targets = (1e-9, 3e-14, 1e-5, 0.95e-13)
+        targets = (5e-5, 3e-6, 1e-2)
     else:
-        targets = (7e-5, 3e-7, 1e-7, 0.95e-13)
-    floor = (backend.epsilon(backend.wide) / 8) ** 2
-    coarse, full_width = products != backend.wide, data == backend.wide
-    return Precision(products, coarse, full_width, *targets, floor)
+        targets = (1e-9, 3e-14, 1e-5) if data == backend.wide else (7e-5, 3e-7, 1e-7)
+    epsilon, coarse = backend.epsilon(backend.wide), products != backend.wide
+    return Precision(products, coarse, *targets, (epsilon / 8) ** 2, (8 * epsilon) ** 2)
 
 
 def precision_of_moments(backend: Backend) -> Precision:
-    """Moments hold no more digits than one `eigh` in float64 finds."""
+    """A scatter holds no more digits than one `eigh` in float64 finds."""
     precision = precision_for(backend, backend.wide, backend.wide)
-    if not backend.has_float64:
+    if not backend.has_float64:  # these moments have a square root
         return precision
-    return precision._replace(blurred_below=0.0, floor=precision.one_pass_floor)
+    return precision._replace(blurred_below=0.0, floor=0.95e-13)
 
 
 def products_for(source: Source, dtype: DType) -> DType:

@@ -39,7 +39,7 @@ def count_kept(variances: Array, data: Standardised, settings: Settings) -> int:
     variances = variances[:, 0]
     # Constant columns and the direction lost to centring say nothing about noise.
     rank, live = read(data.rank[0, 0]), read(xp.count_nonzero(variances))
-    n = float(data.effective_rows)
+    n = float(data.freedom) + 1
     if rule == "mle":
         if live < rank or rank < 2:  # without noise, the likelihood has no bound
             return max(live, 1)

@@ -53,9 +53,14 @@ class Settings:
                 "n_components='mle' needs at least as many rows as columns; X is "
                 f"{n}×{d}. Use 'gavish-donoho', which takes any shape."
             )
-        few = isinstance(k, int) and k < min(n - 1, d)
-        if self.missing == "impute" and not few:
+        any_count = d <= KEPT_WIDTH and self.has_rows_for_any_count(n, d)
+        if self.missing == "impute" and not (isinstance(k, int) or any_count):
             raise ValueError(
-                f'missing="impute" needs an int n_components below min(n - 1, d) = '
-                f"{min(n - 1, d)}, or it would only fill in column means; got {k!r}."
+                f'missing="impute" needs an int n_components, unless d ≤ {KEPT_WIDTH} '
+                f"and n ≥ 10 d; got {k!r} for {n}×{d} data."
             )
+
+    @staticmethod
+    def has_rows_for_any_count(n: int, d: int) -> bool:
+        """With fewer, EM's estimate of a whole covariance collapses."""
+        return n >= 10 * d

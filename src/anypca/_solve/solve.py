@@ -27,7 +27,7 @@ def solve(
         data = standardise(moments, settings)  # 1. Centre and scale, lazily.
         operator = attempt.operator(data)  # 2. Multiply: covariance or Gram.
         for solver in attempt.solvers:
-            found = solver(operator)  # 3. Solve: Krylov or eigh.
+            found = solver(operator)  # 3. Solve: Krylov, Krylov with locking, or eigh.
             match judge(operator, found, settings):
                 case Verdict.COARSE:  # Start again with float64 products.
                     too_coarse = attempt.precision
@@ -41,7 +41,6 @@ def solve(
 
     raise ValueError(
         "The Krylov route did not converge to full accuracy, and a dense route is past "
-        f"the limit of {LARGEST_ORDER:,} rows or columns. Ask for fewer components "
-        "than the data's rank, use scale=True if a few columns dwarf the rest, or "
-        "raise n_oversamples or tol. This route cannot be traced."
+        f"the limit of {LARGEST_ORDER:,} rows or columns. Raise n_oversamples or tol. "
+        "This route cannot be traced."
     )

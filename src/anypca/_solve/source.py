@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from .._platform.backend import Backend, cast, namespace, widen
 from .._platform.buffers import subtract_row
 from .._platform.standard import Array, DType, Shape
-from .arithmetic import max_down, product_over_rows
+from .arithmetic import max_down, product_over_rows, sum_down
 
 T = TypeVar("T")
 ROWS, COLUMNS = -2, -1
@@ -58,6 +58,10 @@ class Block(NamedTuple):
 
     def column_squares(self, shifted: Array, ones: Array) -> Array:
         return product_over_rows(ones, shifted * shifted)
+
+    def residual_squares(self, shifted: Array, left: Array, right: Array) -> Array:
+        """The column sums of `(shifted - left @ right) ** 2`."""
+        return sum_down((shifted - left @ right) ** 2)
 
 
 class Cut(NamedTuple):
@@ -111,6 +115,9 @@ class Source(Protocol):
     ) -> T: ...
     def map(self, kernel: Callable[[Block], Array], cut: Cut) -> Array:
         """The results of the kernel, joined along the axis of the cut."""
+
+    def map_parts(self, function: Callable[[Source], Array]) -> Array:
+        """A function of whole rows, joined: lazily, if the source is lazy."""
 
     def passes(self, result_cells: int) -> AbstractContextManager[None]:
         """Surrounds several folds that have only small products in between."""

@@ -26,17 +26,23 @@ class Spectrum(NamedTuple):
     axes: Array  # (..., k, d)
     tail: Tail
     solver: str
+    correlations: Array | None = None  # of tied scores: zeros, with a derivative
 
 
 def keep(operator: Operator, found: Found, settings: Settings) -> Spectrum:
     values = found.pairs.values
     count = count_kept(values, operator.data, settings)
     kept = found.pairs.leading(count)
-    axes = operator.axes(kept)
-    if count:
-        axes *= 1 - 2 * cast(_leads_negative(axes, values), axes.dtype)
+    axes = signed(operator.axes(kept), values)
     tail = Tail.of(values[..., count:, :], found.beyond)
     return Spectrum(kept.values, axes, tail, found.solver)
+
+
+def signed(axes: Array, variances: Array) -> Array:
+    """Flip axes in place, so that each one's largest entry is positive."""
+    if axes.shape[-2]:
+        axes *= 1 - 2 * cast(_leads_negative(axes, variances), axes.dtype)
+    return axes
 
 
 def _leads_negative(axes: Array, variances: Array) -> Array:

@@ -32,12 +32,18 @@ class Standardised(NamedTuple):
     scale: Array | None  # in the data's units
     working_unit: Array  # a deviation of 1 in A, in the model's units
     rank: Array  # (..., 1, 1): at most this many directions have any variance
-    effective_rows: Array | float
+    freedom: Array | float  # n - 1, or its equivalent under weights
 
     def origin(self, dtype: DType) -> tuple[Array, Array]:
         """The mean in `dtype`, to shift blocks by, and what that leaves of it."""
         rounded = cast(self.mean, dtype)
         return rounded, (self.mean - widen(rounded)) + self.mean_low
+
+    def root(self) -> Array:
+        """Rows whose products with themselves are the covariance."""
+        assert self.moments.root is not None
+        rows = [self.moments.root] + [self.moments.mean] * (not self.centred)
+        return namespace(self.mean).concat(rows, axis=-2) * self.factor
 
     def covariance(self) -> Array:
         scatter, mean = self.moments.scatter, self.moments.mean
@@ -53,8 +59,8 @@ def standardise(moments: Moments, settings: Settings) -> Standardised:
     if not settings.center:
         squares = squares + mean * mean
         mean = mean_low = xp.zeros_like(mean)
-    n, spread = moments.mass.effective_rows, xp.sqrt(squares)
-    deviation = spread * (n / (n - 1)) ** 0.5
+    freedom, spread = moments.mass.freedom, xp.sqrt(squares)
+    deviation = spread * (1 + 1 / freedom) ** 0.5 if moments.mass.rows > 1 else spread
     deviation = deviation if moments.unit is None else deviation * moments.unit
     grain = moments.epsilon * xp.abs(mean)
 
@@ -83,5 +89,5 @@ def standardise(moments: Moments, settings: Settings) -> Standardised:
         scale,
         working_unit,
         xp.where(live > most, most, live),
-        n,
+        freedom,
     )

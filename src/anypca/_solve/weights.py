@@ -2,44 +2,69 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from .._platform.backend import namespace
+from .._platform.backend import backend_of, cast, namespace
 from .._platform.standard import Array
 from .._platform.tracing import value
-from .arithmetic import divide, product_over_rows, sum_down
+from .arithmetic import divide, max_down, product_over_rows, sum_down
 
 
 class Mass(NamedTuple):
-    """How much a set of rows weighs. Arrays only for stacks and while tracing."""
+    """How much a set of rows weighs. Arrays only for stacks and while tracing.
+
+    The divisor is a difference, which cancels if one row has nearly all the weight.
+    So that row is kept apart.
+    """
 
     rows: int  # of positive weight
-    total: float | Array  # W = sum(w)
-    typical: float | Array  # sum(w²) / W
+    heaviest: float | Array
+    others: float | Array  # the sum of all other weights
+    other_squares: float | Array  # the sum of their squares, over the heaviest
 
     @classmethod
     def of(cls, weights: Array | None, n: int) -> Mass:
         if weights is None or n == 0:
-            return cls(n, float(n), 1.0)
-        xp, total = namespace(weights), sum_down(weights)
-        typical = product_over_rows(divide(weights, total), weights)
+            return cls(n, float(n > 0), max(n - 1.0, 0.0), max(n - 1.0, 0.0))
+        backend, heaviest = backend_of(weights), max_down(weights)
+        xp, tied = backend.xp, weights == heaviest
+        ties = cast(xp.count_nonzero(tied, axis=-2, keepdims=True) - 1, weights.dtype)
+        lighter = xp.where(tied, 0.0, weights)
+        squares = product_over_rows(divide(lighter, heaviest), lighter)
+        sums = [heaviest, *(x + ties * heaviest for x in (sum_down(lighter), squares))]
         rows = int(value(xp.max(xp.count_nonzero(weights, axis=-2)), n))
-        if weights.ndim > 2:
-            return cls(rows, total, typical)
-        return cls(rows, value(total[0, 0], total), value(typical[0, 0], typical))
+        return cls(rows, *(x if x.ndim > 2 else value(x[0, 0], x) for x in sums))
 
     def merge(self, other: Mass) -> Mass:
-        total = self.total + other.total
-        typical = self.typical + other.total / total * (other.typical - self.typical)
-        return Mass(self.rows + other.rows, total, typical)
+        a, b = (self, other) if self.heaviest >= other.heaviest else (other, self)
+        squares = (b.heaviest + b.other_squares) * (b.heaviest / a.heaviest)
+        others = a.others + b.total
+        return Mass(a.rows + b.rows, a.heaviest, others, a.other_squares + squares)
 
     @property
-    def effective_rows(self) -> float | Array:
-        """The n for which the divisor W - min(1, sum(w²)/W) is in effect n - 1."""
-        if isinstance(self.typical, float | int):
-            return self.total / min(1.0, self.typical)
-        return self.total / namespace(self.typical).clip(self.typical, max=1.0)
+    def total(self) -> float | Array:
+        return self.heaviest + self.others
+
+    @property
+    def row_weight(self) -> float | Array:
+        """The weight that counts as one row: min(1, Σw² / W)."""
+        typical = (self.heaviest + self.other_squares) / self.total * self.heaviest
+        return typical / _larger(typical, typical**0)
+
+    @property
+    def freedom(self) -> float | Array:
+        """The divisor W - min(1, Σw² / W) in rows, which is n - 1 without weights."""
+        if self.rows < 2:
+            return 0.0
+        # W - Σw² / W is a sum over pairs of rows, in which nothing cancels.
+        pairs = self.others * (self.others / self.total)
+        pairs += (2 * self.others - self.other_squares) * (self.heaviest / self.total)
+        return _larger(self.heaviest - 1 + self.others, pairs) / self.row_weight
 
     def relative(self, weights: Array) -> Array:
         """Weights whose mean over `rows` is 1, which keeps weighted sums in range."""
         return weights / self.total * self.rows
+
+
+def _larger(a: Any, b: Any) -> float | Array:
+    return max(a, b) if isinstance(a, float) else namespace(a).maximum(a, b)

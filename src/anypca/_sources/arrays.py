@@ -8,7 +8,11 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from .._platform import buffers, threads
+from .._platform.backend import NUMPY
+from .._platform.host import move, to_host
 from .._platform.standard import Array
 from .._platform.tracing import is_recorded
 from .._solve.arithmetic import LONG_RUN
@@ -59,6 +63,14 @@ class ArraySource(Table):
         _, workers = self._schedule(Cut(ROWS, self.dtype, 1, result_cells))
         return threads.single_threaded_blas() if workers > 1 else nullcontext()
 
+    def on_host(self) -> ArraySource:
+        """The same rows in numpy, which has float64."""
+        weights = (
+            None if self.weights is None else move(self.weights, NUMPY, NUMPY.wide)
+        )
+        dtype = np.dtype(f"f{self.backend.itemsize(self.dtype)}")
+        return ArraySource(to_host(self.cells), dtype, NUMPY, weights=weights)
+
     def flattened(self) -> ArraySource:
         """Leading axes as more rows, if the matrices are too short to cut up."""
         *leading, height, width = self.shape
@@ -97,7 +109,7 @@ class ArraySource(Table):
         line = line or math.prod(self.shape) // max(length, 1)
         lines = size // max(line * backend.itemsize(cut.dtype), 1)
         step = max(lines, min(cut.least, LONG_RUN), 1)
-        if LONG_RUN / 4 < step < 2 * LONG_RUN:
+        if LONG_RUN / 4 < step < 2 * LONG_RUN and not cut.dense_width:
             step = LONG_RUN  # exactly one product
         if step >= length:
             return step

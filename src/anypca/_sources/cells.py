@@ -26,15 +26,10 @@ def as_array(given: Any, name: str, *, holes: bool = False) -> Any:
     """An array in its own library, or in numpy. With `holes`, masked cells are NaN."""
     if type(given) is np.ndarray and given.dtype.kind != "O":
         return given
-    if isinstance(given, list | tuple) and any(map(_has_mask, given[:1])):
-        given = np.ma.stack(given)
-    if _has_mask(given) and np.ma.is_masked(given):
-        if holes:
-            return given.astype(float_type(given.dtype, name)).filled(np.nan)
-        raise ValueError(
-            f"{name} has masked cells, whose hidden values would count. Fill or drop "
-            'them; missing="impute" estimates those of X.'
-        )
+    if instance_of(given, "torch.masked", "MaskedTensor"):
+        values, seen = given.get_data(), given.get_mask()
+        _require_unmasked(name, holes or bool(seen.all()))
+        return (values * 1.0).masked_fill(~seen, np.nan)
     if is_tensor(given) and str(given.layout) != "torch.strided":
         raise TypeError(
             f"{name} is a sparse tensor. Pass a dense one, or a scipy.sparse matrix."
@@ -42,18 +37,45 @@ def as_array(given: Any, name: str, *, holes: bool = False) -> Any:
     if is_array(given) and not isinstance(given, np.ndarray | np.generic):
         return given
     try:
-        array = np.asarray(given)
+        array = _keeping_masks(given)
     except ValueError as error:
         raise ValueError(
             f"{name} must have rows of equal length, holding numbers: {error}"
         ) from error
     except RuntimeError as error:  # tensors that numpy cannot read
         raise TypeError(f"{name} is a list of arrays; stack them into one.") from error
+    if hasattr(array, "mask") and np.ma.is_masked(array):
+        _require_unmasked(name, holes)
+        floats = np.asarray(array, str(float_type(array.dtype, name)))
+        array = np.where(np.ma.getmask(array), np.nan, floats)
+    array = np.asarray(array)
     return _from_objects(array, name) if array.dtype.kind == "O" else array
 
 
-def _has_mask(given: object) -> bool:
-    return instance_of(given, "numpy.ma", "MaskedArray")
+def _keeping_masks(given: Any) -> Any:
+    """numpy's own conversions drop the mask of anything that they unpack."""
+    if isinstance(given, list | tuple) and _may_hide_a_mask(given):
+        rows = [_keeping_masks(row) for row in given]
+        return (
+            np.ma.stack(rows) if any(map(np.ma.is_masked, rows)) else np.asarray(rows)
+        )
+    return np.asanyarray(given)
+
+
+def _may_hide_a_mask(items: Any) -> bool:
+    kinds = set(map(type, items)) - {np.ndarray}
+    if any(hasattr(k, "__array__") and not issubclass(k, np.generic) for k in kinds):
+        return True
+    nested = (item for item in items if isinstance(item, list | tuple))
+    return bool(kinds & {list, tuple}) and any(map(_may_hide_a_mask, nested))
+
+
+def _require_unmasked(name: str, allowed: bool) -> None:
+    if not allowed:
+        raise ValueError(
+            f"{name} has masked cells, whose hidden values would count. Fill or drop "
+            'them; missing="impute" estimates those of X.'
+        )
 
 
 def _from_objects(array: Any, name: str) -> Any:

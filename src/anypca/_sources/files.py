@@ -1,4 +1,4 @@
-"""Data on disk, which is read in slabs along its chunks: h5py, zarr and AnnData."""
+"""Data on disk, read in slabs along its chunks: HDF5, zarr, netCDF, AnnData."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ ALL = slice(None)
 
 
 def is_file(given: object) -> bool:
-    dense = instance_of(given, "h5py", "Dataset") or instance_of(given, "zarr", "Array")
-    return dense or _is_sparse_file(given)
+    kinds = (("h5py", "Dataset"), ("zarr", "Array"), ("netCDF4", "Variable"))
+    return any(instance_of(given, *kind) for kind in kinds) or _is_sparse_file(given)
 
 
 def _is_sparse_file(given: object) -> bool:
@@ -32,13 +32,18 @@ def _is_sparse_file(given: object) -> bool:
     return any(instance_of(given, "anndata.abc", kind) for kind in kinds)
 
 
-def file_source(given: Any) -> FileSource:
+def file_source(given: Any, *, holes: bool) -> FileSource:
     kind = SparseFileSource if _is_sparse_file(given) else FileSource
-    return kind(given, float_type(given.dtype, "X"), NUMPY)
+    # netCDF unpacks integers to floats as it reads.
+    packed = instance_of(given, "netCDF4", "Variable")
+    dtype = given[(slice(0, 1),) * given.ndim].dtype if packed else given.dtype
+    return kind(given, float_type(dtype, "X"), NUMPY, holes=holes)
 
 
 @dataclass(eq=False)
 class FileSource(Table):
+    holes: bool = False
+
     def fold_parts(
         self, kernel: Callable[[Source], T], merge: Callable[[T, T], T], cut: Cut
     ) -> T:
@@ -50,7 +55,9 @@ class FileSource(Table):
         return join(lambda span: function(self._slab(ROWS, span)), slabs, ROWS, 1)
 
     def _slab(self, axis: int, span: slice) -> Table:
-        return self.part(in_memory(self._read(axis, span)), axis, span)
+        return self.part(
+            in_memory(self._read(axis, span), holes=self.holes), axis, span
+        )
 
     def _read(self, axis: int, span: slice) -> Any:
         leading = (ALL,) * (len(self.shape) + axis)
@@ -69,7 +76,9 @@ class FileSource(Table):
         return math.prod(self.shape) * int(self.cells.dtype.itemsize)
 
     def _chunk(self, axis: int) -> int:
-        return int((self.cells.chunks or (1, 1))[axis])
+        cells = self.cells
+        chunks = cells.chunking() if hasattr(cells, "chunking") else cells.chunks
+        return int(chunks[axis]) if isinstance(chunks, tuple | list) else 1
 
 
 @dataclass(eq=False)

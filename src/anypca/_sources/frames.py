@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from importlib.util import find_spec
 from numbers import Integral
@@ -129,3 +130,15 @@ def require_same_names(given: Names | None, fitted: Names | None) -> None:
         f"The columns differ from those in fit ({found}). Select them as in "
         "feature_names_in_."
     )
+
+
+def require_scores_in_order(names: Names | None) -> None:
+    """Names that count, such as pca0, pca1 or PC1, PC2, must count up."""
+    found = [re.fullmatch(r"(.*?)(\d+)", str(name)) for name in names or ()]
+    parts = [(match[1], int(match[2]) - i) for i, match in enumerate(found) if match]
+    numbered = len(parts) == len(found) and len({stem for stem, _ in parts}) == 1
+    if numbered and len(set(parts)) > 1:
+        raise ValueError(
+            f"The scores' columns are in another order, or have a gap: "
+            f"{listed(list(map(repr, names or ())))}. Put the first component first."
+        )

@@ -26,7 +26,7 @@ def as_source(given: Any, *, holes: bool = False) -> Table:
     if is_dask(given):
         return dask_source(given, holes=holes)
     if is_file(given):
-        return file_source(given)
+        return file_source(given, holes=holes)
     if instance_of(given, "anndata", "AnnData"):
         raise TypeError("X is an AnnData object. Pass its .X, or one of its layers.")
     return in_memory(given, holes=holes)

@@ -45,8 +45,8 @@ class Shifted:
     """The matrix `cells - left @ right`, with the operators that the core uses."""
 
     cells: Any
-    left: Any  # a column
-    right: Any  # a row
+    left: Any  # a column, or a few
+    right: Any  # as many rows
 
     __array_ufunc__ = None  # so that `ndarray @ block` comes here
 
@@ -62,7 +62,11 @@ class Shifted:
         return Shifted(diagonal @ self.cells, self.left * factors, self.right)
 
     def __truediv__(self, divisors: Any) -> Shifted:
-        return self.__mul__(1 / divisors)
+        """Divide the columns. The reciprocal of a tiny divisor would overflow."""
+        cells = _with_values(
+            self.cells, self.cells.data / divisors[0, self.cells.indices]
+        )
+        return Shifted(cells, self.left, self.right / divisors)
 
     def __matmul__(self, dense: Any) -> Any:
         return self.cells @ dense - self.left @ (self.right @ dense)
@@ -84,8 +88,9 @@ class Shifted:
         return square
 
     def column_squares(self) -> Any:
-        cross = 2 * (self.left.T @ self.cells) - (self.left.T @ self.left) * self.right
-        return (self.cells * self.cells).sum(axis=0) - cross * self.right
+        cross = 2 * (self.left.T @ self.cells) - (self.left.T @ self.left) @ self.right
+        shifts = np.sum(cross * self.right, axis=0, keepdims=True)
+        return (self.cells * self.cells).sum(axis=0) - shifts
 
 
 def _sparse_square(cells: Any, panels: int = 4) -> Any:
@@ -139,6 +144,18 @@ class SparseBlock(Block):
 
     def column_squares(self, shifted: Any, ones: Any) -> Any:
         return shifted.column_squares()
+
+    def residual_squares(self, shifted: Any, left: Any, right: Any) -> Any:
+        left, right = np.hstack([shifted.left, left]), np.vstack([shifted.right, right])
+        squares = Shifted(shifted.cells, left, right).column_squares()
+        # Where that difference has lost four digits, the column is made dense.
+        cancelled = np.flatnonzero(squares < 1e-4 * shifted.column_squares())
+        cells, step = shifted.cells.tocsc(), max(STRIP_CELLS // len(left), 1)
+        for start in range(0, len(cancelled), step):
+            some = cancelled[start : start + step]
+            residuals = cells[:, some].toarray() - left @ right[:, some]
+            squares[0, some] = np.sum(residuals**2, axis=0)
+        return squares
 
 
 @dataclass(eq=False)

@@ -80,8 +80,7 @@ class Table(ABC):
     ) -> T: ...
 
     @abstractmethod
-    def map_parts(self, function: Callable[[Source], Array]) -> Array:
-        """A function of whole rows, joined: lazily, if the source is lazy."""
+    def map_parts(self, function: Callable[[Source], Array]) -> Array: ...
 
     def fold(
         self, kernel: Callable[[Block], T], merge: Callable[[T, T], T], cut: Cut

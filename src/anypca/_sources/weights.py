@@ -50,8 +50,8 @@ def require_spread(weights: Array) -> int:
             "at least 2 must be positive."
         )
     mass = Mass.of(weights, weights.shape[ROWS])
-    effective = backend_of(weights).full((), 0.0) + mass.effective_rows
-    if fails(counts > 1) or fails(effective > 1):
+    freedom = backend_of(weights).full((), 0.0) + mass.freedom
+    if fails(counts > 1) or fails(freedom > 0):
         raise ValueError(
             "sample_weight puts all its weight on 1 sample, and a variance needs at "
             "least 2 rows."
