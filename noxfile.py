@@ -121,6 +121,14 @@ def torch_cuda(session):
     conform(session, group("torch"), "torch", "--device", "cuda", "-n", "0")
 
 
+@check(name="stand-in")
+@nox.parametrize("device", [nox.param("cuda:1", id="cuda"), nox.param("mps", id="mps")])
+def stand_in(session, device):
+    """The main path on an imitation of a GPU. By name, the whole suite."""
+    part = [] if asked_by_name(session) else MAIN_PATH
+    conform(session, group("torch"), "torch", "--device", device, "--stand-in", *part)
+
+
 @check
 def cupy(session):
     """The conformance suite on CuPy."""
@@ -197,3 +205,11 @@ def bench(session):
     if "cupy" in session.posargs:
         session.install(f"cupy-cuda{cuda_release(session)}x>=14")
     session.run("python", "-m", "tests.benchmarks", *session.posargs)
+
+
+@nox.session(default=False)
+def gpu(session):
+    """The suite on torch-CUDA and CuPy, and a short benchmark, into gpu-report.md."""
+    cupy = f"cupy-cuda{cuda_release(session)}x>=14"
+    session.install("-e", ".", cupy, "matplotlib", *group("conformance", "torch"))
+    session.run("python", "-m", "tests.benchmarks.gpu_report", *session.posargs)

@@ -1,3 +1,5 @@
+from contextlib import ExitStack
+
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
@@ -20,12 +22,19 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--backend", default="numpy", help="an importable array module")
     parser.addoption("--device", default=None, help="a device of that module")
+    parser.addoption("--stand-in", action="store_true", help="imitate torch's device")
 
 
 @pytest.fixture(scope="session")
 def lib(request):
     """The backend under test. One that was asked for and is missing is an error."""
-    return Library(*map(request.config.getoption, ("--backend", "--device")))
+    backend, device = map(request.config.getoption, ("--backend", "--device"))
+    with ExitStack() as stack:
+        if request.config.getoption("--stand-in"):
+            from .stand_in import StandIn
+
+            stack.enter_context(StandIn(device))
+        yield Library(backend, device)
 
 
 @pytest.fixture(scope="session", params=[np.float32, np.float64])

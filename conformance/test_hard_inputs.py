@@ -267,12 +267,12 @@ def test_half_precision_activations_keep_every_direction(lib, name):
     assert pca.transform(half).dtype == lib.xp.float32
 
 
-@pytest.mark.parametrize("width", [150, 600])
-def test_a_value_just_above_a_plateau_is_found(lib, width):
-    sizes = np.r_[np.ones(width), 1.0003, np.geomspace(0.1, 0.01, 49)]
+@pytest.mark.parametrize(("width", "above"), [(600, 1.0002), (2000, 1.0005)])
+def test_a_value_just_above_a_plateau_is_found(lib, width, above):
+    sizes = np.r_[np.ones(width), above, np.geomspace(0.1, 0.01, 50)]
     X = np.r_[np.diag(sizes), -np.diag(sizes)].astype(np.float32)
     pca = PCA(1, svd_solver="krylov").fit(lib.array(X))
-    assert_accurate(pca, X, lib=lib)
+    assert_close(lib.host(pca.singular_values_), above * 2**0.5, rtol=5e-5)
     assert lib.host(pca.components_)[0, width] > 0.99
 
 
@@ -310,12 +310,52 @@ def test_one_row_with_nearly_all_the_weight(lib, dtype, weights, streamed):
     assert_close(found, largest / float(divisor) ** 0.5, rtol=relative)
 
 
-@pytest.mark.parametrize("share_flipped", [0.03, 0.01, 0.008])
+@pytest.mark.parametrize("share_flipped", [0.01, 0.004])
 def test_repeated_values_that_a_sample_of_rows_does_not_show(lib, share_flipped):
     rng = np.random.default_rng(0)
     bits = (rng.random((50_000, 1)) < 0.3) ^ (rng.random((50_000, 60)) < share_flipped)
     X = bits * 0.137
-    for step in (111, 97, 195):
-        X[::step] += 1e-3 * rng.normal(size=X[::step].shape)
+    sampled = X[:: int(len(X) ** 0.5) // 2]
+    sampled += 1e-2 * rng.normal(size=sampled.shape)
     X = X.astype(np.float32)
     assert_accurate(PCA().fit(lib.array(X)), X, lib=lib)
+
+
+def steep(power, n=6000, d=128):
+    return datasets.spread(n, d, np.arange(1, d + 1) ** (-power / 2), mean=5)
+
+
+@pytest.mark.parametrize("power", [2, 3, 5])
+@pytest.mark.parametrize("k", [None, 20, 0.999])
+def test_steep_spectra_in_float32(lib, power, k):
+    X = steep(power).astype(np.float32)
+    assert_accurate(PCA(k).fit(lib.array(X)), X, lib=lib)
+
+
+@pytest.mark.parametrize(
+    "kind", ["three rows", "few distinct rows", "dead columns", "weighted", "scaled"]
+)
+def test_steep_data_that_a_sample_of_rows_misjudges(lib, kind):
+    X, rng = steep(3), np.random.default_rng(0)
+    if kind == "three rows":
+        X[1:4] += 300 * datasets.noise(3, 1) * datasets.noise(128, seed=3)
+    elif kind == "few distinct rows":
+        X = X[rng.integers(0, 150, len(X)) * (rng.random(len(X)) < 0.2)]
+    elif kind == "dead columns":
+        X[:, :20], X[1:3, :10] = 0.1, [[1], [-1]]
+    weights = rng.integers(0, 4, len(X)) if kind == "weighted" else None
+    X = (X * np.geomspace(1, 1e6 if kind == "scaled" else 1, 128)).astype(np.float32)
+    pca = PCA(100, scale=kind == "scaled").fit(lib.array(X), sample_weight=weights)
+    assert_accurate(pca, X, weights, lib=lib)
+
+
+@pytest.mark.parametrize("kind", ["uint8", "int8", "bool"])
+def test_many_bytes_meet_the_float64_bound(lib, float64, kind):
+    X = np.clip(128 + 300 * (steep(2, 5000, 40) - 5), 0, 255).round()
+    X[:, 0], X[:, 1], X[7, 1] = (
+        0,
+        255,
+        254,
+    )  # the largest products, and the least spread
+    X = {"uint8": X, "int8": X - 128, "bool": X > 128}[kind]
+    assert_accurate(PCA().fit(lib.array(X, kind)), X.astype(float), lib=lib)

@@ -15,7 +15,7 @@ LAYERS = ["_platform", "_solve", "_sources", "_model", "_interop"]
 
 
 @pytest.mark.parametrize(
-    "path", sorted(SOURCE.glob("_solve/*.py")), ids=lambda p: p.name
+    "path", sorted(SOURCE.glob("_solve/**/*.py")), ids=lambda p: p.name
 )
 def test_the_core_names_no_array_library(path):
     names = r"numpy|\bnp\b|torch|cupy|jax|dask|scipy|array_api"

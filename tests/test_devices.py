@@ -1,13 +1,21 @@
 """Devices that lack something, imitated with array-api-strict."""
 
+import sys
+from types import SimpleNamespace
+
+import array_api_compat.torch
 import array_api_strict as xp
 import numpy as np
 import pytest
+import torch
 
 from anypca import PCA
 from conformance import datasets
 from conformance.library import Library
 from conformance.oracle import assert_accurate
+from conformance.stand_in import StandIn, Work
+
+from .benchmarks import gpu_report
 
 
 @pytest.fixture
@@ -63,3 +71,101 @@ def test_what_to_refuses():
         pca.to(np, dtype=np.float16)
     with pytest.raises(TypeError, match="array module"):
         pca.to("cuda")
+
+
+def test_all_work_is_done_with_the_datas_device_current(monkeypatch):
+    """As CuPy needs, which computes on the current device and ignores `device=`."""
+    far, entered, stray = xp.Device("device1"), [], []
+    X = xp.asarray(datasets.decaying(60, 8), device=far)
+    weights, array_type = xp.asarray(np.arange(60.0), device=far), type(X)
+    new, views = array_type._new.__func__, ("__getitem__", "mT", "reshape")
+
+    def watched(cls, values, device):
+        caller = sys._getframe(1).f_code.co_name
+        if device == far and not entered and caller not in views:
+            stray.append(caller)
+        return new(cls, values, device=device)
+
+    monkeypatch.setattr(xp.Device, "__enter__", lambda d: entered.append(d), False)
+    monkeypatch.setattr(
+        xp.Device, "__exit__", lambda *_: entered.__delitem__(-1), False
+    )
+    monkeypatch.setattr(array_type, "_new", classmethod(watched))
+    pca = PCA(3).fit(X, sample_weight=weights).partial_fit(X, sample_weight=weights)
+    for name in ("transform", "score", "outliers", "impute"):
+        getattr(pca, name)(X)
+    assert pca.loadings_.device == pca.mean_.device == pca.truncate(1).mean_.device
+    assert pca.to(np).to(xp, device=far).get_precision().device == far
+    pca.components_ = pca.components_[:, :]
+    assert stray == []
+
+
+def test_a_failure_that_a_solver_reports_is_our_error(monkeypatch):
+    def failing(matrix):
+        raise np.linalg.LinAlgError("Error reported by syevd. devInfo = 3")
+
+    monkeypatch.setattr(xp.linalg, "eigh", failing)
+    with pytest.raises(ValueError, match=r"eigh did not converge.*devInfo = 3"):
+        PCA().fit(xp.asarray(datasets.noise(9, 3)))
+
+
+def test_a_linalg_without_eigh_solves_on_the_host(monkeypatch):
+    monkeypatch.delattr(xp.linalg, "eigh")
+    lib, X = Library("array_api_strict", None), datasets.decaying(60, 8)
+    assert_accurate(PCA().fit(lib.array(X)), X, lib=lib)
+
+
+def test_a_library_that_lacks_more_is_told_what():
+    namespace = SimpleNamespace(
+        **{x: getattr(xp, x) for x in xp.__all__ if x != "take"}
+    )
+    namespace.__name__ = "partial"
+
+    class Array:
+        def __array_namespace__(self, api_version=None):
+            return namespace
+
+    with pytest.raises(TypeError, match="partial lacks take of"):
+        PCA().fit(Array())
+
+
+def test_bfloat16_counts_as_float32_where_isdtype_does_not_know_it(monkeypatch):
+    def unknown(dtype, kind):
+        raise TypeError(dtype)
+
+    monkeypatch.setattr(array_api_compat.torch, "isdtype", unknown)
+    assert (
+        PCA(1).fit_transform(torch.eye(3, dtype=torch.bfloat16)).dtype == torch.float32
+    )
+
+
+def test_advice_for_what_is_on_a_gpu_in_the_wrong_form():
+    sparse = type("csr_matrix", (), {"__module__": "cupyx.scipy.sparse._csr"})
+    with pytest.raises(TypeError, match=r"toarray\(\).*get\(\)"):
+        PCA().fit(sparse())
+    with StandIn("cuda:0") as gpu, pytest.raises(TypeError, match="stack them"):
+        PCA().fit(list(torch.ones(3, 2, device=gpu.device)))
+
+
+def test_the_stand_in_notices_mixed_devices_and_counts_work():
+    with StandIn("mps") as gpu:
+        there = torch.ones(4, 3, device=gpu.device)
+        with pytest.raises(RuntimeError, match="on the host"):
+            there + torch.ones(3)
+        with pytest.raises(TypeError, match="float64"):
+            there.double()
+        with Work(gpu) as work:
+            float((there.mT @ there).sum())
+    assert (work.launches, work.host_reads, work.flops.total()) == (2, 1, 72)
+
+
+def test_a_gpu_report_holds_each_result(tmp_path):
+    suites = {
+        "one": ["-c", "print('9 good')"],
+        "two": ["-c", "raise SystemExit('bad')"],
+    }
+    benchmark = ["-c", "print('fast')"]
+    assert not gpu_report.write(tmp_path / "report.md", suites, benchmark)
+    report = (tmp_path / "report.md").read_text()
+    for part in ("one: passed", "9 good", "two: failed", "bad", "Benchmark: passed"):
+        assert part in report

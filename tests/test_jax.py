@@ -171,3 +171,19 @@ def test_float32_gradients_in_tiny_units():
     X, gradient = datasets.decaying(60, 8).astype("f4"), jax.jit(jax.grad(loss))
     expected = np.asarray(gradient(X))
     assert_close(np.asarray(gradient(X * 1e-21)) * 1e-21, expected, atol=1e-2)
+
+
+def test_a_traced_program_does_not_grow_with_the_rows():
+    def length(n):
+        rows = jax.ShapeDtypeStruct((n, 768), np.float32)
+        return len(str(jax.make_jaxpr(scores)(rows)).splitlines())
+
+    assert length(1_000_000) <= 1.05 * length(20_000)
+
+
+def test_new_weights_compile_nothing(caplog):
+    X = jnp.asarray(datasets.decaying(60, 8))
+    PCA(3).fit(X, sample_weight=np.arange(60.0) % 3)
+    with jax.log_compiles():
+        PCA(3).fit(X, sample_weight=np.arange(60.0) % 4)
+    assert "Compiling" not in caplog.text

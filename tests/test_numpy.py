@@ -88,7 +88,7 @@ def test_numpy_scalars_serve_as_parameters():
 
 
 def test_strict_floating_point_settings_are_not_tripped():
-    X = (datasets.decaying(200_000, 16) * 1e25).astype(np.float32)
+    X = (datasets.decaying(300_000, 16) * 1e25).astype(np.float32)
     with np.errstate(all="raise"):
         pca = PCA(3, whiten=True).fit(X)
         pca.transform(X)

@@ -173,3 +173,14 @@ def test_krylov_needs_no_dense_route(shape, dtype, kind):
     assert_close(V @ V.T, np.eye(5), atol=bounds_for(dtype).orthogonality)
     overlaps = abs(np.sum(V[:, : shape[1]] * svd.axes[:5], axis=1))
     assert_close(overlaps[: min(real, 4)], 1, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("power", "k", "floats"),
+    [(1, None, ["f4"]), (2, None, ["f4"]), (3, 64, ["f4"]), (5.5, None, ["f8"])],
+)
+def test_a_steep_spectrum_wastes_no_pass(power, k, floats):
+    X = datasets.spread(8000, 128, np.arange(1, 129) ** (-power / 2)).astype("f4")
+    source = counting_source(X)
+    assert_accurate(PCA(k).fit(source), X)
+    assert set(source.floats) == set(map(np.dtype, floats))

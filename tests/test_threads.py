@@ -15,7 +15,7 @@ from conformance.oracle import SVD, assert_close
 
 from .counting import counting_source
 
-X = datasets.decaying(200_000, 16).astype(np.float32)
+X = datasets.decaying(300_000, 16).astype(np.float32)
 EXPECTED = SVD(X).variances[:3]
 
 

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._model.fit import Fit, NotFittedError
-from ._platform.backend import namespace
+from ._platform.ambient import plain_arithmetic
+from ._platform.backend import backend_of, namespace
 from ._platform.buffers import compact
 
 # A model is in the library of its data, which no annotation can know.
@@ -16,7 +17,8 @@ Array: TypeAlias = Any
 
 
 def _copy(x: Array) -> Array:
-    return namespace(x).astype(x, x.dtype, copy=True)
+    with plain_arithmetic(backend_of(x)):
+        return namespace(x).astype(x, x.dtype, copy=True)
 
 
 class FittedAttributes:
@@ -54,8 +56,9 @@ class FittedAttributes:
         With ``scale=True`` these are the correlations of features and scores.
         """
         fit = self._fit
-        loadings = fit.model.components.mT * fit.model.deviations[..., None, :]
-        return compact(loadings, loadings.dtype)
+        with plain_arithmetic(fit.backend):
+            loadings = fit.model.components.mT * fit.model.deviations[..., None, :]
+            return compact(loadings, loadings.dtype)
 
     @property
     def mean_(self) -> Array:

@@ -17,7 +17,8 @@ from ._model import apply, likelihood
 from ._model.fit import Fit, fit_at_once, fit_further
 from ._model.parameters import Normalizer, Solver, is_count, refuse, settings_from
 from ._model.summary import Summary, summarise
-from ._platform.backend import backend_named, is_tensor, namespace, widen
+from ._platform.ambient import plain_arithmetic
+from ._platform.backend import backend_named, backend_of, is_tensor, namespace, widen
 from ._platform.tracing import python_float
 from ._solve.settings import Missing, Rule, Settings
 from ._sources.batches import inputs_of, with_progress
@@ -268,7 +269,8 @@ class PCA(FittedAttributes, Transformer):
         scores = computed(self.score_samples(X))
         if 0 in scores.shape:
             raise ValueError("X has no rows, and a mean needs at least one.")
-        return python_float(namespace(scores).mean(widen(scores)))
+        with plain_arithmetic(backend_of(scores)):
+            return python_float(namespace(scores).mean(widen(scores)))
 
     def get_covariance(self) -> Array:
         """The model's covariance in the data's own units, shape (d, d)."""
@@ -298,7 +300,8 @@ class PCA(FittedAttributes, Transformer):
         `alpha` is the share of new Gaussian rows that the two tests flag together.
         """
         found = apply.against_limits(self._fit, X, alpha)
-        return (found[..., 0] > found[..., 2]) | (found[..., 1] > found[..., 3])
+        with plain_arithmetic(self._fit.backend):
+            return (found[..., 0] > found[..., 2]) | (found[..., 1] > found[..., 3])
 
     # Moving and keeping
 

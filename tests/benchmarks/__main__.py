@@ -6,6 +6,7 @@ import os
 os.environ["SCIPY_ARRAY_API"] = "1"  # scikit-learn's dispatch needs it before import
 
 from . import data, fits, report
+from .counts import COUNTS
 from .measure import PLACES
 from .workloads import WORKLOADS
 
@@ -17,18 +18,20 @@ def main():
         "--only", default="", help="run the cases with this in their name"
     )
     parser.add_argument("--publish", action="store_true", help="update the docs page")
+    parser.add_argument("--quick", action="store_true", help="a few cases, briefly")
     options = parser.parse_args()
     places = [PLACES[name]() for name in options.on]
 
     print(report.machine(), "\nEach entry: time, error, peak extra memory", flush=True)
     comparisons, workloads = [], []
-    for case in data.CASES:
-        for comparison in (
-            fits.compare(case, places) if options.only in str(case) else ()
-        ):
+    cases = [case for case in data.CASES if case.quick or not options.quick]
+    for case in (case for case in cases if options.only in str(case)):
+        for comparison in fits.compare(case, places, options.quick):
             print(report.describe(comparison), flush=True)
             comparisons.append(comparison)
-    for workload in WORKLOADS if "numpy" in options.on else ():
+    for workload in (
+        WORKLOADS + COUNTS if "numpy" in options.on and not options.quick else ()
+    ):
         for result in workload() if options.only in workload.__name__ else ():
             print(*report.workload_row(result), "MISSED" * result.missed, flush=True)
             workloads.append(result)

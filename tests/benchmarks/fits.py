@@ -28,21 +28,27 @@ class Comparison(NamedTuple):
         return self.results[peers.REFERENCE].seconds / self.results[peers.OURS].seconds
 
 
-def compare(case, places):
-    host_data = data.generate(case.n, case.d, case.dtype, flat=case.flat)
+def compare(case, places, quick=False):
+    host_data = case.data()
     truth = data.true_variances(host_data)
     for place in places:
-        yield _compare_on(place, case, place.put(host_data), truth, host_data.nbytes)
+        with place.settings():
+            X = place.put(host_data)
+            found = _compare_on(place, case, X, truth, host_data.nbytes, quick)
+        yield found
 
 
-def _compare_on(place, case, X, truth, size):
+def _compare_on(place, case, X, truth, size, quick):
     results = peers.entries(case, X, place)
     calls = {name: call for name, call in results.items() if callable(call)}
     route = PCA(case.k).fit(X).solver_
     others = {
-        name: call for name, call in peers.routes(case, X).items() if name != route
+        name: call
+        for name, call in peers.routes(case, X).items()
+        if name != route and not quick
     }
-    seconds = best_seconds(calls | others, place)
+    repeats = min(max(3_000_000 // (case.n * case.d), 1), 40)
+    seconds = best_seconds(calls | others, place, repeats, turns=4 if quick else 12)
 
     for name, call in calls.items():
         answers = []
@@ -65,6 +71,10 @@ def _compare_on(place, case, X, truth, size):
         "the error is over the bound": ours.error
         > (1e-4 if case.dtype == "float32" else 2e-9),
     }
+    if place.on_gpu:
+        limit = seconds[peers.LIMIT] + seconds[peers.EIGH]
+        over = ours.seconds / limit
+        checks[f"it takes {over:.2f}× the bare product and eigh"] = over > 1.3
     misses = [text for text, missed in checks.items() if missed]
     synchronisations = place.synchronisations(calls[peers.OURS])
     return Comparison(case, place.name, results, route, ratio, synchronisations, misses)

@@ -5,12 +5,13 @@ import gc
 import re
 import time
 import warnings
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from pathlib import Path
 
 import numpy as np
 
-SECONDS_PER_ENTRY = 4.0
+SECONDS_PER_ENTRY = 3.0
 
 
 class Host:
@@ -26,6 +27,9 @@ class Host:
 
     def wait(self):
         pass
+
+    def settings(self):
+        return nullcontext()
 
     def extra_bytes(self, call):
         """The rise in the process's peak resident memory, where Linux reports it."""
@@ -81,6 +85,20 @@ class TorchCuda(Torch):
         return sum("synchroniz" in str(warning.message) for warning in caught)
 
 
+class TorchCudaTF32(TorchCuda):
+    """As most training scripts leave it."""
+
+    name = "torch-cuda-tf32"
+
+    @contextmanager
+    def settings(self):
+        self.torch.set_float32_matmul_precision("high")
+        try:
+            yield
+        finally:
+            self.torch.set_float32_matmul_precision("highest")
+
+
 class CuPy(Host):
     name, on_gpu = "cupy", True
 
@@ -104,22 +122,21 @@ class CuPy(Host):
         return pool.total_bytes() - before
 
 
-PLACES = {place.name: place for place in (Host, Torch, TorchCuda, CuPy)}
+PLACES = {place.name: place for place in (Host, Torch, TorchCuda, TorchCudaTF32, CuPy)}
 
 
-def best_seconds(calls, place=None, repeats=1):
+def best_seconds(calls, place=None, repeats=1, turns=12):
     """The best time of each call. They take turns, so a busy moment hits all alike."""
     place, times = place or Host(), {name: [] for name in calls}
-    for turn in range(12):
+    for turn in range(turns):
         for name, call in calls.items():
-            spent = sum(times[name]) * repeats
-            if spent > SECONDS_PER_ENTRY * (1 if turn > 2 else 2):
+            if sum(times[name]) > SECONDS_PER_ENTRY * (1 if turn > 2 else 2):
                 continue
             time.sleep(0.1)  # the last call's idle threads spin for a while
-            place.wait()
-            start = time.perf_counter()
             for _ in range(repeats):
+                place.wait()
+                start = time.perf_counter()
                 call()
-            place.wait()
-            times[name].append((time.perf_counter() - start) / repeats)
+                place.wait()
+                times[name].append(time.perf_counter() - start)
     return {name: min(seconds) for name, seconds in times.items()}

@@ -6,13 +6,14 @@ from importlib.util import find_spec
 
 import numpy as np
 import sklearn
+from array_api_compat import array_namespace
 from sklearn.decomposition import PCA as SklearnPCA
 
 from anypca import PCA
 from anypca._platform.threads import allowed_threads, fold
 from anypca._solve.route import LARGEST_ORDER
 
-OURS, REFERENCE, LIMIT = "anypca", "scikit-learn", "bare product"
+OURS, REFERENCE, LIMIT, EIGH = "anypca", "scikit-learn", "bare product", "bare eigh"
 MISSING, UNSUITED = "missing", "n/a"
 
 
@@ -61,6 +62,10 @@ def bare_product(X):
         tall.T @ tall
 
 
+def bare_eigh(matrix):
+    array_namespace(matrix).linalg.eigh(matrix)
+
+
 def entries(case, X, place):
     """Calls by name, or the reason why a peer has none."""
     k, whole, on_numpy = case.k, isinstance(case.k, int), place.name == "numpy"
@@ -81,8 +86,16 @@ def entries(case, X, place):
         suited = whole and case.dtype == "float32" and min(case.n, case.d) < 4096
         found["faiss"] = peer("faiss", faiss_pca, suited)
     if place.name != "cupy":
-        found["pca_lowrank"] = peer("torch", pca_lowrank, whole)
-    return found | {LIMIT: partial(bare_product, X)}
+        found["pca_lowrank"] = peer(
+            "torch", pca_lowrank, whole and case.dtype != "uint8"
+        )
+    xp = array_namespace(X)
+    floats = X if case.dtype != "uint8" else xp.astype(X, xp.float32)
+    found[LIMIT] = partial(bare_product, floats)
+    if place.on_gpu:
+        tall = xp.astype(X if case.n >= case.d else X.T, xp.float64)
+        found[EIGH] = partial(bare_eigh, tall.T @ tall)
+    return found
 
 
 def routes(case, X):

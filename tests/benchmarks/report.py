@@ -57,7 +57,7 @@ def fit_table(comparisons):
         route = f"`{c.route}`<br>{c.route_ratio:.2f}× best"
         return [
             str(c.case),
-            f"**{c.speedup:.1f}×**{floor}",
+            f"**{c.speedup:.2f}×**{floor}",
             route,
             *map(cell, c.results.values()),
         ]
@@ -68,7 +68,13 @@ def fit_table(comparisons):
 
 def workload_row(result):
     if isinstance(result, Budget):
-        return [result.name, *(f"{x:.0f} {result.unit}" for x in result[1:3])]
+        return [
+            result.name,
+            *(
+                f"{round(x, 1 if x < 10 else None):g} {result.unit}"
+                for x in result[1:3]
+            ),
+        ]
     floor = f" (floor {result.floor:g}×)" if result.floor else ""
     ratio = f"**{result.theirs / result.ours:.1f}×**{floor}"
     return [result.name, ratio, duration(result.ours), duration(result.theirs)]
@@ -97,7 +103,7 @@ def markdown(comparisons, workloads):
         parts += [f"## `fit` on {place}", fit_table(here)]
     for kind, title, header in [
         (Race, "Other work", ["Work", "Speed-up", "anypca", "scikit-learn"]),
-        (Budget, "Budgets", ["Extra memory or time", "Measured", "Limit"]),
+        (Budget, "Budgets", ["Memory, time or work", "Measured", "Limit"]),
     ]:
         if rows := [workload_row(w) for w in workloads if isinstance(w, kind)]:
             parts += [f"## {title}", table(header, rows)]
@@ -120,7 +126,7 @@ def plot(comparisons, path):
     first = [c for c in first if c.case.dtype == "float32"]
     figure = Figure(figsize=(7, 4.2), layout="constrained")
     ax = figure.subplots()
-    names = [name for name in first[0].results if name != peers.LIMIT]
+    names = [name for name in first[0].results if name not in (peers.LIMIT, peers.EIGH)]
     for name, marker in zip(names, "os^vD", strict=False):
         points = [
             (

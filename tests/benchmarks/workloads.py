@@ -94,6 +94,17 @@ def stack():
     yield race("`batched=True`, 2,000 of 200×16, k=4 (a loop)", *calls, 6)
 
 
+def imputing():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(20_000, 10)) @ rng.normal(size=(10, 200))
+    X += 0.5 * rng.normal(size=X.shape)
+    X[rng.random(X.shape) < 0.1] = np.nan
+    fit, name = PCA(10, missing="impute").fit, "Imputing 20,000×200 at 10% holes, k=10"
+    yield Budget(name, best_seconds({0: lambda: fit(X)})[0], 1.8, "s")
+    extra = Host().extra_bytes(lambda: fit(X)) or 0
+    yield Budget(name, extra / 1e6, 2 * X.nbytes / 1e6, "MB")
+
+
 def files():
     import h5py
 
@@ -116,4 +127,13 @@ def importing():
     yield Budget("`import anypca`, beyond numpy", 1e3 * seconds, 50, "ms")
 
 
-WORKLOADS = [small, projection, stream, sparse_matrix, stack, files, importing]
+WORKLOADS = [
+    small,
+    projection,
+    stream,
+    sparse_matrix,
+    stack,
+    imputing,
+    files,
+    importing,
+]

@@ -170,9 +170,10 @@ class Fit:
                 str(tuple(own.shape)),
             )
         real = self.backend.xp.isdtype(components.dtype, ("real floating", "integral"))
-        if not real or fails(self.backend.xp.isfinite(components)):
-            raise ValueError("components_ must hold finite real numbers.")
-        model = self.model._replace(components=cast(components, own.dtype))
+        with plain_arithmetic(self.backend, lasting=True):
+            if not real or fails(self.backend.xp.isfinite(components)):
+                raise ValueError("components_ must hold finite real numbers.")
+            model = self.model._replace(components=cast(components, own.dtype))
         return replace(self, solved=[model]).unshared()
 
     def truncate(self, count: int) -> Fit:
@@ -189,10 +190,12 @@ def home_on(backend: Backend) -> Array:
 
 
 def fit_at_once(settings: Settings, X: Any, sample_weight: Any) -> Fit:
-    source = _training_source(settings, X, sample_weight)
-    constant = _constant(source)
-    n, d = source.shape[-2:]
+    source = _training_source(settings, X)
     with plain_arithmetic(source.backend, lasting=True):
+        source = source if sample_weight is None else source.weighted(sample_weight)
+        if isinstance(source, DaskSource) and not reads_once(source, settings):
+            source = source.counted()
+        constant, (n, d) = _constant(source), source.shape[-2:]
         n = n if source.weights is None else require_spread(source.weights)
         settings.require_fittable(n, d)
         if settings.missing == "impute":
@@ -211,7 +214,7 @@ def fit_at_once(settings: Settings, X: Any, sample_weight: Any) -> Fit:
     return Fit(settings, source.names, moments, [model])
 
 
-def _training_source(settings: Settings, X: Any, sample_weight: Any) -> Table:
+def _training_source(settings: Settings, X: Any) -> Table:
     impute = settings.missing == "impute"
     source = gate.as_source(X, holes=impute)
     gate.require_training_shape(source.shape, batched=settings.batched)
@@ -227,9 +230,6 @@ def _training_source(settings: Settings, X: Any, sample_weight: Any) -> Table:
             f"{option} needs a dense array in memory; got {type(X).__name__}. Convert "
             "it first."
         )
-    source = source if sample_weight is None else source.weighted(sample_weight)
-    if isinstance(source, DaskSource) and not reads_once(source, settings):
-        return source.counted()
     return source
 
 
@@ -267,7 +267,7 @@ def fit_further(
         on_device = backend.has_float64 or is_recorded(source.cells)
         if isinstance(source, ArraySource) and not on_device:
             source, home = source.on_host(), home_on(backend)
-        moments = measure(source, Request(source.backend.wide, True, settings.scale))
+        moments = measure(source, Request(source.backend.wide, True, settings))
         traced_weights = not isinstance(moments.mass.total, float)
         moments = moments if traced_weights else lasting(source, moments, settings)
     if traced_weights:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from .._platform.backend import Backend, backend_of, cast, namespace, widen
 from .._platform.buffers import compact, subtract_row
 from .._platform.host import move
+from .._platform.stages import stage
 from .._platform.standard import Array, DType
 from .._platform.tracing import is_recorded, stop_gradient
 from .._solve.arithmetic import divide, root, sum_across, sum_down
@@ -46,9 +47,9 @@ class Model(NamedTuple):
     correlations: Array | None = None  # (..., k, k)
     correlated_axes: Array | None = None  # the components, before any flip
 
-    @classmethod
+    @staticmethod
+    @stage
     def of(
-        cls,
         data: Standardised,
         spectrum: Spectrum,
         settings: Settings,
@@ -66,7 +67,7 @@ class Model(NamedTuple):
         mean, mean_low = round_mean(mean, mean_low, dtype)
 
         def flat(x: Array) -> Array:
-            return compact(x[..., 0, :], dtype)
+            return cast(x[..., 0, :], dtype)
 
         fields = _noise(tail, data.working_unit, axes.shape, dtype)
         if settings.missing == "impute":
@@ -78,7 +79,7 @@ class Model(NamedTuple):
         if correlations is not None:
             fields["correlations"] = cast(correlations, dtype)
             fields["correlated_axes"] = compact(stop_gradient(axes), dtype)
-        return cls(
+        return Model(
             moments.mass.rows,
             solver,
             settings.whiten,
@@ -91,7 +92,7 @@ class Model(NamedTuple):
             variances=flat(deviations * deviations),
             ratios=flat(divide(variances, total).mT),
             singular_values=flat(deviations * xp.sqrt(freedom)),
-            effective_rows=compact((freedom + 1)[..., 0, 0], dtype),
+            effective_rows=cast((freedom + 1)[..., 0, 0], dtype),
             **fields,
         )
 
@@ -176,12 +177,16 @@ class Model(NamedTuple):
     def whitened(self, scores: Array) -> Array:
         return self.correlated(divide(scores, self.deviations[..., None, :]), -0.5)
 
+    @stage
     def project(self, shifted: Array) -> Array:
         """Step 5: the scores of `X - mean`."""
         axes, low = self.components.mT, self.scaled_down(self.mean_low[..., None, :])
-        scores = subtract_row(self.scaled_down(shifted) @ axes, low @ axes)
+        scores = subtract_row(
+            self.scaled_down(shifted) @ axes, low @ axes, overwrite=True
+        )
         return self.whitened(scores) if self.whiten else scores
 
+    @stage
     def inverse_transform(self, scores: Array) -> Array:
         if self.whiten:
             scores = self.correlated(scores, 0.5) * self.deviations[..., None, :]
@@ -193,6 +198,8 @@ FACTS = Model._fields.index("components")  # the fields before it are not arrays
 
 def round_mean(mean: Array, mean_low: Array, dtype: DType) -> tuple[Array, Array]:
     """Round a mean to `dtype`, moving the digits that this cuts to its low part."""
+    if mean.dtype == dtype:
+        return mean, mean_low
     rounded = cast(cast(mean, dtype), mean.dtype)
     return rounded, (mean - rounded) + mean_low
 
@@ -208,4 +215,4 @@ def _noise(
         "tail_deviations": (root(tail.variances) * unit)[..., 0],
         "tail_counts": tail.counts[..., 0],
     }
-    return {name: compact(array, dtype) for name, array in arrays.items()}
+    return {name: cast(array, dtype) for name, array in arrays.items()}

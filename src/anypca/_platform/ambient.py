@@ -6,10 +6,11 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from importlib import import_module
 
 import numpy as np
 
-from .backend import NUMPY, Backend
+from .backend import NUMPY, Backend, made_current
 
 
 def plain_arithmetic(
@@ -37,7 +38,8 @@ def _plain(backend: Backend, lasting: bool) -> Iterator[None]:
         elif library == "jax":
             stack.enter_context(sys.modules["jax"].default_matmul_precision("highest"))
         elif library == "cupy":
-            stack.enter_context(backend.device)
+            stack.enter_context(import_module("cupyx").errstate(linalg="raise"))
+        stack.enter_context(made_current(backend.device))
         yield
 
 

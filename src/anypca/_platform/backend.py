@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
@@ -11,7 +12,7 @@ from typing import Any, TypeGuard
 import array_api_compat as compat
 import numpy as np
 
-from .standard import Array, DType, Namespace, Shape
+from .standard import Array, DType, Namespace, Shape, lacking
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +26,8 @@ class Backend:
     serial: bool = False  # threads nothing but its products
     syrk: bool = False  # halves the work of `x.mT @ x` by itself
     mutable: bool = False  # can write into part of an array
+    strided: bool = True  # multiplies slices and stacks without copying them first
+    compiles: bool = False  # each stage anew for each shape, and fuses its operations
 
     @property
     def library(self) -> str:
@@ -69,6 +72,7 @@ def _direct_numpy() -> Any:
         astype=lambda x, dtype, copy=True: x.astype(dtype, copy=copy),
         reshape=lambda x, shape: x.reshape(shape),
         take=array.take,
+        argsort=array.argsort,
     )
     return module
 
@@ -98,7 +102,13 @@ _namespaces: dict[type, Namespace] = {np.ndarray: NUMPY.xp}
 def namespace(x: Array) -> Namespace:
     if (kind := type(x)) not in _namespaces:
         numpy = issubclass(kind, NUMPY_TYPES)
-        _namespaces[kind] = NUMPY.xp if numpy else compat.array_namespace(x)
+        xp = NUMPY.xp if numpy else compat.array_namespace(x)
+        if missing := lacking(xp):
+            raise TypeError(
+                f"{xp.__name__} lacks {', '.join(missing)} of the Array API standard. "
+                "Convert the data to numpy."
+            )
+        _namespaces[kind] = xp
     return _namespaces[kind]
 
 
@@ -117,6 +127,8 @@ def backend_of(x: Array) -> Backend:
         xp.float64 if "float64" in floats else xp.float32,
         accelerated=cupy or kind != "cpu",
         mutable=cupy or is_tensor(x),
+        strided=not cupy,
+        compiles=compat.is_jax_array(x),
     )
 
 
@@ -130,7 +142,14 @@ def backend_named(module: Any, device: Any) -> Backend:
             f"{module!r}."
         )
     xp = namespace(module.zeros(1))
-    return backend_of(xp.full((1,), 0.0, dtype=xp.float32, device=device))
+    with made_current(device):
+        return backend_of(xp.full((1,), 0.0, dtype=xp.float32, device=device))
+
+
+def made_current(device: Any) -> AbstractContextManager[object]:
+    """CuPy computes on the current device, wherever its operands are."""
+    scoped = hasattr(device, "__enter__") and not instance_of(device, "torch", "device")
+    return device if scoped else nullcontext()
 
 
 def cast(x: Array, dtype: DType) -> Array:

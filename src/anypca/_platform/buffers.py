@@ -4,30 +4,29 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
 from .backend import NUMPY, backend_of, is_tensor, namespace
 from .standard import Array, DType
-from .threads import fold
+from .threads import fold, single_threaded_blas
 
 # numpy broadcasts one row at a time. Up to this width, seeing 64 rows as one is faster:
 # by four times at 16 columns.
 SHORT_ROW, FOLDED_ROWS = 256, 64
 
 
-def subtract_row(block: Array, row: Array) -> Array:
-    """`block - row`."""
-    cells: Any = block
-    if type(cells) is not np.ndarray or not cells.flags.c_contiguous:
-        return block - row
-    *stack, height, width = block.shape
-    if stack or height < 8 * FOLDED_ROWS or not 0 < width <= SHORT_ROW:
-        return block - row
-    xp, folded = namespace(block), math.gcd(height, FOLDED_ROWS)
-    long_row = xp.reshape(xp.broadcast_to(row, (folded, width)), (-1,))
-    return xp.reshape(xp.reshape(block, (-1, folded * width)) - long_row, block.shape)
+def subtract_row(block: Any, row: Any, *, overwrite: bool = False) -> Array:
+    """`block - row`. With `overwrite`, it may take the block's memory."""
+    shape = block.shape
+    if type(block) is not np.ndarray or len(shape) > 2 or not block.flags.c_contiguous:
+        return block - row  # type: ignore[no-any-return]
+    folded = math.gcd(shape[0], FOLDED_ROWS)
+    if shape[0] >= 16 * FOLDED_ROWS and 0 < shape[1] <= SHORT_ROW and folded > 1:
+        block, row = block.reshape(-1, folded * shape[1]), row.repeat(folded, 0).ravel()
+    return np.subtract(block, row, block if overwrite else None).reshape(shape)  # type: ignore[no-any-return]
 
 
 def compact(x: Array, dtype: DType) -> Array:
@@ -42,9 +41,10 @@ def join(
     function: Callable[[slice], Array], spans: Sequence[slice], axis: int, workers: int
 ) -> Array:
     """Concatenate `function(span)` along axis -2 or -1, without holding it twice."""
-    first = function(spans[0])
     if len(spans) == 1:
-        return first
+        return function(spans[0])
+    with single_threaded_blas() if workers > 1 else nullcontext():
+        first = function(spans[0])
     backend, shape = backend_of(first), list(first.shape)
     if not backend.mutable:
         return backend.xp.concat([first, *map(function, spans[1:])], axis=axis)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .backend import (
+    NUMPY,
     NUMPY_TYPES,
     Backend,
     backend_of,
@@ -19,7 +20,7 @@ from .backend import (
     namespace,
 )
 from .standard import Array, DType, Linalg, Shape
-from .tracing import untraceable
+from .tracing import is_recorded, untraceable, value
 
 
 def to_host(x: Any) -> NDArray[Any]:
@@ -32,7 +33,19 @@ def to_host(x: Any) -> NDArray[Any]:
         return np.asarray(x.get())
     if isinstance(x, NUMPY_TYPES) or instance_of(x, "jax", "Array"):
         return np.asarray(x)
-    return np.from_dlpack(x, device="cpu")
+    return (
+        np.from_dlpack(x, device="cpu") if hasattr(x, "__dlpack__") else np.asarray(x)
+    )
+
+
+def values(row: Array) -> list[float]:
+    """A few numbers (1, m), in one look at the device. None of them while tracing."""
+    if is_recorded(row) or not (
+        backend_of(row).accelerated or backend_of(row).compiles
+    ):
+        found = (value(row[0, i], None) for i in range(row.shape[-1]))
+        return [x for x in found if x is not None]
+    return [float(x) for x in to_host(row)[0]]
 
 
 def move(x: Any, backend: Backend, dtype: DType) -> Array:
@@ -41,6 +54,10 @@ def move(x: Any, backend: Backend, dtype: DType) -> Array:
         return cast(x, dtype)
     values = np.array(to_host(x), dtype=f"f{backend.itemsize(dtype)}", order="C")
     return backend.xp.asarray(values, dtype=dtype, device=backend.device)
+
+
+def host_float64(x: Array) -> Array:
+    return move(x, NUMPY, NUMPY.wide)
 
 
 def gaussian(backend: Backend, shape: Shape, seed: int) -> Array:
@@ -75,6 +92,14 @@ class _Linalg:
                 return own(*matrices)
         except NotImplementedError:  # as `eigh` on Apple's GPUs
             pass
+        except Exception as error:
+            if "LinAlgError" not in type(error).__name__:  # each library has its own
+                raise
+            raise ValueError(
+                f"{backend_of(first).library}'s {name} did not converge or failed on a "
+                f"matrix of shape {tuple(first.shape)} ({error}). Try float64 data, "
+                "scale=True or another library."
+            ) from error
         result = getattr(np.linalg, name)(*(to_host(m).astype(float) for m in matrices))
         back = partial(move, backend=backend_of(first), dtype=first.dtype)
         return tuple(map(back, result)) if isinstance(result, tuple) else back(result)

@@ -11,6 +11,7 @@ from types import EllipsisType
 from typing import Protocol, TypeAlias
 
 DType: TypeAlias = Hashable
+Flag: TypeAlias = bool  # for use where the namespace's own `bool` hides Python's
 Shape: TypeAlias = tuple[int, ...]
 Index: TypeAlias = int | slice | EllipsisType | None
 Operand: TypeAlias = "Array | float"
@@ -69,9 +70,11 @@ class Namespace(Protocol):
     float32: DType
     float64: DType
     int8: DType
+    uint8: DType
+    int32: DType
+    bool: DType
 
     abs: Callable[[Array], Array]
-    cumulative_prod: Callable[[Array], Array]
     flip: Callable[[Array], Array]
     exp: Callable[[Array], Array]
     floor: Callable[[Array], Array]
@@ -81,6 +84,7 @@ class Namespace(Protocol):
     log2: Callable[[Array], Array]
     ones_like: Callable[[Array], Array]
     round: Callable[[Array], Array]
+    sin: Callable[[Array], Array]
     sqrt: Callable[[Array], Array]
     zeros_like: Callable[[Array], Array]
     maximum: Callable[[Array, Array], Array]
@@ -89,7 +93,7 @@ class Namespace(Protocol):
     broadcast_to: Callable[[Array, Shape], Array]
     reshape: Callable[[Array, Shape], Array]
     stack: Callable[[Sequence[Array]], Array]
-    isdtype: Callable[[DType, str | tuple[str, ...]], bool]
+    isdtype: Callable[[DType, str | tuple[str, ...]], Flag]
 
     all: Reduction
     any: Reduction
@@ -98,21 +102,35 @@ class Namespace(Protocol):
     max: Reduction
     mean: Reduction
     min: Reduction
-    sum: Reduction
 
     def arange(self, stop: int, /, *, dtype: DType, device: object) -> Array: ...
-    def argsort(self, x: Array, /, *, axis: int, stable: bool) -> Array: ...
+    def argsort(self, x: Array, /, *, axis: int, stable: Flag) -> Array: ...
     def asarray(self, values: object, /, *, dtype: DType, device: object) -> Array: ...
-    def astype(self, x: Array, dtype: DType, /, *, copy: bool = ...) -> Array: ...
+    def astype(self, x: Array, dtype: DType, /, *, copy: Flag = ...) -> Array: ...
     def clip(self, x: Array, /, min: float = ..., max: float = ...) -> Array: ...
     def concat(self, arrays: Sequence[Array], /, *, axis: int) -> Array: ...
     def cumulative_sum(
-        self, x: Array, /, *, axis: int = ..., include_initial: bool = ...
+        self, x: Array, /, *, axis: int = ..., include_initial: Flag = ...
     ) -> Array: ...
     def empty(self, shape: Shape, *, dtype: DType, device: object) -> Array: ...
     def eye(self, order: int, /, *, dtype: DType, device: object) -> Array: ...
     def full(
         self, shape: Shape, x: float, *, dtype: DType, device: object
     ) -> Array: ...
+    def sum(
+        self,
+        x: Array,
+        /,
+        *,
+        axis: int | None = ...,
+        dtype: DType = ...,
+        keepdims: Flag = ...,
+    ) -> Array: ...
     def take(self, x: Array, indices: Array, /, *, axis: int) -> Array: ...
     def take_along_axis(self, x: Array, indices: Array, /, *, axis: int) -> Array: ...
+
+
+def lacking(xp: object) -> list[str]:
+    """The names that a library does not provide. A device may lack float64."""
+    names = {*Namespace.__annotations__, *vars(Namespace)} - {"float64"}
+    return sorted(x for x in names if not (x.startswith("_") or hasattr(xp, x)))

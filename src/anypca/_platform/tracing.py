@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import sys
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from .backend import NUMPY, Backend, instance_of, is_tensor, namespace
+from .backend import NUMPY, Backend, cast, instance_of, is_tensor, namespace
+from .stages import stage
 from .standard import Array
 
 T = TypeVar("T")
@@ -75,24 +76,32 @@ def python_float(x: Array) -> float:
     return needed_value(x, "A Python float")
 
 
-def count_holding(*conditions: Array, hidden: int) -> int:
-    """How many of the conditions hold everywhere before one does not, in one look."""
+Tally: TypeAlias = "int | Array"
+
+
+@stage
+def tally(*conditions: Array) -> Tally:
+    """How many of the conditions hold everywhere before one does not."""
     xp = namespace(conditions[0])
     if xp is NUMPY.xp:  # several times quicker on small arrays
         held = [xp.count_nonzero(each) == each.size for each in conditions]
         return [*held, False].index(False)
-    flags = [xp.all(each) for each in conditions]
-    if len(flags) == 1:
-        return int(value(flags[0], hidden))
-    counts = xp.cumulative_prod(xp.astype(xp.stack(flags), xp.float32))
-    return int(value(xp.sum(counts), hidden))
+    count: Array = cast(xp.all(conditions[-1]), xp.int8)
+    for condition in conditions[-2::-1]:
+        count = xp.where(xp.all(condition), count + 1, 0)
+    return count
+
+
+def counted(count: Tally, hidden: int) -> int:
+    """Look at a tally."""
+    return count if isinstance(count, int) else int(value(count, hidden))
 
 
 def surely(condition: Array) -> bool:
     """Whether the condition is known to hold everywhere."""
-    return count_holding(condition, hidden=0) == 1
+    return counted(tally(condition), hidden=0) == 1
 
 
 def fails(condition: Array) -> bool:
     """Whether the condition is known to be false somewhere."""
-    return count_holding(condition, hidden=1) == 0
+    return counted(tally(condition), hidden=1) == 0

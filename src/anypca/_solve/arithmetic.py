@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from typing import TypeVar
 
-from .._platform.backend import backend_of, namespace, widen
+from .._platform.backend import backend_of, cast, namespace
 from .._platform.standard import Array
 from .._platform.tracing import is_recorded, stop_gradient
 
@@ -29,6 +30,8 @@ def divide(numerator: Array, denominator: Array) -> Array:
 def root(x: Array) -> Array:
     """The square root, with value and gradient 0 where x is not positive."""
     xp, vanishes = namespace(x), x <= 0
+    if not is_recorded(x):
+        return xp.sqrt(xp.where(vanishes, 0.0, x))
     return xp.where(vanishes, 0.0, xp.sqrt(xp.where(vanishes, 1.0, x)))
 
 
@@ -65,7 +68,11 @@ def power_of_two(size: Array) -> Array:
     xp = namespace(size)
     limit = 124 if size.dtype == xp.float32 else 1020  # the reciprocal is normal too
     exponent = xp.floor(xp.log2(xp.where(size > 0, size, 1.0)))
-    return 2.0 ** xp.clip(exponent, min=-limit, max=limit)
+    # A GPU's `pow` may be off by a digit, so the powers come from a table.
+    powers = [2.0**each for each in range(-limit, limit + 1)]
+    table = xp.asarray(powers, dtype=size.dtype, device=backend_of(size).device)
+    places = cast(xp.clip(exponent, min=-limit, max=limit) + limit, xp.int32)
+    return xp.reshape(xp.take(table, xp.reshape(places, (-1,)), axis=0), size.shape)
 
 
 def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
@@ -75,14 +82,15 @@ def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
     return total, (a - (total - from_b)) + (b - from_b)
 
 
-def product_over_rows(left: Array, right: Array) -> Array:
+def product_over_rows(left: Array, right: Array, longest: int = LONG_RUN) -> Array:
     """`left.mT @ right` from sums that stay short: widened, if it takes several."""
     xp, height = namespace(left), left.shape[-2]
     width = max(left.shape[-1], right.shape[-1])
-    longest = min(max(RUN_PER_COLUMN * width, SHORT_RUN), LONG_RUN)
-    if height <= longest:
+    longest = min(max(RUN_PER_COLUMN * width, SHORT_RUN), longest)
+    if height <= (longest if left.dtype == xp.float32 else LONG_RUN):
         return _product(left, right)
-    runs = 2 ** math.ceil(math.log2(height / longest))  # so as to divide most heights
+    least = math.ceil(height / longest)
+    runs = next((x for x in range(least, 2 * least) if height % x == 0), least)
     whole = height - height % runs
 
     def split(x: Array) -> Array:
@@ -92,15 +100,17 @@ def product_over_rows(left: Array, right: Array) -> Array:
     # BLAS sees that a product is symmetric only from one buffer on both sides.
     left_runs = split(left)
     right_runs = left_runs if right is left else split(right)
-    total = xp.sum(widen(_product(left_runs, right_runs)), axis=-3)
+    wide = backend_of(left).wide
+    total = xp.sum(_product(left_runs, right_runs), axis=-3, dtype=wide)
     if whole < height:
-        total += product_over_rows(left[..., whole:, :], right[..., whole:, :])
+        total += product_over_rows(left[..., whole:, :], right[..., whole:, :], longest)
     return total
 
 
 def _product(left: Array, right: Array) -> Array:
     width = left.shape[-1]
-    if right is not left or width <= PANEL or backend_of(left).syrk:
+    backend = backend_of(left)
+    if right is not left or width <= PANEL or backend.syrk or backend.accelerated:
         return left.mT @ right
     # Multiply the upper block triangle only.
     first, second = left[..., : width // 2], left[..., width // 2 :]
@@ -108,3 +118,10 @@ def _product(left: Array, right: Array) -> Array:
     top = xp.concat([_product(first, first), corner], axis=-1)
     bottom = xp.concat([corner.mT, _product(second, second)], axis=-1)
     return xp.concat([top, bottom], axis=-2)
+
+
+Number = TypeVar("Number", float, Array)
+
+
+def smaller(a: Number, b: Number) -> Number:
+    return min(a, b) if isinstance(a, float) else namespace(a).minimum(a, b)

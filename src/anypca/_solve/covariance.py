@@ -7,6 +7,7 @@ from functools import cached_property, partial
 
 from .._platform.backend import cast, namespace
 from .._platform.buffers import compact, subtract_row
+from .._platform.stages import stage
 from .._platform.standard import Array, DType
 from .arithmetic import divide, product_over_rows, sum_across, sum_down
 from .operators import LINES_PER_VECTOR, highest_stored_rounding, rounding_variance
@@ -31,6 +32,9 @@ class Formed:
 
     def diagonal(self) -> Array:
         return self.data.variances
+
+    def exposure(self) -> Array:
+        return _exposure(self.data)
 
     def times(self, vectors: Array) -> Array:
         return vectors @ self.matrix
@@ -57,8 +61,7 @@ class Formed:
         return xp.maximum(self._stored_rounding(vectors), FLOAT32_EPSILON * error)
 
     def highest_rounding(self) -> Array:
-        data = self.data
-        coarse = sum_across(data.moments.coarse_squares * data.factor * data.factor)
+        data, coarse = self.data, sum_across(self.exposure())
         error = (SCATTERED_ERROR + REPEATED_ERROR) * FLOAT32_EPSILON * coarse
         return highest_stored_rounding(data) + error
 
@@ -81,6 +84,9 @@ class Covariance(Formed):
     ) -> None:
         super().__init__(precision, data)
         self.source, self.formed = source, data.moments.scatter is not None
+
+    def exposure(self) -> Array:
+        return super().exposure() if self.formed else self.diagonal()
 
     def times(self, vectors: Array) -> Array:
         if self.formed:
@@ -108,21 +114,34 @@ class Covariance(Formed):
         return highest_stored_rounding(self.data)
 
     def iterating(self, vectors: int) -> AbstractContextManager[None]:
-        return (
-            nullcontext() if self.formed else self.source.passes(vectors * self.order)
-        )
+        cut = Cut(ROWS, self.precision.products, 1, vectors * self.order)
+        return nullcontext() if self.formed else self.source.passes(cut)
 
     def _pass(self, vectors: Array, dtype: DType, inner: bool) -> list[Array]:
         data, count = self.data, vectors.shape[-2]
-        mass, (origin, offset) = data.moments.mass, data.origin(dtype)
-        axes = (vectors * data.factor).mT
-        onto = (compact(axes, dtype), cast(offset @ axes, dtype))
-        kernel = partial(_products, origin, data.moments.unit, mass, *onto, inner)
+        origin, axes, offset = _for_shifted_rows(data, vectors, dtype)
+        mass = data.moments.mass
+        kernel = partial(
+            _products, origin, data.moments.unit, mass, axes, offset, inner
+        )
         cut = Cut(ROWS, dtype, LINES_PER_VECTOR * count, count * self.order)
         image, *others = total(self.source, kernel, cut)
         return [image * (data.factor / mass.rows), *(x / mass.rows for x in others)]
 
 
+@stage
+def _exposure(data: Standardised) -> Array:
+    return data.moments.coarse_squares * data.factor * data.factor
+
+
+@stage
+def _for_shifted_rows(data: Standardised, vectors: Array, dtype: DType) -> list[Array]:
+    """Such that `(X - origin) @ axes - offset` is `A @ vectors.mT`."""
+    (origin, offset), axes = data.origin(dtype), (vectors * data.factor).mT
+    return [origin, compact(axes, dtype), cast(offset @ axes, dtype)]
+
+
+@stage
 def _products(
     origin: Array,
     unit: Array | None,

@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 from .._platform.backend import backend_of, namespace
+from .._platform.stages import stage
 from .._platform.standard import Array
-from .._platform.tracing import fails, surely, value
+from .._platform.tracing import Tally, counted, fails, tally, value
 from .arithmetic import divide, ones_where, sum_down
 from .operators import Operator
 from .pairs import Found, Pairs, eigh
+from .precision import Precision
 from .rank import reported
 from .root import singular_pairs
 from .settings import Settings
 
 
 def by_eigh(operator: Operator) -> Found:
-    values, vectors = eigh(operator.matrix)
-    backend = backend_of(values)
-    possible = backend.positions(operator.order) < operator.data.rank
-    return Found(Pairs(backend.xp.where(possible, values, 0.0), vectors), operator.name)
+    return Found(_possible_pairs(operator.matrix, operator.data.rank), operator.name)
 
 
+@stage
+def _possible_pairs(matrix: Array, rank: Array) -> Pairs:
+    backend, (values, vectors) = backend_of(matrix), eigh(matrix)
+    possible = backend.positions(matrix.shape[-1]) < rank
+    return Pairs(backend.xp.where(possible, values, 0.0), vectors)
+
+
+@stage
 def is_finite(pairs: Pairs) -> Array:
     """Some libraries report that `eigh` did not converge only through NaN."""
     return namespace(pairs.values).isfinite(pairs.vectors[..., :1] + pairs.values)
@@ -41,7 +48,18 @@ def refine(operator: Operator, found: Found, settings: Settings) -> Found:
     """
     pairs, start, floor = found.pairs, 0, operator.precision.floor
     while start < operator.order:
-        start = int(value(_first_blurred(operator, pairs, start, settings), -1))
+        start = int(
+            value(
+                _first_blurred(
+                    pairs.values,
+                    operator.data.rank,
+                    start,
+                    operator.precision,
+                    settings,
+                ),
+                -1,
+            )
+        )
         if start < 0:  # tracing: there is no telling what to refine
             pairs, start = singular_pairs(operator, pairs.vectors), operator.order
             floor = max(floor, operator.precision.svd_floor)
@@ -50,50 +68,63 @@ def refine(operator: Operator, found: Found, settings: Settings) -> Found:
     return found._replace(pairs=without_rounding(operator, pairs, floor))
 
 
+@stage
 def _first_blurred(
-    operator: Operator, pairs: Pairs, start: int, settings: Settings
+    values: Array, rank: Array, start: int, precision: Precision, settings: Settings
 ) -> Array:
     """Of the values from the last `eigh`, which began at `start`. Else the order."""
-    values, precision = pairs.values, operator.precision
-    backend = backend_of(values)
-    position, top = backend.positions(operator.order), values[..., start : start + 1, :]
+    backend, order = backend_of(values), values.shape[-2]
+    position, top = backend.positions(order), values[..., start : start + 1, :]
     limit = precision.blurred_below * top
-    possible, kept = position < operator.data.rank, reported(values, settings)
+    possible, kept = position < rank, reported(values, settings)
     # Discarded variances are reported only through their mean.
     discarded = ones_where(possible & ~kept)
     mean = divide(sum_down(values * discarded), sum_down(discarded))
     blurred = (values < limit) & (kept | (mean < limit)) & possible & (position > start)
     error = 16 * backend.epsilon(backend.wide) * top
     blurred = blurred & (error > precision.floor * values[..., :1, :])
-    return backend.xp.min(backend.xp.where(blurred, position, operator.order))
+    return backend.xp.min(backend.xp.where(blurred, position, order))
 
 
 def _solve_again_from(operator: Operator, pairs: Pairs, start: int) -> Pairs:
-    backend = backend_of(pairs.values)
-    large_values, large = pairs.leading(start)
-    small = pairs.vectors[..., start:, :]
-    image, inner = operator.projected(small)
+    pairs = _resolved(pairs, *operator.projected(pairs.vectors[..., start:, :]))
+    if fails(is_finite(pairs)):
+        raise eigh_failure(pairs)
+    return pairs
 
+
+@stage
+def _resolved(pairs: Pairs, image: Array, inner: Array) -> Pairs:
+    backend, order = backend_of(image), image.shape[-1]
+    start = order - image.shape[-2]
+    (large_values, large), small = pairs.leading(start), pairs.vectors[..., start:, :]
     # The small vectors are off toward the large ones by a few epsilon, which would pass
     # for variance. Turn both back, to first order; a larger angle is between two nulls.
     coupling = image @ large.mT
     angles = divide(coupling, large_values.mT)
-    slight = 8 * (backend.epsilon(backend.wide) / operator.order) ** 0.5
+    slight = 8 * (backend.epsilon(backend.wide) / order) ** 0.5
     angles = backend.xp.where(backend.xp.abs(angles) < slight, angles, 0.0)
     small, large = small - angles @ large, large + angles.mT @ small
-
-    values, rotation = solved = eigh(inner - angles @ coupling.mT)
-    if fails(is_finite(solved)):
-        raise eigh_failure(solved)
+    values, rotation = eigh(inner - angles @ coupling.mT)
     return Pairs(large_values, large).then(Pairs(values, rotation @ small))
 
 
 def without_rounding(operator: Operator, pairs: Pairs, floor: float) -> Pairs:
     """Set each variance that is only rounding to 0, and move it to the end."""
-    values, vectors = pairs
-    backend = backend_of(values)
-    possible = backend.positions(values.shape[-2]) < operator.data.rank
-    null = (values <= floor * values[..., :1, :]) | ~possible
-    if not surely(null | (values > operator.highest_rounding())):
-        null = null | (values <= operator.rounding(vectors))
-    return Pairs(backend.xp.where(null, 0.0, values), vectors).sorted()
+    rank, highest = operator.data.rank, operator.highest_rounding()
+    cleared, clear = _above(pairs, rank, floor, 0.0 * rank, highest)
+    if counted(clear, hidden=0):
+        return cleared
+    return _above(pairs, rank, floor, operator.rounding(pairs.vectors), highest)[0]
+
+
+@stage
+def _above(
+    pairs: Pairs, rank: Array, floor: float, rounding: Array, highest: Array
+) -> tuple[Pairs, Tally]:
+    """Also says if those that are left stand above even the highest rounding."""
+    (values, vectors), backend = pairs, backend_of(rank)
+    null = values <= backend.xp.maximum(floor * values[..., :1, :], rounding)
+    null = null | (backend.positions(values.shape[-2]) >= rank)
+    cleared = Pairs(backend.xp.where(null, 0.0, values), vectors).sorted()
+    return cleared, tally(null | (values > highest))

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from .._platform.backend import cast, namespace, widen
 from .._platform.buffers import compact
+from .._platform.stages import stage
 from .._platform.standard import Array, DType
 from .arithmetic import (
     diagonal,
@@ -75,6 +76,8 @@ class Gram:
             return diagonal(self.matrix)
         return self.roots**2 * sum_across(self.data.variances)
 
+    exposure = diagonal
+
     def times(self, vectors: Array) -> Array:
         if self.formed:
             return vectors @ self.matrix
@@ -112,9 +115,8 @@ class Gram:
         return orthonormal(with_nulls_filled(axes, pairs.values)) if count else axes
 
     def iterating(self, vectors: int) -> AbstractContextManager[None]:
-        return (
-            nullcontext() if self.formed else self.source.passes(vectors * self.order)
-        )
+        cut = Cut(COLUMNS, self.precision.products, 1, vectors * self.order)
+        return nullcontext() if self.formed else self.source.passes(cut)
 
     def _pass(self, vectors: Array, dtype: DType, inner: bool) -> list[Array]:
         count, mixes = vectors.shape[-2], self._to_data(vectors, dtype)
@@ -141,15 +143,18 @@ class Gram:
         return self._centred(products * self.gains)
 
 
+@stage
 def _square(read: Reader, block: Block) -> list[Array]:
     columns = read(block).mT
     return [block.product(columns, columns)]
 
 
+@stage
 def _mixed(read: Reader, mixes: Array, block: Block) -> Array:
     return mixes.mT @ read(block)
 
 
+@stage
 def _products(read: Reader, mixes: Array, inner: bool, block: Block) -> list[Array]:
     columns = read(block).mT
     scores = columns @ mixes

@@ -5,13 +5,20 @@ from __future__ import annotations
 from enum import Enum
 
 from .._platform.backend import backend_of
+from .._platform.stages import stage
 from .._platform.standard import Array
-from .._platform.tracing import count_holding
-from .arithmetic import ones_where, sum_across, sum_down
+from .._platform.tracing import Tally, counted, tally
+from .arithmetic import ones_where, sum_across
 from .dense import eigh_failure, is_finite
 from .operators import Operator
 from .pairs import Found, Pairs
-from .precision import FLOAT32_EPSILON, REPEATED_ERROR, SCATTERED_ERROR, within_promise
+from .precision import (
+    FLOAT32_EPSILON,
+    REPEATED_ERROR,
+    SCATTERED_ERROR,
+    Precision,
+    allowed_error,
+)
 from .rank import reported
 from .settings import Settings
 
@@ -25,37 +32,50 @@ class Verdict(Enum):
 
 def judge(operator: Operator, found: Found, settings: Settings) -> Verdict:
     """While tracing, each check that applies counts as failed."""
-    pairs, checks = found.pairs, {}
-    if operator.precision.coarse:
-        checks[Verdict.COARSE] = _products_suffice(operator, pairs, settings)
-    if found.beyond is None:
-        checks[Verdict.BLURRED] = _plainly_sharp(operator, pairs.values)
-    held = count_holding(is_finite(pairs), *checks.values(), hidden=1)
+    precision, data = operator.precision, operator.data
+    exposure = operator.exposure() if precision.coarse else None
+    rounding = operator.highest_rounding() if found.beyond is None else None
+    facts = (data.rank, data.variances, exposure, rounding, precision, settings)
+    held = counted(_checks(found.pairs, *facts), hidden=1)
     if held == 0:
-        raise eigh_failure(pairs)
-    otherwise = Verdict.ACCURATE if found.converged else Verdict.UNCONVERGED
-    return [*checks, otherwise][held - 1]
+        raise eigh_failure(found.pairs)
+    verdicts = [Verdict.COARSE] * precision.coarse
+    verdicts += [Verdict.BLURRED] * (found.beyond is None)
+    verdicts += [Verdict.ACCURATE if found.converged else Verdict.UNCONVERGED]
+    return verdicts[held - 1]
 
 
-def _products_suffice(operator: Operator, pairs: Pairs, settings: Settings) -> Array:
+@stage
+def _checks(
+    pairs: Pairs,
+    rank: Array,
+    variances: Array,
+    exposure: Array | None,
+    rounding: Array | None,
+    precision: Precision,
+    settings: Settings,
+) -> Tally:
+    values, checks = pairs.values, [is_finite(pairs)]
+    impossible = backend_of(values).positions(values.shape[-2]) >= rank
+    if exposure is not None:
+        kept = reported(values, settings) & ~impossible
+        checks.append(_products_suffice(pairs, kept, rank, variances, exposure))
+    if rounding is not None:
+        share = max(precision.blurred_below, precision.floor)
+        checks.append((values > share * values[..., :1, :] + rounding) | impossible)
+    return tally(*checks)
+
+
+def _products_suffice(
+    pairs: Pairs, kept: Array, rank: Array, variances: Array, exposure: Array
+) -> Array:
     """Whether the reported variances, and the mean of all others, kept their digits."""
-    (values, vectors), rank = pairs, operator.data.rank
-    backend, diagonal = backend_of(values), operator.diagonal()
-    errors = (SCATTERED_ERROR + REPEATED_ERROR) * FLOAT32_EPSILON * diagonal
-    own_errors = (vectors * vectors) @ errors.mT
-    kept = reported(values, settings) & (backend.positions(values.shape[-2]) < rank)
-
-    taken = ones_where(kept)
-    others = rank - sum_down(taken)
-    mean = (sum_across(diagonal) - taken.mT @ values) / others
-    mean_error = (sum_across(errors) - taken.mT @ own_errors) / others
-    largest = values[..., :1, :]
-    kept_pass = within_promise(own_errors, values, largest) | ~kept
-    return kept_pass & (within_promise(mean_error, mean, largest) | (others == 0))
-
-
-def _plainly_sharp(operator: Operator, values: Array) -> Array:
-    backend, precision = backend_of(values), operator.precision
-    share = max(precision.blurred_below, precision.floor)
-    least = share * values[..., :1, :] + operator.highest_rounding()
-    return (values > least) | (backend.positions(operator.order) >= operator.data.rank)
+    (values, vectors), xp = pairs, backend_of(rank).xp
+    # Columns of variances, their exposures and their number; then a row for the others.
+    own = [values, (vectors * vectors) @ exposure.mT, xp.ones_like(values)]
+    each = xp.concat(own, axis=-1) * ones_where(kept)
+    whole = xp.concat([sum_across(variances), sum_across(exposure), rank], axis=-1)
+    table = xp.concat([each, whole - xp.sum(each, axis=-2, keepdims=True)], axis=-2)
+    sums, exposures, counts = (table[..., i : i + 1] for i in range(3))
+    errors = (SCATTERED_ERROR + REPEATED_ERROR) * FLOAT32_EPSILON * exposures
+    return (errors <= allowed_error(sums, counts * values[..., :1, :])) | (counts == 0)

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from .._platform.backend import backend_of, namespace
 from .._platform.host import gaussian
+from .._platform.stages import stage
 from .._platform.standard import Array
-from .._platform.tracing import surely, value
+from .._platform.tracing import Tally, counted, tally, value
 from .arithmetic import divide, root, sum_across, sum_down
-from .dense import without_rounding
-from .operators import Operator, Product
+from .operators import Operator, Product, highest_stored_rounding
 from .orthonormal import orthonormal_beyond
 from .pairs import Found, Pairs, Tail, eigh
 from .precision import Precision
+from .standardise import Standardised
 
 FIRST_CHECK, MOST_UNCHECKED = 3, 8  # steps
 STALLED_STEPS = 40  # without a new best residual, which is then only rounding
@@ -38,6 +40,7 @@ class Subspace(NamedTuple):
     image: Array  # basis @ matrix
     projected: Array  # image @ basis.mT
 
+    @stage
     def extended(self, block: Array, image: Array) -> Subspace:
         xp, known = namespace(block), self.basis.shape[0]
         basis = xp.concat([self.basis, block], axis=0)
@@ -46,6 +49,7 @@ class Subspace(NamedTuple):
         projected = xp.concat([projected, border], axis=0)
         return Subspace(basis, xp.concat([self.image, image], axis=0), projected)
 
+    @stage
     def restricted(self, ritz: Pairs) -> Subspace:
         values, mix = ritz
         projected = values * backend_of(mix).identity(mix.shape[0])
@@ -64,9 +68,9 @@ def lanczos(search: Search, operator: Product, trace: Array) -> Found:
     size, order, backend = search.block, operator.order, backend_of(trace)
     most_rows = min(MOST_BLOCKS * size, order - size)
     precision = operator.precision
-    precision = precision._replace(relative=max(precision.relative, search.tol))
+    precision = replace(precision, relative=max(precision.relative, search.tol))
     empty = backend.full((0, order), 0.0)
-    space = Subspace(empty, empty, empty[:, :0])
+    space = Subspace(empty, empty, backend.full((0, 0), 0.0))
     image = gaussian(backend, (size, order), search.seed)
     others = None  # of the spectrum, which can be read only before the first restart
     progress: list[tuple[int, float]] = []
@@ -90,6 +94,7 @@ def lanczos(search: Search, operator: Product, trace: Array) -> Found:
     return Found(pairs, "krylov", beyond, converged=progress[-1][1] <= 1)
 
 
+@stage
 def _rayleigh_ritz(
     space: Subspace, trace: Array, search: Search, precision: Precision
 ) -> tuple[Pairs, Pairs, Array]:
@@ -130,6 +135,7 @@ def _steps_to_next_check(progress: list[tuple[int, float]], most_steps: int) -> 
     return 0 if step + remaining > most_steps else min(int(remaining), MOST_UNCHECKED)
 
 
+@stage
 def _other_eigenvalues(ritz: Pairs, size: int, order: int) -> tuple[Array, Array]:
     """The Ritz values beyond the first block, and how many eigenvalues each stands for.
 
@@ -140,6 +146,7 @@ def _other_eigenvalues(ritz: Pairs, size: int, order: int) -> tuple[Array, Array
     return namespace(counts).clip(ritz.values[size:, :], min=0.0), counts
 
 
+@stage
 def _tail(values: Array, counts: Array, pairs: Pairs, trace: Array) -> Tail:
     total = namespace(trace).clip(trace - sum_down(pairs.values), min=0.0)
     return Tail(values, counts * divide(total, sum_down(counts * values)), total)
@@ -147,18 +154,35 @@ def _tail(values: Array, counts: Array, pairs: Pairs, trace: Array) -> Tail:
 
 def _stands_clear(k: int, operator: Operator, pairs: Pairs, trace: Array) -> bool:
     """Whether no kept pair is null, and the tail, a difference, has kept its digits."""
-    backend, precision = backend_of(trace), operator.precision
+    facts = (k, pairs, trace, operator.data, operator.precision)
+    if counted(_clear_of(None, *facts), hidden=0):
+        return True
+    along = operator.rounding(pairs.leading(max(k, 1)).vectors)
+    return counted(_clear_of(along, *facts), hidden=0) == 1
+
+
+@stage
+def _clear_of(
+    along: Array | None,
+    k: int,
+    pairs: Pairs,
+    trace: Array,
+    data: Standardised,
+    precision: Precision,
+) -> Tally:
+    """Of the rounding along each kept vector, or else of a bound on all rounding."""
+    backend, (values, vectors) = backend_of(trace), pairs.leading(max(k, 1))
     xp, epsilon = backend.xp, backend.epsilon(backend.wide)
-    kept, first = pairs.leading(k), pairs.leading(max(k, 1))
-    tail, error = trace - sum_down(kept.values), 8 * epsilon * trace
-    others = (operator.data.moments.width - k) * pairs.values[:1, :]
+    tail, error = trace - sum_down(values[:k, :]), 8 * epsilon * trace
+    others = (data.moments.width - k) * values[:1, :]
     least = xp.minimum(
         error / precision.relative, (error / precision.absolute / 2) ** 2 / others
     )
-    rounding = sum_across(operator.data.rounding**2)
-    if not surely(tail > least + rounding):
-        rounding = rounding - sum_down(operator.rounding(kept.vectors))
-    real = without_rounding(operator, first, precision.floor).values > 0
-    overlaps = first.vectors @ first.vectors.mT - backend.identity(max(k, 1))
-    orthonormal = xp.abs(overlaps) < 256 * epsilon
-    return surely(real & orthonormal & (tail > least + xp.clip(rounding, min=0.0)))
+    rounding = sum_across(data.rounding**2)
+    if along is None:
+        along = highest_stored_rounding(data)
+    else:
+        rounding = xp.clip(rounding - sum_down(along[:k, :]), min=0.0)
+    real = values > along + precision.floor * values[:1, :]
+    overlaps = vectors @ vectors.mT - backend.identity(max(k, 1))
+    return tally(real & (xp.abs(overlaps) < 256 * epsilon) & (tail > least + rounding))

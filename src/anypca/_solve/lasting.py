@@ -8,8 +8,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from .._platform.backend import NUMPY
-from .._platform.host import move
+from .._platform.host import host_float64
 from .._platform.tracing import surely
 from .arithmetic import diagonal, divide, two_sum
 from .covariance import Covariance
@@ -30,8 +29,7 @@ def lasting(source: Source, moments: Moments, settings: Settings) -> Moments:
     precision = precision_for(backend, source.dtype, backend.wide)
     operator = Covariance(source, precision, data)
     values, vectors = by_eigh(operator).pairs
-    error = REPEATED_ERROR * FLOAT32_EPSILON
-    if surely(precision.relative * values > error):
+    if surely(values > REPEATED_ERROR * FLOAT32_EPSILON / precision.relative):
         return moments
     root = divide(square_root(operator, vectors), data.factor)
     return moments._replace(root=root, coarse_squares=0 * moments.squares)
@@ -39,7 +37,7 @@ def lasting(source: Source, moments: Moments, settings: Settings) -> Moments:
 
 def on_host(moments: Moments) -> Moments:
     """In float64, where a scatter does as well as a root."""
-    moments = moments.map(lambda array: move(array, NUMPY, NUMPY.wide))
+    moments = moments.map(host_float64)
     mean, mean_low = two_sum(moments.mean, moments.mean_low)
     moments = moments._replace(mean=mean, mean_low=mean_low)
     if moments.root is None:

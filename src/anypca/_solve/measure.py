@@ -6,22 +6,30 @@ import math
 from functools import partial
 from typing import NamedTuple
 
+from .._platform.ambient import float32_products_lowered
 from .._platform.backend import backend_of, cast, namespace, widen
+from .._platform.stages import stage
 from .._platform.standard import Array, DType
-from .._platform.tracing import count_holding, surely
+from .._platform.tracing import Tally, counted, surely, tally
 from .arithmetic import diagonal, power_of_two, sum_across, sum_down, two_sum
+from .forecast import Need, forecast, sampled
 from .moments import Moments
-from .source import ROWS, Block, Cut, Source, total
+from .settings import Settings
+from .source import FEW_CELLS, ROWS, Block, Cut, Source
+from .sums import Sums, deflated_sums, exact_sums, plain_sums
 from .weights import Mass
 
 # Rows per column of the scatter, for a block's product to outweigh adding it up.
 ROWS_PER_COLUMN = 8
 
+# Below this many operations, a product that goes to waste costs less than a forecast.
+WORTH_FORECASTING = 2**26
+
 
 class Request(NamedTuple):
     products: DType
     scatter: bool  # and not only its diagonal
-    scaled: bool  # so that even the faintest column will count
+    settings: Settings
 
     def cut(self, source: Source, axis: int = ROWS) -> Cut:
         *stack, n, d = source.shape
@@ -50,84 +58,106 @@ def column_sizes(source: Source, *, holes: bool = False) -> Array:
 
 
 def _measure_part(request: Request, part: Source) -> Moments:
-    backend, (n, d) = part.backend, part.shape[-2:]
-    mass = Mass.of(part.row_weights(), n)
-    bits, zeros = 8 * backend.itemsize(part.dtype), backend.full((1, d), 0.0)
-    nothing = Moments(mass, bits, zeros, zeros, zeros, zeros, part.epsilons())
+    backend, (n, d), epsilons = part.backend, part.shape[-2:], part.epsilons()
+    mass, bits = Mass.of(part.row_weights(), n), 8 * backend.itemsize(part.dtype)
     if mass.rows == 0:
-        return nothing
+        zeros = backend.full((1, d), 0.0)
+        return Moments(mass, bits, zeros, zeros, zeros, zeros, epsilons)
 
-    def about(origin: Array, unit: Array | None) -> tuple[Moments, Array]:
-        kernel = partial(_sums, origin, unit, mass, request)
-        offset, second = total(part, kernel, request.cut(part))
-        return _from_sums(nothing._replace(unit=unit), origin, offset, second, request)
+    def about(origin: Array, unit: Array | None) -> tuple[Moments, Tally]:
+        origin, cut = cast(origin, request.products), request.cut(part)
+        sums = plain_sums(part, cut, mass, origin, unit, request.scatter)
+        return _from_sums(sums, mass, bits, epsilons, unit, request)
 
-    sample, zeros = part.sample(), cast(zeros, request.products)
-    moments, near = about(_rough_mean(sample, mass, zeros, None), None)
-    held = count_holding(_squares_in_range(moments, sample, request), near, hidden=0)
+    sample = part.sample()
+    with part.passes(request.cut(part)):
+        sums = _cheapest_sums(part, sample, mass, request)
+    moments, checks = _from_sums(sums, mass, bits, epsilons, None, request)
+    held = counted(
+        checks, hidden=0
+    )  # 1 if squares are in range, 2 if the guess was near
     if held == 0:
         sizes = column_sizes(part)
         if not surely(_in_range(sizes, request) | (sizes == 0)):
             unit = power_of_two(sizes)  # Measure each column in a unit of its own.
-            moments, near = about(_rough_mean(sample, mass, zeros, unit), unit)
-    if held < 2 and not surely(near):  # The sample misled: centre on the true mean.
-        moments, _ = about(cast(moments.mean, request.products), moments.unit)
+            moments, _ = about(_rough_mean(sample, mass, unit, request.products), unit)
+        held = 2 * surely(_is_near(moments, sums.origin))
+    if held < 2:  # The sample misled: centre on the true mean.
+        moments, _ = about(moments.mean, moments.unit)
     return moments
 
 
-def _rough_mean(sample: Block, mass: Mass, zeros: Array, unit: Array | None) -> Array:
+def _cheapest_sums(part: Source, sample: Block, mass: Mass, request: Request) -> Sums:
+    backend, cut, (*stack, n, d) = part.backend, request.cut(part), part.shape
+    xp, kind = backend.xp, sample.cells.dtype
+    large = request.scatter and not stack and part.density is None and n * d > FEW_CELLS
+    in_bytes = large and sample.weights is None and kind in (xp.uint8, xp.int8, xp.bool)
+    if in_bytes and backend.has_float64 and not float32_products_lowered(backend):
+        return exact_sums(part, cut, n, middle=128 * (kind == xp.uint8))
+
+    origin = _rough_mean(sample, mass, None, request.products)
+    if large and origin.dtype != backend.wide and n * d * d > WORTH_FORECASTING:
+        seen = sampled(sample.shifted(origin))
+        match forecast(seen, n, request.settings.n_components):
+            case Need.DEFLATED:
+                return deflated_sums(part, cut, mass, origin, seen)
+            case Need.FLOAT64:
+                origin, cut = widen(origin), cut._replace(dtype=backend.wide)
+    return plain_sums(part, cut, mass, origin, None, request.scatter)
+
+
+@stage
+def _rough_mean(sample: Block, mass: Mass, unit: Array | None, dtype: DType) -> Array:
+    """Taken about the first row, which makes it exact for a constant column."""
+    first = sample.first_row().dense(dtype if unit is None else unit.dtype)
+    first = first if unit is None else cast(first / unit, dtype)
     count = sample.cells.shape[ROWS]
-    shares = backend_of(zeros).full((1, count), 1 / count, zeros.dtype)
-    if sample.weights is not None:
+    if sample.weights is None:
+        shares = backend_of(first).full((1, count), 1 / count, dtype)
+    else:
         weights = mass.relative(sample.weights) + 1e-30  # the sample may weigh 0
-        shares = cast(weights / sum_down(weights), zeros.dtype).mT
-    mean = shares @ sample.shifted(zeros, unit)
-    # The second step makes the mean of a constant column exact.
-    return mean + shares @ sample.shifted(mean, unit)
+        shares = cast(weights / sum_down(weights), dtype).mT
+    return first + shares @ sample.shifted(first, unit)
 
 
-def _sums(
-    origin: Array, unit: Array | None, mass: Mass, request: Request, block: Block
-) -> list[Array]:
-    """Of the shifted rows, and of their products. Shifting first keeps the digits."""
-    backend, shifted = backend_of(origin), block.shifted(origin, unit)
-    roots = ones = backend.full((block.cells.shape[ROWS], 1), 1.0, origin.dtype)
-    if block.weights is not None:
-        roots = cast(backend.xp.sqrt(mass.relative(block.weights)), origin.dtype)
-        shifted = shifted * roots
-    if request.scatter:
-        return [block.product(roots, shifted), block.product(shifted, shifted)]
-    return [block.product(roots, shifted), block.column_squares(shifted, ones)]
-
-
+@stage
 def _from_sums(
-    blank: Moments, origin: Array, offset: Array, second: Array, request: Request
-) -> tuple[Moments, Array]:
-    """The moments, and where the origin was near enough to cost no digits."""
+    sums: Sums,
+    mass: Mass,
+    bits: int,
+    epsilons: Array,
+    unit: Array | None,
+    request: Request,
+) -> tuple[Moments, Tally]:
+    """The moments, and a tally of the two checks on them."""
+    origin, offset, second, coarse = sums
     xp = namespace(offset)
-    offset /= blank.mass.rows
-    second /= blank.mass.rows
-    second -= (offset.mT if request.scatter else offset) * offset
-    squares = diagonal(second) if request.scatter else second
-    squares = xp.where(squares < 0, 0.0, squares)
+    offset /= mass.rows
+    second /= mass.rows
+    excess = offset * offset
+    second -= offset.mT * offset if request.scatter else excess
+    squares = xp.abs(diagonal(second) if request.scatter else second)
+    if coarse is not None:
+        coarse = coarse / mass.rows
+    else:
+        coarse = squares if origin.dtype == xp.float32 else 0 * squares
     mean, mean_low = two_sum(widen(origin), offset)
-    moments = blank._replace(
-        mean=mean,
-        mean_low=mean_low,
-        squares=squares,
-        coarse_squares=squares if request.products == xp.float32 else 0 * squares,
-        scatter=second if request.scatter else None,
+    scatter = second if request.scatter else None
+    moments = Moments(
+        mass, bits, mean, mean_low, squares, coarse, epsilons, unit, scatter
     )
-    return moments, offset * offset <= squares
+
+    sizes = xp.abs(mean) + xp.sqrt(squares)
+    in_range = _in_range(sizes, request)
+    if not request.settings.scale:
+        # A size of 0 may be an underflow, which matters if no column is larger.
+        in_range = in_range | ((sizes == 0) & (sum_across(sizes) > 0))
+    return moments, tally(in_range, excess <= squares)
 
 
-def _squares_in_range(moments: Moments, sample: Block, request: Request) -> Array:
-    xp = namespace(moments.mean)
-    sizes = xp.maximum(moments.sizes(), widen(sample.sizes(request.products)))
-    if request.scaled:
-        return _in_range(sizes, request)
-    # A size of 0 may be an underflow, which matters if no column is larger.
-    return _in_range(sizes, request) | ((sizes == 0) & (sum_across(sizes) > 0))
+def _is_near(moments: Moments, origin: Array) -> Array:
+    """Whether a pass about this origin lost no digits."""
+    return ((moments.mean - origin) ** 2 <= moments.squares) & (moments.unit is None)
 
 
 def _in_range(sizes: Array, request: Request) -> Array:

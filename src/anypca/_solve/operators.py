@@ -5,10 +5,10 @@ For the standardised data A it is AᵀA (covariance) or AAᵀ (Gram).
 
 from __future__ import annotations
 
-import math
 from contextlib import AbstractContextManager
 from typing import Protocol
 
+from .._platform.stages import stage
 from .._platform.standard import Array
 from .arithmetic import sum_across
 from .pairs import Pairs
@@ -53,6 +53,9 @@ class Operator(Product, Protocol):
         They come from the data's projections, which keep small variances' digits.
         """
 
+    def exposure(self) -> Array:
+        """The part of the diagonal that has only float32's digits."""
+
     def residual(self, vectors: Array) -> Array:
         """The trace outside some orthonormal vectors, from the data's own residuals."""
 
@@ -72,11 +75,12 @@ def rounding_variance(typical: Array, aligned: Array, rows: int) -> Array:
     The first is their deviation. A solver that is free to align v with them finds up
     to the second over √n more.
     """
-    return (typical + aligned / math.sqrt(rows)) ** 2
+    root_n: float = rows**0.5
+    return (typical + aligned / root_n) ** 2
 
 
+@stage
 def highest_stored_rounding(data: Standardised) -> Array:
     """No unit vector gives either norm more than ‖s‖₂."""
-    return (
-        sum_across(data.rounding**2) * (1 + 1 / math.sqrt(data.moments.mass.rows)) ** 2
-    )
+    root_n: float = data.moments.mass.rows**0.5
+    return sum_across(data.rounding**2) * (1 + 1 / root_n) ** 2

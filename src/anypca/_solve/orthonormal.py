@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from .._platform.backend import backend_of, cast, namespace, widen
 from .._platform.host import gaussian, linalg
+from .._platform.stages import stage
 from .._platform.standard import Array
 from .._platform.tracing import surely, value
 from .arithmetic import diagonal, divide, product_over_rows, root, sum_across
@@ -75,6 +76,7 @@ def orthonormal_beyond(basis: Array, block: Array) -> Array:
     return block
 
 
+@stage
 def _svqb(basis: Array, block: Array) -> tuple[Array, Array]:
     """One round, and whether it changed so little that another has nothing to mend."""
     xp, epsilon = namespace(block), backend_of(block).epsilon(block.dtype)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from .._platform.backend import backend_of, namespace
 from .._platform.host import linalg
+from .._platform.stages import stage
 from .._platform.standard import Array
 from .arithmetic import sum_down
 
@@ -16,6 +17,7 @@ class Pairs(NamedTuple):
     values: Array
     vectors: Array
 
+    @stage
     def leading(self, count: int) -> Pairs:
         return Pairs(self.values[..., :count, :], self.vectors[..., :count, :])
 
@@ -31,6 +33,7 @@ class Pairs(NamedTuple):
         return Pairs(*(xp.take_along_axis(part, order, axis=-2) for part in self))
 
 
+@stage
 def eigh(matrix: Array) -> Pairs:
     values, vectors = linalg.eigh(matrix)
     return Pairs(values[..., None], vectors.mT).sorted()

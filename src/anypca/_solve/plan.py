@@ -40,7 +40,7 @@ def plan(source: Source | Moments, settings: Settings) -> Iterator[Attempt]:
 
     backend, (n, d) = source.backend, source.shape[-2:]
     if reads_once(source, settings):
-        read = partial(measure, source, Request(backend.wide, True, settings.scale))
+        read = partial(measure, source, Request(backend.wide, True, settings))
         yield _from_moments(read, n, d, backend, settings)
         return
 
@@ -82,7 +82,7 @@ def _from_rows(
     matrix: bool,
 ) -> Attempt:
     scatter = settings.keeps_moments(*source.shape[-2:]) or (matrix and not route.gram)
-    request = Request(precision.products, scatter, settings.scale)
+    request = Request(precision.products, scatter, settings)
     axis = COLUMNS if route.gram and not request.scatter else ROWS
     read = partial(measure, source, request, axis)
     operator = (

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 from .._platform.ambient import float32_products_lowered
-from .._platform.backend import Backend, namespace
-from .._platform.standard import Array, DType
-from .arithmetic import root
-from .source import FEW_CELLS, Source
+from .._platform.backend import Backend
+from .._platform.standard import DType
+from .arithmetic import Number, smaller
+from .source import Source
 
 # Rounding in a float32 product moves the variance along v by some multiple of epsilon
 # times Σ vⱼ²Cⱼⱼ, its exposure. The multiple is small where errors cancel. A value that
@@ -16,8 +16,12 @@ from .source import FEW_CELLS, Source
 SCATTERED_ERROR, REPEATED_ERROR = 4.0, 50.0
 FLOAT32_EPSILON = 2.0**-23
 
+# Up to here, float32 products save less time than judging them takes.
+FEW_OPERATIONS = 2**21
 
-class Precision(NamedTuple):
+
+@dataclass(frozen=True)
+class Precision:
     products: DType
     coarse: bool  # the products are float32, and the device could do better
     relative: float  # Krylov stops at a residual of relative·λ + absolute·σ·σ₁
@@ -32,7 +36,7 @@ def precision_for(backend: Backend, data: DType, products: DType) -> Precision:
     if not backend.has_float64:
         targets = (5e-5, 3e-6, 1e-2)
     else:
-        targets = (1e-9, 3e-14, 1e-5) if data == backend.wide else (7e-5, 3e-7, 1e-7)
+        targets = (1e-9, 3e-14, 1e-5) if data == backend.wide else (7e-5, 3e-7, 1e-9)
     epsilon, coarse = backend.epsilon(backend.wide), products != backend.wide
     return Precision(products, coarse, *targets, (epsilon / 8) ** 2, (8 * epsilon) ** 2)
 
@@ -42,7 +46,7 @@ def precision_of_moments(backend: Backend) -> Precision:
     precision = precision_for(backend, backend.wide, backend.wide)
     if not backend.has_float64:  # these moments have a square root
         return precision
-    return precision._replace(blurred_below=0.0, floor=0.95e-13)
+    return replace(precision, blurred_below=0.0, floor=0.95e-13)
 
 
 def products_for(source: Source, dtype: DType) -> DType:
@@ -55,16 +59,15 @@ def products_for(source: Source, dtype: DType) -> DType:
 def precisions(source: Source) -> list[Precision]:
     """Those worth trying, cheapest first."""
     backend, (n, d) = source.backend, source.shape[-2:]
-    cheapest = (
-        backend.wide if n * d <= FEW_CELLS else products_for(source, source.dtype)
-    )
+    quick = n * d * min(n, d) <= FEW_OPERATIONS
+    cheapest = backend.wide if quick else products_for(source, source.dtype)
     floats = [cheapest] if cheapest == backend.wide else [cheapest, backend.wide]
     return [precision_for(backend, source.dtype, products) for products in floats]
 
 
-def within_promise(errors: Array, variances: Array, largest: Array) -> Array:
-    """Whether float32 data may have these errors in these variances."""
+def allowed_error(variance: Number, largest: Number) -> Number:
+    """In a variance of float32 data. Both may be sums over as many variances."""
     # Four fifths of the promise, as an error in λ. Its absolute part would let a null
     # pass for a small variance, so no variance may be left with under three digits.
-    promised = 8e-5 * variances + 1.6e-6 * root(variances * largest)
-    return errors <= namespace(errors).minimum(promised, 2e-3 * variances)
+    promised = 8e-5 * variance + 1.6e-6 * (variance * largest) ** 0.5
+    return smaller(promised, 2e-3 * variance)

@@ -32,6 +32,10 @@ class Block(NamedTuple):
         whole = width == per_column.shape[COLUMNS]
         return per_column if whole else per_column[..., first : first + width]
 
+    def first_row(self) -> Block:
+        weights = None if self.weights is None else self.weights[..., :1, :]
+        return self._replace(cells=self.cells[..., :1, :], weights=weights)
+
     def dense(self, dtype: DType) -> Array:
         cells = cast(self.cells, dtype)
         if self.weights is None:
@@ -44,7 +48,8 @@ class Block(NamedTuple):
         if unit is not None:
             scaled = self.dense(unit.dtype) / self.own(unit)
             return cast(scaled - self.own(origin), origin.dtype)
-        return subtract_row(self.dense(origin.dtype), self.own(origin))
+        cells = self.dense(origin.dtype)
+        return subtract_row(cells, self.own(origin), overwrite=cells is not self.cells)
 
     def sizes(self, dtype: DType, holes: bool = False) -> Array:
         """The largest magnitude in each column. NaN is infinite, or 0 with `holes`."""
@@ -119,7 +124,7 @@ class Source(Protocol):
     def map_parts(self, function: Callable[[Source], Array]) -> Array:
         """A function of whole rows, joined: lazily, if the source is lazy."""
 
-    def passes(self, result_cells: int) -> AbstractContextManager[None]:
+    def passes(self, cut: Cut) -> AbstractContextManager[None]:
         """Surrounds several folds that have only small products in between."""
 
 

@@ -6,6 +6,7 @@ import math
 from typing import NamedTuple
 
 from .._platform.backend import backend_of, cast, namespace
+from .._platform.stages import stage
 from .._platform.standard import Array
 from .._platform.tracing import surely
 from .arithmetic import divide, max_across
@@ -30,12 +31,15 @@ class Spectrum(NamedTuple):
 
 
 def keep(operator: Operator, found: Found, settings: Settings) -> Spectrum:
-    values = found.pairs.values
-    count = count_kept(values, operator.data, settings)
-    kept = found.pairs.leading(count)
-    axes = signed(operator.axes(kept), values)
+    count = count_kept(found.pairs.values, operator.data, settings)
+    return _cut(operator.axes(found.pairs.leading(count)), found)
+
+
+@stage
+def _cut(axes: Array, found: Found) -> Spectrum:
+    values, count = found.pairs.values, axes.shape[-2]
     tail = Tail.of(values[..., count:, :], found.beyond)
-    return Spectrum(kept.values, axes, tail, found.solver)
+    return Spectrum(values[..., :count, :], signed(axes, values), tail, found.solver)
 
 
 def signed(axes: Array, variances: Array) -> Array:
@@ -50,11 +54,14 @@ def _leads_negative(axes: Array, variances: Array) -> Array:
     xp = namespace(axes)
     above, below = max_across(axes), -xp.min(axes, axis=-1, keepdims=True)
     largest, other = xp.maximum(above, below), xp.minimum(above, below)
-    if surely(other < largest * (1 - LARGEST_TIE)):
+    looks = not backend_of(axes).accelerated  # there, a look costs more than it saves
+    if looks and surely(other < largest * (1 - LARGEST_TIE)):
         return below > above
     sensitivity = _sensitivity(variances)[..., : axes.shape[-2], :]
     margin = TIE_PER_SENSITIVITY * cast(sensitivity, axes.dtype) * largest**2
     least = largest * (1 - xp.clip(margin + LEAST_TIE, max=LARGEST_TIE))
+    if looks and surely(other < least):
+        return below > above
     first = xp.argmax(cast(xp.abs(axes) >= least, xp.int8), axis=-1, keepdims=True)
     return xp.take_along_axis(axes, first, axis=-1) < 0
 

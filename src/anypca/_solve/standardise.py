@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from .._platform.backend import cast, namespace, widen
+from .._platform.stages import stage
 from .._platform.standard import Array, DType
 from .arithmetic import divide, max_across, ones_where, sum_across
 from .moments import Moments
@@ -45,6 +46,7 @@ class Standardised(NamedTuple):
         rows = [self.moments.root] + [self.moments.mean] * (not self.centred)
         return namespace(self.mean).concat(rows, axis=-2) * self.factor
 
+    @stage
     def covariance(self) -> Array:
         scatter, mean = self.moments.scatter, self.moments.mean
         assert scatter is not None
@@ -53,6 +55,7 @@ class Standardised(NamedTuple):
         return matrix
 
 
+@stage
 def standardise(moments: Moments, settings: Settings) -> Standardised:
     xp = namespace(moments.mean)
     mean, mean_low, squares = moments.mean, moments.mean_low, moments.squares
@@ -60,7 +63,7 @@ def standardise(moments: Moments, settings: Settings) -> Standardised:
         squares = squares + mean * mean
         mean = mean_low = xp.zeros_like(mean)
     freedom, spread = moments.mass.freedom, xp.sqrt(squares)
-    deviation = spread * (1 + 1 / freedom) ** 0.5 if moments.mass.rows > 1 else spread
+    deviation = spread * (1 + 1 / (freedom + 1e-30)) ** 0.5  # a lone row has no freedom
     deviation = deviation if moments.unit is None else deviation * moments.unit
     grain = moments.epsilon * xp.abs(mean)
 
@@ -77,7 +80,7 @@ def standardise(moments: Moments, settings: Settings) -> Standardised:
     # However large its mean, a column has no more rounding than it has spread.
     rounding = xp.minimum(rounding, 2 * spread) * factor
     live = sum_across(ones_where(relative > 0))
-    most = float(moments.mass.rows - settings.center)
+    most = moments.mass.rows - float(settings.center)
     return Standardised(
         moments,
         settings.center,

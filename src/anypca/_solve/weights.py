@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from .._platform.backend import backend_of, cast, namespace
+from .._platform.backend import backend_of, cast
 from .._platform.standard import Array
 from .._platform.tracing import value
-from .arithmetic import divide, max_down, product_over_rows, sum_down
+from .arithmetic import divide, max_down, product_over_rows, smaller, sum_down
 
 
 class Mass(NamedTuple):
@@ -48,23 +48,21 @@ class Mass(NamedTuple):
     @property
     def row_weight(self) -> float | Array:
         """The weight that counts as one row: min(1, Σw² / W)."""
-        typical = (self.heaviest + self.other_squares) / self.total * self.heaviest
-        return typical / _larger(typical, typical**0)
+        typical: Any = (self.heaviest + self.other_squares) / self.total * self.heaviest
+        return smaller(typical, typical**0)  # type: ignore[no-any-return]
 
     @property
     def freedom(self) -> float | Array:
         """The divisor W - min(1, Σw² / W) in rows, which is n - 1 without weights."""
-        if self.rows < 2:
-            return 0.0
         # W - Σw² / W is a sum over pairs of rows, in which nothing cancels.
-        pairs = self.others * (self.others / self.total)
+        pairs: Any = self.others * (self.others / self.total)
         pairs += (2 * self.others - self.other_squares) * (self.heaviest / self.total)
-        return _larger(self.heaviest - 1 + self.others, pairs) / self.row_weight
+        whole: Any = self.heaviest - 1 + self.others
+        return -smaller(-pairs, -whole) / self.row_weight  # type: ignore[no-any-return]
 
     def relative(self, weights: Array) -> Array:
         """Weights whose mean over `rows` is 1, which keeps weighted sums in range."""
         return weights / self.total * self.rows
 
 
-def _larger(a: Any, b: Any) -> float | Array:
-    return max(a, b) if isinstance(a, float) else namespace(a).maximum(a, b)
+Mass.numbers_vary = True  # type: ignore[attr-defined]  # see `stage`

@@ -12,7 +12,7 @@ import numpy as np
 
 from .._platform import buffers, threads
 from .._platform.backend import NUMPY
-from .._platform.host import move, to_host
+from .._platform.host import host_float64, to_host
 from .._platform.standard import Array
 from .._platform.tracing import is_recorded
 from .._solve.arithmetic import LONG_RUN
@@ -21,8 +21,10 @@ from .table import Table, spans
 
 # A block stays in cache where one thread works on it. Libraries that thread every
 # operation pay more per call, and a GPU needs enough to fill it.
-THREAD_BLOCK_BYTES, CPU_BLOCK_BYTES, GPU_BLOCK_BYTES = 2**20, 2**23, 2**28
+THREAD_BLOCK_BYTES, CPU_BLOCK_BYTES, GPU_BLOCK_BYTES = 2**20, 2**23, 2**29
+FUSED_BLOCK_BYTES = 2**25  # each further block would be another program to compile
 
+THREADED_FROM = 2**22  # cells; starting threads takes as long as a pass over fewer
 LEAST_ROWS = 64  # for a product to run at speed
 
 
@@ -31,9 +33,9 @@ class ArraySource(Table):
     most_workers: int = sys.maxsize
 
     def sample(self) -> Block:
-        """Evenly spaced rows, about 2√n of them unless all are few."""
-        n, d = self.shape[-2:]
-        step = 1 if n * d <= FEW_CELLS else max(1, math.isqrt(n) // 2)
+        """Evenly spaced rows, about 2√n of them."""
+        n = self.shape[ROWS]
+        step = max(1, math.isqrt(n) // 2)
         return self._block(ROWS, slice(0, n, step))
 
     def fold_parts(
@@ -58,16 +60,14 @@ class ArraySource(Table):
             lambda span: kernel(self._block(cut.axis, span)), cuts, cut.axis, workers
         )
 
-    def passes(self, result_cells: int) -> AbstractContextManager[None]:
+    def passes(self, cut: Cut) -> AbstractContextManager[None]:
         """BLAS threads spin for a while after each call, and would slow a next pass."""
-        _, workers = self._schedule(Cut(ROWS, self.dtype, 1, result_cells))
+        _, workers = self._schedule(cut)
         return threads.single_threaded_blas() if workers > 1 else nullcontext()
 
     def on_host(self) -> ArraySource:
         """The same rows in numpy, which has float64."""
-        weights = (
-            None if self.weights is None else move(self.weights, NUMPY, NUMPY.wide)
-        )
+        weights = None if self.weights is None else host_float64(self.weights)
         dtype = np.dtype(f"f{self.backend.itemsize(self.dtype)}")
         return ArraySource(to_host(self.cells), dtype, NUMPY, weights=weights)
 
@@ -80,6 +80,8 @@ class ArraySource(Table):
         return replace(self, cells=self.backend.xp.reshape(self.cells, shape))
 
     def _block(self, axis: int, span: slice) -> Block:
+        if span.step in (None, 1) and span.stop - span.start == self.cells.shape[axis]:
+            return Block(self.cells, self.weights, self.first_column * (axis != ROWS))
         if axis != ROWS:
             first = self.first_column + span.start
             return Block(self.cells[..., span], self.weights, first)
@@ -93,7 +95,7 @@ class ArraySource(Table):
         if few or is_recorded(self.cells):  # a graph is best kept short
             return [slice(0, length)], 1
         cuts = spans(length, self._step(cut))
-        if len(cuts) < 4 or not self.backend.serial:
+        if len(cuts) < 4 or cells < THREADED_FROM or not self.backend.serial:
             return cuts, 1
         allowed = min(threads.allowed_threads(), self.most_workers)
         # Each worker holds a result of its own, and BLAS threads large ones well.
@@ -103,14 +105,22 @@ class ArraySource(Table):
 
     def _step(self, cut: Cut) -> int:
         backend, length = self.backend, self.shape[cut.axis]
-        size = GPU_BLOCK_BYTES if backend.accelerated else CPU_BLOCK_BYTES
-        size = THREAD_BLOCK_BYTES if backend.serial else size
+        size = FUSED_BLOCK_BYTES if backend.compiles else CPU_BLOCK_BYTES
+        size = GPU_BLOCK_BYTES if backend.accelerated else size
+        threaded = backend.serial and math.prod(self.shape) >= THREADED_FROM
+        size = (
+            THREAD_BLOCK_BYTES
+            if threaded or (backend.serial and cut.dense_width)
+            else size
+        )
         line = math.prod(self.shape[:ROWS]) * cut.dense_width
         line = line or math.prod(self.shape) // max(length, 1)
         lines = size // max(line * backend.itemsize(cut.dtype), 1)
         step = max(lines, min(cut.least, LONG_RUN), 1)
         if LONG_RUN / 4 < step < 2 * LONG_RUN and not cut.dense_width:
             step = LONG_RUN  # exactly one product
+        if not backend.strided and line >= 128:
+            step = min(step, LONG_RUN)  # so that no block is split into a stack of runs
         if step >= length:
             return step
         # Equal blocks in an even number keep threads level, and sizes with many

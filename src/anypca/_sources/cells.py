@@ -34,6 +34,11 @@ def as_array(given: Any, name: str, *, holes: bool = False) -> Any:
         raise TypeError(
             f"{name} is a sparse tensor. Pass a dense one, or a scipy.sparse matrix."
         )
+    if type(given).__module__.startswith("cupyx.scipy.sparse"):
+        raise TypeError(
+            f"{name} is a sparse matrix on a GPU. Pass {name}.toarray() to stay there, "
+            f"or {name}.get() to keep it sparse on the host."
+        )
     if is_array(given) and not isinstance(given, np.ndarray | np.generic):
         return given
     try:
@@ -42,8 +47,13 @@ def as_array(given: Any, name: str, *, holes: bool = False) -> Any:
         raise ValueError(
             f"{name} must have rows of equal length, holding numbers: {error}"
         ) from error
-    except RuntimeError as error:  # tensors that numpy cannot read
-        raise TypeError(f"{name} is a list of arrays; stack them into one.") from error
+    except (RuntimeError, TypeError) as error:  # on a GPU, or in a graph
+        if not isinstance(given, list | tuple):
+            raise
+        raise TypeError(
+            f"{name} is a list of arrays; stack them into one, or pass batches to "
+            "fit_batches."
+        ) from error
     if hasattr(array, "mask") and np.ma.is_masked(array):
         _require_unmasked(name, holes)
         floats = np.asarray(array, str(float_type(array.dtype, name)))
@@ -119,6 +129,8 @@ def float_type_on(backend: Backend, dtype: DType, name: str) -> DType:
         return float_type(dtype, name)
     if dtype == xp.float32 or dtype == backend.wide:
         return dtype
+    if "float16" in str(dtype):  # CuPy's isdtype does not know bfloat16
+        return xp.float32
     if xp.isdtype(dtype, "complex floating"):
         raise _complex_error(name)
     return backend.wide if xp.isdtype(dtype, ("integral", "bool")) else xp.float32

@@ -68,7 +68,7 @@ class Table(ABC):
                 'NaN ones with missing="impute".'
             )
 
-    def passes(self, result_cells: int) -> AbstractContextManager[None]:
+    def passes(self, cut: Cut) -> AbstractContextManager[None]:
         return nullcontext()
 
     def sample(self) -> Block:

@@ -1,0 +1,68 @@
+"""Work that is counted and not timed: what a GPU would be sent, and JAX's programs."""
+
+import subprocess
+import sys
+
+import numpy as np
+
+from anypca import PCA
+
+from .data import generate
+from .workloads import Budget
+
+
+def work_of(pca, X):
+    import torch
+
+    from conformance.stand_in import StandIn, Work
+
+    with StandIn("cuda:0") as stand_in:
+        X = torch.asarray(X, device=stand_in.device)
+        with Work(stand_in) as work:
+            pca.fit(X)
+    return work
+
+
+def stand_in():
+    import torch
+
+    X, name = generate(100_000, 768), "Stand-in GPU, 100,000×768, k=64"
+    work = work_of(PCA(64), X)
+    yield Budget(name, work.launches, 130, "launches")
+    yield Budget(name, work.host_reads, 3, "host reads")
+    yield Budget(name, work.bytes / X.nbytes, 6, "times X moved")
+
+    work = work_of(PCA(64), generate(100_000, 768, power=2))
+    share = 100 * work.flops[torch.float64] / work.flops.total()
+    yield Budget("The same at 1/i²", share, 1, "% of products in float64")
+
+    work = work_of(PCA(20), generate(6000, 6000))
+    yield Budget("Stand-in GPU, 6,000×6,000, k=20", work.host_reads, 25, "host reads")
+
+    X = generate(10_000, 768)
+    X[np.random.default_rng(0).random(X.shape) < 0.1] = np.nan
+    work = work_of(PCA(10, missing="impute"), X)
+    yield Budget("Stand-in GPU, imputing 10,000×768", work.launches, 500, "launches")
+
+
+COUNT_PROGRAMS = """
+import jax
+from anypca import PCA
+from tests.benchmarks.data import generate
+
+X, events = jax.numpy.asarray(generate({n}, {d})), []
+listen = jax.monitoring.register_event_duration_secs_listener
+listen(lambda event, *_, **__: events.append(event))
+PCA({k}).fit(X)
+print(sum(event.endswith("backend_compile_duration") for event in events))
+"""
+
+
+def jax_programs():
+    for n, d, k, limit in [(150, 4, 2, 25), (5000, 1000, 10, 50)]:
+        command = [sys.executable, "-c", COUNT_PROGRAMS.format(n=n, d=d, k=k)]
+        found = int(subprocess.check_output(command))
+        yield Budget(f"A first JAX fit, {n:,}×{d:,}, k={k}", found, limit, "programs")
+
+
+COUNTS = [stand_in, jax_programs]
