@@ -252,3 +252,12 @@ def test_wide_data_and_frames_on_a_cluster():
         )
     assert_one_read_accurate(pca, X[:, :4])
     assert_close(scores, pca.transform(FRAME), atol=1e-9)
+
+
+def test_rows_of_weight_zero_may_hold_nan_in_a_lazy_fit_transform():
+    mask = np.arange(3000) % 5 > 0
+    lazy = da.from_array(np.where(mask[:, None], X, np.nan), (250, 7))
+    pca = PCA(3)
+    scores = pca.fit_transform(lazy, sample_weight=mask).compute()
+    assert_one_read_accurate(pca, X[mask])
+    assert np.array_equal(np.isnan(scores).any(axis=1), ~mask)

@@ -122,3 +122,28 @@ def test_two_gloo_ranks(run, tmp_path):
     expected = SVD(torch.cat([*batches_of(0), *batches_of(1)]).numpy()).variances[:3]
     for line in printed:
         assert_close(list(map(float, line.split())), [10_000, *expected], rtol=2e-7)
+
+
+def test_whitening_activations(run):
+    variables, printed = run("whiten_activations.py")
+    assert printed.endswith("tokens of 32 features\n")
+    embedding, layer, whiten = (
+        variables[x] for x in ("embedding", "layer", "exported")
+    )
+    rows = []
+    with torch.no_grad():
+        for tokens, mask in variables["sentences"](100):
+            activations = layer(embedding(tokens), src_key_padding_mask=~mask)
+            rows.append(whiten.module()(activations)[mask])
+    variances = np.linalg.eigvalsh(np.cov(torch.cat(rows).numpy().T))
+    assert variances[0] < 1e-6  # layer normalisation leaves one direction dead
+    assert_close(variances[1:], 1, atol=0.3)
+
+
+def test_the_ocean(run):
+    variables, _ = run("ocean.py", ".")
+    assert Path("ocean.png").read_bytes().startswith(b"\x89PNG")
+    maps, tongue, land = (variables[name] for name in ("maps", "tongue", "land"))
+    assert np.array_equal(np.isnan(maps.values[..., 1]), land.values)
+    found, planted = maps.values[~land.values, 1], tongue.values[~land.values]
+    assert_close(found, planted * 3 / 2**0.5, atol=0.25)

@@ -196,3 +196,28 @@ def test_swapped_scores_are_refused(names):
     )
     with pytest.raises(ValueError, match="another order"):
         pca.inverse_transform(scores[names[::-1]])
+
+
+@pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame])
+def test_label_gives_a_frame_of_the_fitted_library(frame):
+    pca = PCA(2, feature_weight=[1, 1, 0, 1]).fit(frame(COLUMNS))
+    components, loadings = pca.label(pca.components_), pca.label(pca.loadings_)
+    assert type(components) is type(loadings) is frame
+    assert list(components.columns) == list("abcd")
+    assert list(
+        loadings.index if frame is pd.DataFrame else loadings["feature"]
+    ) == list("abcd")
+    assert_close(loadings["pca1"].to_numpy()[[0, 1, 3]], pca.loadings_[[0, 1, 3], 1])
+    assert np.isnan(components["c"].to_numpy()).all()
+    assert_close(np.ravel(pca.label(pca.mean_)["d"]), DATA[:, 3].mean(), rtol=1e-12)
+
+
+def test_zca_keeps_the_names_and_sample_axes_takes_no_frame():
+    frame, pca = pd.DataFrame(COLUMNS), PCA(whiten="zca").set_output(transform="pandas")
+    white = pca.fit_transform(frame)
+    assert list(white) == list(pca.get_feature_names_out()) == list("abcd")
+    assert_close(pca.inverse_transform(white), DATA, atol=1e-9)
+    with pytest.raises(TypeError, match="dense arrays"):
+        PCA(sample_axes=0).fit(frame)
+    with pytest.raises(ValueError, match="another order"):
+        PCA(feature_weight=frame.var()[::-1]).fit(frame)

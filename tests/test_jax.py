@@ -1,5 +1,6 @@
 """Tracing, and moving between frameworks."""
 
+import pickle
 from itertools import permutations
 
 import array_api_strict
@@ -187,3 +188,25 @@ def test_new_weights_compile_nothing(caplog):
     with jax.log_compiles():
         PCA(3).fit(X, sample_weight=np.arange(60.0) % 4)
     assert "Compiling" not in caplog.text
+
+
+def test_a_model_passes_into_and_out_of_jit():
+    X, traces = datasets.decaying(60, 8).astype(np.float32), []
+
+    @jax.jit
+    def project(pca, X):
+        traces.append(type(pca))
+        return pca.transform(X)
+
+    images = jnp.asarray(X.reshape(60, 2, 4))
+    models = [
+        PCA(3, sample_axes=0).fit(images),
+        PCA(3, sample_axes=0).partial_fit(images),
+        jax.jit(lambda X: PCA(3, sample_axes=0).fit(X))(images),
+    ]
+    for pca in [*models, pickle.loads(pickle.dumps(models[0]))]:
+        assert_close(np.asarray(project(pca, images)), expected_scores(X), atol=1e-4)
+    assert traces == [PCA]
+    assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(models))
+    whitened = project(models[0].refit(whiten=True), images)
+    assert_close(np.asarray(whitened).std(axis=0, ddof=1), 1, rtol=1e-4)

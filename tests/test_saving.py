@@ -393,7 +393,7 @@ def test_a_deflated_entry(path):
 
 def test_shapes_are_compared_before_any_array_is_read(path):
     rewrite(path, lambda _, entries: entries.update({"model.mean": np.ones(10**6)}))
-    assert_refused_in_little_memory(path, r"is corrupt .*model\.mean has shape")
+    assert_refused_in_little_memory(path, r"is corrupt .*model\.mean\w* has shape")
 
 
 @pytest.mark.parametrize(

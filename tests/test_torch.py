@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from anypca import PCA
+from anypca.nn import Projection
 from conformance import datasets
 from conformance.library import Library
 from conformance.oracle import (
@@ -259,3 +260,66 @@ def test_fit_under_vmap():
     X = torch.asarray(datasets.noise(3, 40, 6))
     scores = torch.vmap(lambda x: PCA(2).fit_transform(x))(X)
     assert torch.allclose(scores, PCA(2, batched=True).fit_transform(X))
+
+
+@pytest.mark.parametrize(
+    ("shape", "parameters"),
+    [
+        ((60, 8), {"whiten": True, "whiten_ridge": 0.1, "scale": True}),
+        ((60, 2, 4), {"sample_axes": 0, "whiten": "zca"}),
+        ((3, 8, 4, 5), {"sample_axes": (0, 2, 3), "feature_weight": np.arange(8)}),
+        ((2, 30, 8), {"batched": True, "whiten": "zca"}),
+    ],
+)
+def test_a_projection_from_its_state_alone(shape, parameters):
+    X = torch.asarray(datasets.noise(*shape), dtype=torch.float32)
+    pca = PCA(3, **parameters).fit(X)
+    torch.save(pca.as_torch_module().state_dict(), saved := io.BytesIO())
+    module = Projection.from_state_dict(torch.load(io.BytesIO(saved.getvalue())))
+    scores, close = pca.transform(X), {"atol": 1e-5, "equal_nan": True}
+    for run in (
+        module,
+        torch.compile(module, fullgraph=True, backend="aot_eager"),
+        torch.export.export(module, (X,)).module(),
+        torch.fx.symbolic_trace(module),
+    ):
+        assert torch.allclose(run(X), scores, **close)
+    assert torch.allclose(
+        module.inverse(scores), pca.inverse_transform(scores), **close
+    )
+    with pytest.raises(ValueError, match="features of shape"):
+        module(X[:1, :1] if "sample_axes" in parameters else X[..., :1])
+    with pytest.raises(ValueError, match="lacks mean"):
+        Projection.from_state_dict({})
+
+
+def test_a_zca_state_turns_a_plain_module_into_zca():
+    pca, module = PCA(5, whiten="zca").fit(DATA), PCA(5).fit(DATA).as_torch_module()
+    module.load_state_dict(pca.as_torch_module().state_dict())
+    assert_close(module(torch.asarray(DATA)).numpy(), pca.transform(DATA), atol=1e-4)
+
+
+@pytest.mark.parametrize("deviations", [[3, 2, 2, 1], [1, 1, 1, 1], [4, 3, 2, 1]])
+def test_zca_has_the_derivatives_of_an_inverse_square_root(lib, deviations):
+    X = lib.array(datasets.exact(9, 4, deviations)).requires_grad_()
+    ridge = 0.1 * (deviations[0] > deviations[1])  # a tied λ₁ has no derivative
+
+    def whitened(X):
+        pca = PCA(whiten="zca", whiten_ridge=ridge, differentiable=True)
+        return torch.cat([pca.fit_transform(X), pca.inverse_transform(X)])
+
+    assert torch.autograd.gradcheck(whitened, X, fast_mode=True)
+    assert torch.autograd.gradgradcheck(whitened, X, eps=1e-4, fast_mode=True)
+
+
+@pytest.mark.parametrize("scale", [False, True])
+def test_gradients_through_axes_and_feature_weights(lib, scale):
+    X = lib.array(datasets.noise(3, 5, 4)).requires_grad_()
+    parameters = {
+        "sample_axes": (0, 2),
+        "feature_weight": [1, 2, 3, 4, 5],
+        "scale": scale,
+    }
+    assert torch.autograd.gradcheck(
+        lambda x: outputs(x, **parameters), X, fast_mode=True
+    )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import sys
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,20 +11,36 @@ from numpy.typing import NDArray
 
 from ._model.fit import Fit, NotFittedError
 from ._platform.ambient import plain_arithmetic
-from ._platform.backend import backend_of, namespace
+from ._platform.backend import namespace
 from ._platform.buffers import compact
 
 # A model is in the library of its data, which no annotation can know.
 Array: TypeAlias = Any
 
 
-def _copy(x: Array) -> Array:
-    with plain_arithmetic(backend_of(x)):
-        return namespace(x).astype(x, x.dtype, copy=True)
-
-
 class FittedAttributes:
-    _state: Fit | None = None
+    _held: Fit | None = None
+
+    @property
+    def _state(self) -> Fit | None:
+        return self._held
+
+    @_state.setter
+    def _state(self, fit: Fit | None) -> None:
+        self._held = fit
+        if fit is not None and "jax" in sys.modules and fit.backend.library == "jax":
+            from ._interop.pytree import register
+
+            register(type(self))  # type: ignore[arg-type]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._state = self._held
+
+    def _copy(self, x: Array, for_skipped: float | None = None) -> Array:
+        with plain_arithmetic(self._fit.backend):
+            x = x if for_skipped is None else self._fit.layout.expanded(x, for_skipped)
+            return namespace(x).astype(x, x.dtype, copy=True)
 
     @property
     def _fit(self) -> Fit:
@@ -43,7 +61,7 @@ class FittedAttributes:
         Signs may be flipped, as in ``pca.components_[0] *= -1``. The flips last through
         `save`, `to` and `truncate`, and end at the next fit or batch.
         """
-        return self._fit.model.components
+        return self._fit.whole_model.components
 
     @components_.setter
     def components_(self, components: Array) -> None:
@@ -55,45 +73,51 @@ class FittedAttributes:
 
         With ``scale=True`` these are the correlations of features and scores.
         """
-        fit = self._fit
+        fit, model = self._fit, self._fit.model
         with plain_arithmetic(fit.backend):
-            loadings = fit.model.components.mT * fit.model.deviations[..., None, :]
+            loadings = model.components * model.deviations[..., None]
+            if model.own_scale is not None:  # undo the features' weights
+                loadings = loadings * (model.scale / model.own_scale)[..., None, :]
+            loadings = fit.layout.expanded(loadings, 0.0).mT
             return compact(loadings, loadings.dtype)
 
     @property
     def mean_(self) -> Array:
-        """The mean of each feature, shape (d,). Zeros with ``center=False``."""
-        return _copy(self._fit.model.mean)
+        """Each feature's mean, shape (d,). 0 with ``center=False``, NaN if skipped."""
+        return self._copy(self._fit.whole_model.mean, math.nan)
 
     @property
     def scale_(self) -> Array:
         """What each feature is divided by, shape (d,). 1 if unscaled or constant."""
-        return _copy(self._fit.model.scale)
+        model = self._fit.whole_model
+        return self._copy(
+            model.scale if model.own_scale is None else model.own_scale, 1.0
+        )
 
     @property
     def explained_variance_(self) -> Array:
         """The variance along each component, with divisor n - 1, shape (k,)."""
-        return _copy(self._fit.model.variances)
+        return self._copy(self._fit.whole_model.variances)
 
     @property
     def explained_variance_ratio_(self) -> Array:
         """Each component's share of the total variance, shape (k,)."""
-        return _copy(self._fit.model.ratios)
+        return self._copy(self._fit.whole_model.ratios)
 
     @property
     def singular_values_(self) -> Array:
         """The singular values of the centred and scaled data, shape (k,)."""
-        return _copy(self._fit.model.singular_values)
+        return self._copy(self._fit.whole_model.singular_values)
 
     @property
     def noise_variance_(self) -> Array:
         """The discarded variance over d - k, as an array without axes."""
-        return _copy(self._fit.model.noise_variance)
+        return self._copy(self._fit.whole_model.noise_variance)
 
     @property
     def n_components_(self) -> int:
         """The number of components kept, k."""
-        return int(self._fit.model.components.shape[-2])
+        return int(self._fit.whole_model.components.shape[-2])
 
     @property
     def n_samples_(self) -> int:
@@ -103,16 +127,21 @@ class FittedAttributes:
     @property
     def n_features_in_(self) -> int:
         """The number of features, d."""
-        return self._fit.width
+        return self._fit.layout.width
+
+    @property
+    def feature_shape_(self) -> tuple[int, ...]:
+        """The shape of the feature axes, whose product is d."""
+        return self._fit.layout.shape
 
     @property
     def feature_names_in_(self) -> NDArray[Any]:
         """The column names. Present only after a fit on a data frame."""
-        if self._fit.names is None:
+        if self._fit.layout.names is None:
             raise AttributeError("feature_names_in_ needs a fit on a data frame.")
-        return np.array(self._fit.names, dtype=object)
+        return np.array(self._fit.layout.names, dtype=object)
 
     @property
     def solver_(self) -> str:
         """The route: ``"covariance_eigh"``, ``"gram_eigh"`` or ``"krylov"``."""
-        return self._fit.model.solver
+        return self._fit.whole_model.solver

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from importlib import import_module
-from typing import Any, Literal, Protocol, Self, TypeVar, overload
+from typing import IO, Any, Literal, Protocol, Self, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,14 +15,25 @@ from ._attributes import Array, FittedAttributes
 from ._interop.sklearn import Transformer, defaults_of
 from ._interop.transfer import transfer
 from ._model import apply, likelihood
-from ._model.fit import Fit, fit_at_once, fit_further
-from ._model.parameters import Normalizer, Solver, is_count, refuse, settings_from
+from ._model.fit import Fit
+from ._model.fitting import fit_at_once, fit_further
+from ._model.labels import label
+from ._model.parameters import (
+    Normalizer,
+    Solver,
+    consistent,
+    is_count,
+    one_of,
+    refuse,
+    settings_from,
+)
+from ._model.refit import CHANGEABLE, refit
 from ._model.summary import Summary, summarise
 from ._platform.ambient import plain_arithmetic
 from ._platform.backend import backend_named, backend_of, is_tensor, namespace, widen
 from ._platform.tracing import python_float
-from ._solve.settings import Missing, Rule, Settings
-from ._sources.batches import inputs_of, with_progress
+from ._solve.settings import Missing, Rule, Settings, Whiten
+from ._sources.batches import unpacked, with_progress
 from ._sources.cells import computed
 from ._sources.frames import plain_names, require_same_names
 from ._sources.gate import require_width
@@ -52,16 +64,27 @@ class PCA(FittedAttributes, Transformer):
         An int from 0 to min(n, d), or None for min(n, d). A float in (0, 1) keeps the
         fewest components that explain more than that share of the variance. ``"mle"``
         (Minka) and ``"gavish-donoho"`` estimate how many stand above the noise.
-    whiten : bool
+    whiten : bool or "zca"
         Give the scores unit variance. A component without variance scores 0.
+        ``"zca"`` then turns them back to the feature axes, so that `transform` gives
+        the layout and names of its input.
+    whiten_ridge : float
+        Whitening divides by √(λ + ridge · λ₁), which keeps faint components faint.
     center : bool
         Subtract each feature's mean.
     scale : bool
         Divide each feature by its standard deviation, or by its root mean square
         with ``center=False``.
-    missing : {"raise", "impute"}
-        Refuse NaN cells, or estimate the PCA of the complete data by EM. That needs
-        an int `n_components`, unless d ≤ 256 and n ≥ 10 d.
+    sample_axes : int, str or a tuple of either, optional
+        The axes, or a DataArray's dimensions, that count rows. The others are the
+        features: (0, 1) reads (batch, token, d), and 0 reads (image, height, width).
+    feature_weight : array or DataArray, optional
+        Multiplies each feature's variance, after any scaling. It broadcasts to
+        `feature_shape_`, and 0 skips a feature.
+    missing : {"raise", "skip", "impute"}
+        Refuse NaN cells; leave out the columns and rows that are wholly NaN; or
+        estimate the PCA of the complete data by EM. That needs an int `n_components`,
+        unless d ≤ 256 and n ≥ 10 d.
     batched : bool
         Fit one PCA for each leading index of (..., n, d) data. Fitted arrays gain
         those leading axes.
@@ -95,9 +118,12 @@ class PCA(FittedAttributes, Transformer):
         self,
         n_components: int | float | Rule | None = None,
         *,
-        whiten: bool = False,
+        whiten: Whiten = False,
+        whiten_ridge: float = 0.0,
         center: bool = True,
         scale: bool = False,
+        sample_axes: int | str | Sequence[int] | Sequence[str] | None = None,
+        feature_weight: Any = None,
         missing: Missing = "raise",
         batched: bool = False,
         differentiable: bool = False,
@@ -111,8 +137,11 @@ class PCA(FittedAttributes, Transformer):
     ) -> None:
         self.n_components = n_components
         self.whiten = whiten
+        self.whiten_ridge = whiten_ridge
         self.center = center
         self.scale = scale
+        self.sample_axes = sample_axes
+        self.feature_weight = feature_weight
         self.missing = missing
         self.batched = batched
         self.differentiable = differentiable
@@ -136,10 +165,10 @@ class PCA(FittedAttributes, Transformer):
             scipy.sparse matrix, an h5py or zarr array, the ``X`` of a backed AnnData
             file, or a Dask array or frame.
         y : ignored
-        sample_weight : shape (n,), optional
-            Whole weights equal repeated rows, and 0 drops a row.
+        sample_weight : shape (n,), or that of the sample axes; optional
+            Whole weights equal repeated rows, and 0 drops a row. A mask will do.
         """
-        self._state = fit_at_once(self._settings(), X, sample_weight)
+        self._state = self._fitted(X, sample_weight)
         return self
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
@@ -153,16 +182,18 @@ class PCA(FittedAttributes, Transformer):
         """
         fit = self._state
         settings = fit.settings if fit else self._settings()
-        self._state = fit_further(fit, settings, X, sample_weight)
+        self._state = fit_further(fit, settings, self._feature_weight, X, sample_weight)
         return self
 
     def fit_batches(self, iterable: Iterable[Any], progress: bool = False) -> Self:
         """Call `partial_fit` on each batch, or on the inputs of (inputs, labels).
 
+        A batch may also be a mapping with ``"X"`` and, if wanted, ``"sample_weight"``.
         With `progress`, show a tqdm bar.
         """
         for batch in with_progress(iterable) if progress else iterable:
-            self.partial_fit(inputs_of(batch))
+            X, sample_weight = unpacked(batch)
+            self.partial_fit(X, sample_weight=sample_weight)
         return self
 
     def merge(self, other: PCA) -> Self:
@@ -186,6 +217,39 @@ class PCA(FittedAttributes, Transformer):
         twin.n_components = count
         return twin
 
+    def refit(self, **parameters: Any) -> Self:
+        """A new PCA of the same rows with other parameters, without the data.
+
+        It takes `n_components`, `whiten`, `whiten_ridge`, `center`, `scale` and
+        `feature_weight`. It works from the kept components where they are enough, and
+        otherwise from the moments, which a stream always has.
+
+        >>> stream = PCA(1).fit_batches([[[0, 0], [4, 0]], [[0, 2], [4, 2]]])
+        >>> stream.refit(n_components=2).explained_variance_ratio_
+        array([0.8, 0.2])
+        """
+        for name in parameters:
+            one_of("A parameter of refit", name, (*CHANGEABLE, "feature_weight"))
+        fit, checked = self._fit, settings_from(DEFAULTS | parameters)
+        changes = {
+            name: getattr(checked, name) for name in CHANGEABLE if name in parameters
+        }
+        settings, layout = consistent(replace(fit.settings, **changes)), fit.layout
+        if "feature_weight" in parameters:
+            layout = layout.with_weights(parameters["feature_weight"])
+        twin = self._holding(refit(fit, settings, layout))
+        vars(twin).update(
+            {name: getattr(settings, name) for name in CHANGEABLE} | parameters
+        )
+        return twin
+
+    @property
+    def _feature_weight(self) -> Any:
+        return getattr(self, "feature_weight", None)
+
+    def _fitted(self, X: Any, sample_weight: Any) -> Fit:
+        return fit_at_once(self._settings(), self._feature_weight, X, sample_weight)
+
     def _own_parameters(self) -> dict[str, Any]:
         """PCA's, which a subclass may have fixed or left at their defaults."""
         return {name: getattr(self, name, x) for name, x in DEFAULTS.items()}
@@ -195,7 +259,8 @@ class PCA(FittedAttributes, Transformer):
 
     def _holding(self, fit: Fit | None) -> Self:
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _state=fit)
+        vars(twin).update(vars(self))
+        twin._state = fit
         return twin
 
     def __copy__(self) -> Self:
@@ -211,7 +276,7 @@ class PCA(FittedAttributes, Transformer):
     def transform(self, X: Any) -> Any: ...
     def transform(self, X: Any) -> Any:
         """Project rows (..., d) on the components, giving scores (..., k)."""
-        return self._contained(apply.transform(self._fit, X), X)
+        return self._contained(apply.transform(self._fit, X), X, self._fit)
 
     @overload
     def fit_transform(
@@ -226,9 +291,9 @@ class PCA(FittedAttributes, Transformer):
         self, X: Any, y: Any = None, sample_weight: Any = None
     ) -> Any: ...
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
-        """The same as ``fit(X).transform(X)``."""
-        fit = fit_at_once(self._settings(), X, sample_weight)
-        scores = self._contained(apply.transform(fit, X), X)
+        """Like ``fit(X).transform(X)``, but a row of weight 0 may hold NaN."""
+        fit = self._fitted(X, sample_weight)
+        scores = self._contained(apply.transform(fit, X, sample_weight), X, fit)
         self._state = fit
         return scores
 
@@ -246,31 +311,62 @@ class PCA(FittedAttributes, Transformer):
         """X with each NaN replaced by its expected value, given the rest of its row."""
         return apply.impute(self._fit, X)
 
+    def residuals(self, X: Any) -> Array:
+        """X less its reconstruction from the kept components, in X's own layout."""
+        return apply.residuals(self._fit, X)
+
+    def affine(self) -> tuple[Array, Array]:
+        """`(weight, bias)`, with ``transform(X) ≈ X @ weight.T + bias`` for flat rows.
+
+        That form loses digits where the mean dwarfs the spread.
+        """
+        return apply.affine(self._fit)
+
+    def label(self, values: Any, axis: int | None = None) -> Any:
+        """Give the axis of length d the features' shape and labels.
+
+        The result is a DataArray or a frame if the fit saw one, and a reshape
+        otherwise. Skipped features are NaN. A square array needs `axis`.
+
+        >>> images = np.random.default_rng(0).normal(size=(20, 3, 4))
+        >>> pca = PCA(2, sample_axes=0).fit(images)
+        >>> pca.label(pca.components_).shape
+        (2, 3, 4)
+        """
+        return label(
+            self._fit.layout, values, axis, self._score_names(self.n_components_)
+        )
+
     def get_feature_names_out(
         self, input_features: Sequence[Any] | NDArray[Any] | None = None
     ) -> NDArray[Any]:
-        """Names for the scores: ``pca0``, ``pca1``, ..."""
-        fit = self._fit
+        """Names for the scores: ``pca0``, ``pca1``, ..., or with ZCA the input's."""
+        fit, layout = self._fit, self._fit.layout
         if input_features is not None:
-            require_width(len(input_features), fit.width, "input_features")
+            require_width(len(input_features), layout.width, "input_features")
             # scikit-learn makes up names of its own for labels that are not text.
-            if all(isinstance(name, str) for name in fit.names or ()):
-                require_same_names(plain_names(input_features), fit.names)
-        return np.array(self._output_names(self.n_components_), dtype=object)
+            if all(isinstance(name, str) for name in layout.names or ()):
+                require_same_names(plain_names(input_features), layout.names)
+            if fit.settings.whiten == "zca":
+                return np.array(input_features, dtype=object)
+        return np.array(self._output_names(fit), dtype=object)
 
     # Likelihood
 
     def score_samples(self, X: Any) -> Array:
         """The log-likelihood of each row under probabilistic PCA, shape (...,)."""
-        return apply.log_density(self._fit, X)[..., 0]
+        return apply.log_density(self._fit, X)
 
     def score(self, X: Any, y: Any = None) -> float:
         """The mean log-likelihood of the rows."""
-        scores = computed(self.score_samples(X))
+        scores = computed(apply.log_density.flat(self._fit, X)[0])
         if 0 in scores.shape:
             raise ValueError("X has no rows, and a mean needs at least one.")
         with plain_arithmetic(backend_of(scores)):
-            return python_float(namespace(scores).mean(widen(scores)))
+            xp = namespace(scores)
+            counted = xp.count_nonzero(~xp.isnan(scores))  # a skipped row has no score
+            total = xp.sum(xp.where(xp.isnan(scores), 0.0, widen(scores)))
+            return python_float(total / xp.astype(counted, total.dtype))
 
     def get_covariance(self) -> Array:
         """The model's covariance in the data's own units, shape (d, d)."""
@@ -288,20 +384,19 @@ class PCA(FittedAttributes, Transformer):
 
     def hotelling_t2(self, X: Any) -> Array:
         """Each row's squared distance within the components, in standard deviations."""
-        return apply.hotelling_t2(self._fit, X)[..., 0]
+        return apply.hotelling_t2(self._fit, X)
 
     def q_residuals(self, X: Any) -> Array:
         """Each row's squared distance from the components, after any scaling."""
-        return apply.q_residuals(self._fit, X)[..., 0]
+        return apply.q_residuals(self._fit, X)
 
     def outliers(self, X: Any, alpha: float = 0.01) -> Array:
         """Flag the rows whose T² or Q is too large. Needs scipy.
 
         `alpha` is the share of new Gaussian rows that the two tests flag together.
         """
-        found = apply.against_limits(self._fit, X, alpha)
-        with plain_arithmetic(self._fit.backend):
-            return (found[..., 0] > found[..., 2]) | (found[..., 1] > found[..., 3])
+        found, rows = apply.against_limits(self._fit, alpha).flat(self._fit, X)
+        return rows.per_row(apply.flags(self._fit, found))
 
     # Moving and keeping
 
@@ -321,8 +416,8 @@ class PCA(FittedAttributes, Transformer):
             transfer(self._fit, backend_named(namespace, device), dtype)
         )
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model to exactly this path, as an ``.npz`` file, atomically."""
+    def save(self, path: str | os.PathLike[str] | IO[bytes]) -> None:
+        """Write the model as ``.npz``: atomically to this very path, or to a file."""
         from ._interop import saved
 
         parameters = self._own_parameters() | self.get_params()
@@ -330,22 +425,23 @@ class PCA(FittedAttributes, Transformer):
         saved.write(path, type(self), state)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
+    def load(cls, path: str | os.PathLike[str] | IO[bytes]) -> Self:
         """Read a model that `save` wrote, into numpy. No code in the file is run."""
         from ._interop import saved
 
         fit, parameters, output = saved.read(path, cls)
         taken = defaults_of(cls).keys() & parameters.keys()
         pca = cls(**{name: parameters.pop(name) for name in taken})
-        vars(pca).update(parameters, _state=fit, _output=output)
+        vars(pca).update(parameters, _held=fit, _output=output)
         return pca
 
     def as_torch_module(self) -> Any:
-        """`transform` as a ``torch.nn.Module`` that holds the model in buffers."""
-        from ._interop.torch_module import Projection
+        """`transform` as an `anypca.nn.Projection`, with the model in buffers."""
+        from ._interop.torch_state import state_of
+        from .nn import Projection
 
         tensors = self if is_tensor(self.mean_) else self.to(import_module("torch"))
-        return Projection(tensors._fit.model)
+        return Projection(state_of(tensors._fit))
 
 
 DEFAULTS = defaults_of(PCA)

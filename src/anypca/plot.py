@@ -7,7 +7,6 @@ axes. Data may be in any library. `components` counts from 0.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from ._interop.transfer import transfer
 from ._model import apply
 from ._model.limits import Laws
 from ._model.parameters import is_count, refuse
-from ._model.summary import feature_labels, printable, require_single
+from ._model.summary import feature_label, printable, require_single
 from ._pca import PCA
 from ._platform.backend import NUMPY, backend_of, is_array
 from ._platform.host import to_host
@@ -68,7 +67,7 @@ def scores(
 ) -> Axes:
     """The rows of X on two components, coloured by one label per row if given."""
     titles = _titles(pca, components)
-    points = _on_rows(pca, apply.transform, X)[:, list(components)]
+    points = _on_rows(pca, apply.scores, X)[:, list(components)]
     groups = None if labels is None else _host(labels)
     if groups is not None and groups.shape != (len(points),):
         refuse("The shape of labels", groups.shape, f"({len(points)},), one per row")
@@ -139,7 +138,7 @@ def loadings(
 def outliers(pca: PCA, X: Any, *, alpha: float = 0.01, ax: Axes | None = None) -> Axes:
     """T² against Q with their limits. The oddest rows show their position in X."""
     share, model = _shares(pca).sum(), pca._fit.model
-    found = _on_rows(pca, partial(apply.against_limits, alpha=alpha), X)
+    found = _on_rows(pca, apply.against_limits(pca._fit, alpha), X)
     limits = Laws.of(model).limits(alpha)[0]
     # A row with holes has limits of its own, so it is drawn in proportion to those.
     shares = found[:, :2] / found[:, 2:]
@@ -188,13 +187,13 @@ def _host(given: Any) -> NDArray[Any]:
     return to_host(given) if is_array(given) else np.asarray(given)
 
 
-def _on_rows(pca: PCA, row_map: apply.RowMap | partial[Any], X: Any) -> NDArray[Any]:
+def _on_rows(pca: PCA, row_map: apply.RowMap, X: Any) -> NDArray[Any]:
     """Apply the model where X is, since the model is the smaller one to move."""
     fit = pca._fit
     place = NUMPY if is_dask(X) or not is_array(X) else backend_of(X)
     if not place.same_place(fit.backend):
         fit = transfer(fit, place)
-    result = _host(row_map(fit, X))
+    result = _host(row_map.flat(fit, X)[0])
     return result.reshape(-1, result.shape[-1]).astype(float)
 
 
@@ -225,7 +224,7 @@ def _as_text(name: object) -> str:
 
 
 def _names(pca: PCA) -> list[str]:
-    return [_as_text(name) for name in feature_labels(pca._fit)]
+    return [_as_text(feature_label(pca._fit, i)) for i in range(pca.n_features_in_)]
 
 
 def _largest(sizes: NDArray[Any], top: int) -> NDArray[Any]:

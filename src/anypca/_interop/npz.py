@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import math
 import os
@@ -10,7 +11,7 @@ import zipfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO
 
 import numpy as np
 from numpy.lib import format as npy
@@ -19,15 +20,16 @@ from numpy.typing import NDArray
 from .schema import SCHEMAS, VERSION, Arrays, Header, Shape
 
 HEADER = "anypca"
+Target = str | os.PathLike[str] | IO[bytes]
 
 
 def write(
-    path: str | os.PathLike[str],
+    path: Target,
     header: Header,
     arrays: Arrays,
     more_parameters: Collection[str],
 ) -> None:
-    """Write atomically, and only what `read` would accept."""
+    """Write only what `read` would accept, and to a path atomically."""
     schema = SCHEMAS[VERSION]
     layouts = {name: (array.shape, array.dtype) for name, array in arrays.items()}
     try:
@@ -41,8 +43,12 @@ def write(
     except (TypeError, ValueError) as error:
         raise ValueError(f"This PCA cannot be saved: {error}.") from error
     entries: dict[str, Any] = {HEADER: np.array(text), **arrays}
-    with _replacing(Path(path).resolve()) as file:
-        np.savez(file, **entries)
+    if isinstance(path, str | os.PathLike):
+        with _replacing(Path(path).resolve()) as file:
+            np.savez(file, **entries)
+    else:  # whole, so that its offsets count from its own start
+        np.savez(content := io.BytesIO(), **entries)
+        path.write(content.getbuffer())
 
 
 def _plain(value: Any) -> Any:
@@ -66,10 +72,10 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
         draft.unlink(missing_ok=True)
 
 
-def read(
-    path: str | os.PathLike[str], more_parameters: Collection[str]
-) -> tuple[Header, Arrays]:
+def read(path: Target, more_parameters: Collection[str]) -> tuple[Header, Arrays]:
     """The contents, checked against the schema of the file's own version."""
+    if not isinstance(path, str | os.PathLike):
+        return _read(io.BytesIO(path.read()), "The file", more_parameters)
     with Path(path).open("rb") as file:
         return _read(file, str(path), more_parameters)
 

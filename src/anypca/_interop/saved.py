@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from .._model.fit import Fit
 from .._model.model import Model
@@ -13,6 +14,9 @@ from .._solve.lasting import on_host
 from .._solve.moments import Moments
 from .._solve.settings import Settings
 from .._solve.weights import Mass
+from .._sources.cells import as_array, computed
+from .._sources.grid import Coordinate, Grid, is_labelled
+from .._sources.layout import Layout
 from . import npz
 from .schema import Header
 from .sklearn import defaults_of
@@ -24,39 +28,60 @@ class Saved(NamedTuple):
     output: str | None
 
 
-def write(path: str | os.PathLike[str], cls: type, saved: Saved) -> None:
+def write(path: npz.Target, cls: type, saved: Saved) -> None:
     fit, parameters, output = saved
     if not isinstance(parameters.get("random_state"), int | None):
         parameters = {**parameters, "random_state": fit.settings.seed}
+    parameters = parameters | _plain_weights(parameters["feature_weight"], fit.layout)
+    layout, of_layout = _from_layout(fit.layout)
     model, of_model = _from_model(fit.solved[0]) if fit.solved else (None, {})
     moments, of_moments = _from_moments(fit.moments) if fit.moments else (None, {})
     header = {
         "parameters": parameters,
         "output": output,
         "settings": _from_settings(fit.settings),
-        "names": fit.names,
+        "names": fit.layout.names,
+        "layout": layout,
         "model": model,
         "moments": moments,
     }
-    held = of_model | of_moments
+    held = of_layout | of_model | of_moments
     arrays = {name: to_host(x) for name, x in held.items() if x is not None}
     npz.write(path, header, arrays, defaults_of(cls))
 
 
-def read(path: str | os.PathLike[str], cls: type) -> Saved:
+def read(path: npz.Target, cls: type) -> Saved:
     header, arrays = npz.read(path, defaults_of(cls))
     if header["version"] == 1:
-        header = _from_version_1(header)
+        header = _from_version_1(header, arrays)
     fit = Fit(
         settings=_to_settings(header["settings"]),
-        names=header["names"] and tuple(header["names"]),
+        layout=_to_layout(header, arrays),
         moments=header["moments"] and _to_moments(header["moments"], arrays),
-        solved=[_to_model(header["model"], arrays)] if header["model"] else [],
+        solved=[_to_model(header, arrays)] if header["model"] else [],
     )
-    return Saved(fit, header["parameters"], header["output"])
+    parameters = dict(header["parameters"])
+    for name, kind in [("sample_axes", tuple), ("feature_weight", np.array)]:
+        if isinstance(parameters.get(name), list):
+            parameters[name] = kind(parameters[name])  # type: ignore[operator]
+    return Saved(fit, parameters, header["output"])
 
 
-def _from_version_1(header: Header) -> Header:
+def _plain_weights(given: Any, layout: Layout) -> Header:
+    """Any kind of array as nested lists, and a DataArray on the features' axes."""
+    if is_labelled(given) and layout.grid is not None:
+        given = layout.grid.spread(given, layout.shape, "feature_weight")
+    if not hasattr(given, "shape"):
+        return {}
+    return {"feature_weight": to_host(as_array(computed(given), "weights")).tolist()}
+
+
+def _from_version_1(header: Header, arrays: dict[str, Any]) -> Header:
+    width = arrays["model.mean" if header["model"] else "moments.mean"].shape[-1]
+    header = header | {
+        "settings": header["settings"] | {"whiten_ridge": 0.0, "sample_axes": None},
+        "layout": {"shape": [width], "sample_axes": None, "grid": None},
+    }
     if not (moments := header["moments"]):
         return header
     # Σw and Σw² are all that count, and a heaviest row of Σw² / Σw keeps both.
@@ -79,6 +104,8 @@ def _from_settings(settings: Settings) -> Header:
         "svd_solver": settings.svd_solver,
         "tol": settings.tol,
         "n_oversamples": settings.n_oversamples,
+        "whiten_ridge": settings.whiten_ridge,
+        "sample_axes": settings.sample_axes,
         "seed": settings.seed,
     }
 
@@ -95,8 +122,57 @@ def _to_settings(facts: Header) -> Settings:
         svd_solver=facts["svd_solver"],
         tol=facts["tol"],
         n_oversamples=facts["n_oversamples"],
+        whiten_ridge=facts["whiten_ridge"],
+        sample_axes=facts["sample_axes"] and tuple(facts["sample_axes"]),
         seed=facts["seed"],
     )
+
+
+def _from_layout(layout: Layout) -> tuple[Header, dict[str, Any]]:
+    grid = layout.grid and {
+        "dims": layout.grid.dims,
+        "features": layout.grid.features,
+        "coordinates": list(map(_from_coordinate, layout.grid.coordinates)),
+    }
+    facts = {"shape": layout.shape, "sample_axes": layout.sample_axes, "grid": grid}
+    empty = None if layout.empty is None else layout.empty.astype(float)
+    return facts, {"layout.weights": layout.weights, "layout.empty": empty}
+
+
+def _to_layout(header: Header, arrays: dict[str, Any]) -> Layout:
+    facts, empty = header["layout"], arrays.get("layout.empty")
+    if grid := facts["grid"]:
+        lengths = dict(zip(grid["features"], facts["shape"], strict=True))
+        coordinates = (_to_coordinate(each, lengths) for each in grid["coordinates"])
+        grid = Grid(tuple(grid["dims"]), tuple(grid["features"]), tuple(coordinates))
+    return Layout(
+        shape=tuple(facts["shape"]),
+        sample_axes=facts["sample_axes"] and tuple(facts["sample_axes"]),
+        names=header["names"] and tuple(header["names"]),
+        grid=grid,
+        weights=arrays.get("layout.weights"),
+        empty=None if empty is None else empty > 0,
+    )
+
+
+def _from_coordinate(coordinate: Coordinate) -> Header:
+    name, dims, values, attrs = coordinate
+    kind = {"O": "str", "b": "bool"}.get(values.dtype.kind, values.dtype.str[1:])
+    flat = values.astype(np.int64) if values.dtype.kind in "Mm" else values
+    cells = flat.ravel().tolist()
+    return {"name": name, "dims": dims, "type": kind, "values": cells, "attrs": attrs}
+
+
+def _to_coordinate(facts: Header, lengths: dict[str, int]) -> Coordinate:
+    shape = [lengths[dim] for dim in facts["dims"]]
+    kind = object if facts["type"] == "str" else facts["type"]
+    try:
+        values = np.array(facts["values"], kind).reshape(shape)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ValueError(
+            f"Coordinate {facts['name']!r} is corrupt ({error})."
+        ) from error
+    return Coordinate(facts["name"], tuple(facts["dims"]), values, facts["attrs"])
 
 
 def _from_model(model: Model) -> tuple[Header, dict[str, Any]]:
@@ -121,11 +197,13 @@ def _from_model(model: Model) -> tuple[Header, dict[str, Any]]:
         "model.tail_counts": model.tail_counts,
         "model.effective_rows": model.effective_rows,
         "model.noise_shares": model.noise_shares,
+        "model.own_scale": model.own_scale,
         "model.seen": model.seen,
     }
 
 
-def _to_model(facts: Header, arrays: dict[str, Any]) -> Model:
+def _to_model(header: Header, arrays: dict[str, Any]) -> Model:
+    facts = header["model"]
     return Model(
         components=arrays["model.components"],
         mean=arrays["model.mean"],
@@ -141,10 +219,12 @@ def _to_model(facts: Header, arrays: dict[str, Any]) -> Model:
         tail_counts=arrays["model.tail_counts"],
         effective_rows=arrays["model.effective_rows"],
         noise_shares=arrays.get("model.noise_shares"),
+        own_scale=arrays.get("model.own_scale"),
         seen=arrays.get("model.seen"),
         n_samples=facts["n_samples"],
         solver=facts["solver"],
         whiten=facts["whiten"],
+        ridge=header["settings"]["whiten_ridge"],
         scaled=facts["scaled"],
     )
 

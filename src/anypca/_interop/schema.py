@@ -6,6 +6,7 @@ A released schema never changes. A new version is one more entry in `SCHEMAS`.
 from __future__ import annotations
 
 import math
+import re
 import reprlib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -122,15 +123,28 @@ class Schema:
             )
 
         d, names, k = sizes["d"], header["names"], header["settings"]["n_components"]
+        if layout := header.get("layout"):
+            d = _checked_layout(header, layout, sizes)
         _require(0 not in (d, *sizes["*"]), "no columns, or an empty stack")
         _require(names is None or len(names) == d, f"names is not of length {d}")
         most = max(sizes.get("k", 0), k if type(k) is int else 0)
-        _require(most <= d, f"n_components is {most}, of {d} columns")
+        _require(most <= sizes["d"], f"n_components is {most}, of {sizes['d']} columns")
 
     def check_cells(self, arrays: Arrays) -> None:
         for name, array in arrays.items():
             allowed = self.arrays[name].cells(array)
             _require(np.all(allowed), f"{name} holds NaN or a value out of range")
+        kept = (arrays.get("layout.weights", 1) > 0) & (
+            arrays.get("layout.empty", 0) == 0
+        )
+        held = arrays.get("model.mean", arrays.get("moments.mean", np.empty(0))).shape[
+            -1
+        ]
+        found = np.count_nonzero(kept) if np.ndim(kept) else held
+        whole = arrays["model.components"].shape[-1] if "model.mean" in arrays else held
+        _require(
+            found == held and (np.ndim(kept) or whole == held), "the skipped features"
+        )
 
 
 def _require(condition: object, fault: str) -> None:
@@ -147,6 +161,31 @@ def _check(name: str, value: Any, rule: Rule | Record) -> None:
         _require(not odd, f"{name} has missing or unknown keys {sorted(odd)}")
         for key, inner in rule.fields.items():
             _check(f"{name}.{key}", value[key], inner)
+
+
+def _checked_layout(header: Header, layout: Header, sizes: dict[str, Any]) -> int:
+    """The number of all features, "w". The other arrays hold the "d" that are kept."""
+    shape, axes, grid = layout["shape"], layout["sample_axes"], layout["grid"]
+    width, count = math.prod(shape), len(shape) + len(axes or ())
+    _require(shape and sizes.get("w", width) == width, f"features of shape {shape}")
+    _require(
+        (axes is None) == (header["settings"]["sample_axes"] is None), "sample_axes"
+    )
+    _require(len(shape) == 1 if axes is None else axes == sorted(set(axes)), "the axes")
+    _require(axes is None or (axes and axes[-1] < count), f"sample_axes {axes}")
+    _require(width == sizes["d"] or "w" in sizes, f"{sizes['d']} of {width} features")
+    if grid:
+        dims, features = grid["dims"], grid["features"]
+        others = [dim for axis, dim in enumerate(dims) if axis not in (axes or ())]
+        _require(
+            len(set(dims)) == len(dims) == count and others == features, "the grid"
+        )
+        lengths = dict(zip(features, shape, strict=True))
+        for each in grid["coordinates"]:
+            _check("a coordinate", each, _COORDINATE)
+            cells = math.prod(lengths[dim] for dim in each["dims"])
+            _require(len(each["values"]) == cells, f"coordinate {each['name']!r}")
+    return int(width)
 
 
 def _fits(shape: Shape, axes: str, sizes: dict[str, Any]) -> bool:
@@ -245,17 +284,47 @@ _MASS = {
     "others": NOT_NEGATIVE,
     "other_squares": NOT_NEGATIVE,
 }
+_TEXTS = list_of(of_type(str))
+_COORDINATE = Record(
+    {
+        "name": of_type(str),
+        "dims": _TEXTS,
+        "type": lambda x: re.fullmatch(r"str|bool|[uif][1248]|[Mm]8\[[a-zA-Z]+\]", x),
+        "values": list_of(of_type(str, bool, int, float)),
+        "attrs": lambda x: type(x) is dict and _TEXTS(list(x.values())),
+    }
+)
+_GRID = {"dims": _TEXTS, "features": _TEXTS, "coordinates": of_type(list)}
+_LAYOUT: dict[str, Rule | Record] = {
+    "shape": list_of(int_from(1)),
+    "sample_axes": either(NULL, list_of(int_from(0))),
+    "grid": Record(_GRID, nullable=True),
+}
+_WHITEN = either(FLAG, one_of("zca"))
+_SETTINGS_2 = _SETTINGS | {
+    "whiten": _WHITEN,
+    "whiten_ridge": NOT_NEGATIVE,
+    "missing": one_of("raise", "impute", "skip"),
+    "sample_axes": either(NULL, _TEXTS, list_of(of_type(int))),
+}
 VERSION_2 = Schema(
     header=Record(
         {
             **VERSION_1.header.fields,
             "version": one_of(2),
+            "settings": Record(_SETTINGS_2),
+            "layout": Record(_LAYOUT),
+            "model": Record(_MODEL | {"whiten": _WHITEN}, nullable=True),
             "moments": Record(_MOMENTS | {"mass": Record(_MASS)}, nullable=True),
         }
     ),
-    parameters=VERSION_1.parameters,
+    parameters=(*VERSION_1.parameters, "whiten_ridge", "sample_axes", "feature_weight"),
     arrays={
         **VERSION_1.arrays,
+        "layout.weights": Entry("w", finite_size, optional=True, types=("float64",)),
+        "layout.empty": Entry("w", lambda x: (x == 0) | (x == 1), True, ("float64",)),
+        "model.components": Entry("*kw", finite),
+        "model.own_scale": Entry("*d", size, optional=True),
         "model.noise_shares": Entry("*d", finite_size, optional=True),
         "model.seen": Entry("*", lambda x: finite(x) & (x > 0), optional=True),
     },

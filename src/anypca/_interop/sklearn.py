@@ -11,10 +11,11 @@ from typing import Any, Literal, Self, get_args
 
 import numpy as np
 
+from .._model.fit import Fit
 from .._model.parameters import one_of
 from .._platform.backend import instance_of
 from .._platform.host import to_host
-from .._sources.cells import computed
+from .._sources.cells import as_array, computed
 
 Output = Literal["default", "pandas", "polars"]
 
@@ -98,7 +99,7 @@ class Transformer:
             self._output = one_of("transform", transform, get_args(Output))
         return self
 
-    def _contained(self, scores: Any, X: Any) -> Any:
+    def _contained(self, scores: Any, X: Any, fit: Fit) -> Any:
         """The scores in the container that was asked for, here or of scikit-learn."""
         output = self._output
         could_be_a_frame = type(scores) is np.ndarray and scores.ndim == 2
@@ -111,12 +112,18 @@ class Transformer:
                 f"A {output} frame has two axes, and the scores have shape "
                 f'{tuple(scores.shape)}. Use set_output(transform="default").'
             )
-        cells = to_host(computed(scores))
-        names, frames = self._output_names(cells.shape[1]), import_module(output)
+        cells = to_host(as_array(computed(scores), "scores"))
+        names, frames = self._output_names(fit), import_module(output)
         if output == "polars":
-            return frames.DataFrame(cells, schema=names, orient="row")
+            return frames.DataFrame(cells, schema=list(map(str, names)), orient="row")
         index = X.index if instance_of(X, "pandas", "DataFrame") else None
         return frames.DataFrame(cells, index=index, columns=names, copy=False)
 
-    def _output_names(self, count: int) -> list[str]:
+    def _output_names(self, fit: Fit) -> list[Any]:
+        layout = fit.layout
+        if fit.settings.whiten == "zca":
+            return list(layout.names or map(layout.name, range(layout.width)))
+        return self._score_names(fit.whole_model.components.shape[-2])
+
+    def _score_names(self, count: int) -> list[str]:
         return [f"{type(self).__name__.lower()}{index}" for index in range(count)]

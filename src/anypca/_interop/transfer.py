@@ -17,7 +17,7 @@ from .._solve.lasting import on_host
 
 def transfer(fit: Fit, target: Backend, dtype: Any = None) -> Fit:
     source, moments = fit.backend, fit.moments
-    solved = [fit.model] if fit.ready else []
+    solved = [fit.whole_model] if fit.ready else []
     bits = _bits(dtype, target) or (fit.bits if target.has_float64 else 32)
     with plain_arithmetic(source, lasting=True), plain_arithmetic(target, lasting=True):
         for model in solved if bits == 32 else ():

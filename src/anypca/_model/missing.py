@@ -15,27 +15,32 @@ from .._solve.settings import Settings
 from .._solve.solve import solve
 from .._solve.source import ROWS, Block, Cut
 from .._sources.arrays import ArraySource
+from .._sources.layout import Layout
 from .._sources.table import Table
 from .model import Model
 
 
-def fit_with_holes(source: Table, settings: Settings) -> Model:
+def fit_with_holes(source: Table, settings: Settings, layout: Layout) -> Model:
     backend, (*stack, n, d) = source.backend, source.shape
     choose_route(
         n, d, of_filled(settings, n, d), True, backend.accelerated
     )  # may refuse
-    if isinstance(source, ArraySource) and not backend.has_float64:
-        return fit_with_holes(source.on_host(), settings).to(backend, source.dtype)
+    if not backend.has_float64:
+        return fit_with_holes(source.on_host(), settings, layout).to(
+            backend, source.dtype
+        )
     if stack:
         members = [
-            fit_with_holes(_member(source, i), settings) for i in range(stack[0])
+            fit_with_holes(_member(source, i), settings, layout)
+            for i in range(stack[0])
         ]
         return Model.stacked(members)
 
+    roots = layout.roots_on(backend)
     holes = source.map_parts(lambda part: part.map(_count_holes, Cut(ROWS, part.dtype)))
     most = needed_value(backend.xp.max(holes), 'missing="impute"')
     if most == 0:
-        return Model.of(*solve(source, settings), settings)
+        return Model.of(*solve(source, settings, roots), settings)
     if most == d:  # A row with no values counts for nothing.
         counted = cast(holes < d, backend.wide)
         weights = counted if source.weights is None else counted * source.weights
@@ -45,7 +50,7 @@ def fit_with_holes(source: Table, settings: Settings) -> Model:
     if fails(observed.counts > 0):
         raise ValueError(
             f"X has no values in {source.label(observed.counts == 0)}, so there is "
-            "nothing to estimate them from. Drop that column."
+            "nothing to estimate them from. Drop it, or give it a feature_weight of 0."
         )
     settings.require_fittable(observed.mass.rows, d)
 
@@ -53,7 +58,9 @@ def fit_with_holes(source: Table, settings: Settings) -> Model:
         return ArraySource(cells, source.dtype, backend, weights=source.weights)
 
     share = sum_across(observed.counts) / (observed.rows * d)
-    return Model.of(*estimate(source, observed, settings, holding), settings, share)
+    return Model.of(
+        *estimate(source, observed, settings, roots, holding), settings, share
+    )
 
 
 def _count_holes(block: Block) -> Array:

@@ -13,7 +13,7 @@ from .._platform.standard import Array, DType
 from .._platform.tracing import is_recorded, stop_gradient
 from .._solve.arithmetic import divide, root, sum_across, sum_down
 from .._solve.pairs import Tail
-from .._solve.settings import Settings
+from .._solve.settings import Settings, Whiten
 from .._solve.spectrum import Spectrum
 from .._solve.standardise import Standardised
 
@@ -25,7 +25,8 @@ class Model(NamedTuple):
 
     n_samples: int
     solver: str
-    whiten: bool
+    whiten: Whiten
+    ridge: float
     scaled: bool
     components: Array  # (..., k, d). Users flip signs in it, so no two models share it
     mean: Array  # (..., d)
@@ -40,6 +41,7 @@ class Model(NamedTuple):
     tail_deviations: Array  # (..., m); see `Tail`
     tail_counts: Array
     effective_rows: Array
+    own_scale: Array | None = None  # `scale` without the features' weights, if any
     # With missing="impute", for the outlier limits:
     noise_shares: Array | None = None  # (..., d), of the discarded variance
     seen: Array | None = None  # (...), the share of cells that the fit had
@@ -70,6 +72,8 @@ class Model(NamedTuple):
             return cast(x[..., 0, :], dtype)
 
         fields = _noise(tail, data.working_unit, axes.shape, dtype)
+        if data.own_scale is not None:
+            fields["own_scale"] = flat(data.own_scale)
         if settings.missing == "impute":
             # The floor is for columns where this difference has lost its digits.
             left = data.variances - variances.mT @ widen(axes) ** 2
@@ -83,7 +87,8 @@ class Model(NamedTuple):
             moments.mass.rows,
             solver,
             settings.whiten,
-            settings.scale,
+            settings.whiten_ridge,
+            data.scale is not None,
             components=compact(axes, dtype),
             mean=flat(mean),
             mean_low=flat(mean_low),
@@ -165,32 +170,67 @@ class Model(NamedTuple):
             standardised = standardised * self.scale[..., None, :]
         return (standardised + self.mean_low[..., None, :]) + self.mean[..., None, :]
 
-    def correlated(self, scores: Array, power: float) -> Array:
-        """Whitened scores times a power of their correlations, to second order."""
+    def correlated(
+        self, scores: Array, power: float, shares: Array | None = None
+    ) -> Array:
+        """Whitened scores times a power of their correlations, to second order.
+
+        A ridge leaves each score only a share of its deviation.
+        """
         if self.correlations is None or self.correlated_axes is None:
             return scores
         signs = stop_gradient(self.components) @ self.correlated_axes.mT
         change = signs @ self.correlations @ signs.mT
+        change = change if shares is None else change * shares * shares.mT
         step = power * scores @ change
         return scores + step + (power - 1) / 2 * step @ change
 
     def whitened(self, scores: Array) -> Array:
+        """Without any ridge, as the likelihood needs."""
         return self.correlated(divide(scores, self.deviations[..., None, :]), -0.5)
+
+    def _ridged(self, scores: Array, power: float) -> Array:
+        """Scores times a power, ±1/2, of their covariance plus the ridge."""
+        sizes, shares = self.deviations[..., None, :], None
+        if self.ridge:
+            top = sizes[..., :1]
+            sizes = top * namespace(top).sqrt(divide(sizes, top) ** 2 + self.ridge)
+            shares = divide(self.deviations[..., None, :], sizes)
+
+        def sized(x: Array) -> Array:
+            return x * sizes if power > 0 else divide(x, sizes)
+
+        if self.correlations is None:
+            return sized(scores)
+        before = self.correlated(sized(scores), power, shares)
+        after = sized(self.correlated(scores, power, shares))
+        if self.whiten == "zca":  # the one root that is symmetric
+            return (before + after) / 2
+        return after if power > 0 else before
+
+    def finished(self, scores: Array) -> Array:
+        """Plain scores as `transform` gives them."""
+        scores = self._ridged(scores, -0.5) if self.whiten else scores
+        return scores @ self.components if self.whiten == "zca" else scores
 
     @stage
     def project(self, shifted: Array) -> Array:
         """Step 5: the scores of `X - mean`."""
         axes, low = self.components.mT, self.scaled_down(self.mean_low[..., None, :])
-        scores = subtract_row(
-            self.scaled_down(shifted) @ axes, low @ axes, overwrite=True
-        )
-        return self.whitened(scores) if self.whiten else scores
+        scores = self.scaled_down(shifted) @ axes
+        return self.finished(subtract_row(scores, low @ axes, overwrite=True))
 
     @stage
     def inverse_transform(self, scores: Array) -> Array:
-        if self.whiten:
-            scores = self.correlated(scores, 0.5) * self.deviations[..., None, :]
+        scores = scores @ self.components.mT if self.whiten == "zca" else scores
+        scores = self._ridged(scores, 0.5) if self.whiten else scores
         return self.restore(scores @ self.components)
+
+    @stage
+    def residuals(self, X: Array) -> Array:
+        left = self.standardise(X)
+        left = left - (left @ self.components.mT) @ self.components
+        return left * self.scale[..., None, :] if self.scaled else left
 
 
 FACTS = Model._fields.index("components")  # the fields before it are not arrays

@@ -10,7 +10,7 @@ from typing import Any, Literal, NoReturn, TypeAlias, TypeVar, get_args
 
 import numpy as np
 
-from .._solve.settings import Rule, Settings
+from .._solve.settings import Missing, Rule, Settings
 
 Solver: TypeAlias = Literal[
     "auto", "covariance_eigh", "gram_eigh", "krylov", "full", "arpack", "randomized"
@@ -20,7 +20,8 @@ Text = TypeVar("Text", bound=str)
 
 # scikit-learn's names lead to the route that does their job at full accuracy.
 SYNONYMS = {"arpack": "krylov", "randomized": "krylov"}
-SOLVERS, NORMALIZERS, RULES = map(get_args, (Solver, Normalizer, Rule))
+SOLVERS, NORMALIZERS = get_args(Solver), get_args(Normalizer)
+RULES, MISSING = get_args(Rule), get_args(Missing)
 
 
 def refuse(name: str, given: object, needed: str) -> NoReturn:
@@ -43,13 +44,19 @@ def one_of(name: str, given: object, known: Collection[Text]) -> Text:
 
 
 def settings_from(given: Mapping[str, Any]) -> Settings:
-    flags = ("whiten", "center", "scale", "batched", "differentiable")
+    whiten, ridge = given["whiten"], given["whiten_ridge"]
+    zca = isinstance(whiten, str) and whiten == "zca"
+    if not (zca or isinstance(whiten, (bool, np.bool_))):
+        refuse("whiten", whiten, "True, False or 'zca'")
+    flags = ("center", "scale", "batched", "differentiable")
     for name in (*flags, "copy"):
         if not isinstance(given[name], (bool, np.bool_)):
             refuse(name, given[name], "True or False")
+    for name in ("tol", "whiten_ridge"):
+        size = given[name]
+        if not (isinstance(size, (float, Real)) and 0 <= float(size) < math.inf):
+            refuse(name, size, "a number of at least 0")
     tol, power = given["tol"], given["iterated_power"]
-    if not (isinstance(tol, (float, Real)) and 0 <= float(tol) < math.inf):
-        refuse("tol", tol, "a number of at least 0")
     if not is_count(given["n_oversamples"], least=1):
         refuse("n_oversamples", given["n_oversamples"], "an int of at least 1")
     if not (is_count(power) or (isinstance(power, str) and power == "auto")):
@@ -60,19 +67,44 @@ def settings_from(given: Mapping[str, Any]) -> Settings:
 
     settings = Settings(
         n_components=_n_components(given["n_components"]),
-        missing=one_of("missing", given["missing"], ("raise", "impute")),
+        missing=one_of("missing", given["missing"], MISSING),
+        whiten="zca" if zca else bool(whiten),
+        whiten_ridge=float(ridge),
+        sample_axes=_sample_axes(given["sample_axes"]),
         svd_solver=SYNONYMS.get(solver, solver),
         tol=float(tol),
         n_oversamples=int(given["n_oversamples"]),
         seed=_seed(given["random_state"]),
         **{name: bool(given[name]) for name in flags},
     )
+    return consistent(settings)
+
+
+def consistent(settings: Settings) -> Settings:
     k = settings.n_components
     if settings.batched and not (k is None or isinstance(k, int)):
         refuse("With batched=True, n_components", k, "an int or None")
     if settings.missing == "impute" and settings.differentiable:
         refuse("With differentiable=True, missing", "impute", "'raise'")
+    if settings.batched and settings.sample_axes is not None:
+        refuse("With batched=True, sample_axes", settings.sample_axes, "None")
+    if settings.batched and settings.missing == "skip":
+        refuse("With batched=True, missing", "skip", "'raise' or 'impute'")
     return settings
+
+
+def _sample_axes(given: Any) -> tuple[int, ...] | tuple[str, ...] | None:
+    if given is None:
+        return None
+    axes = tuple(given) if isinstance(given, tuple | list) else (given,)
+    if axes and all(isinstance(axis, str) for axis in axes):
+        if repeated := [axis for axis in axes if axes.count(axis) > 1]:
+            raise ValueError(f"sample_axes names {repeated[0]!r} more than once.")
+        return tuple(map(str, axes))
+    if not (axes and all(is_count(axis, least=-64) for axis in axes)):
+        needed = "None, an axis, a dimension's name, or a tuple of either kind"
+        refuse("sample_axes", given, needed)
+    return tuple(map(int, axes))
 
 
 def _n_components(given: Any) -> int | float | Rule | None:

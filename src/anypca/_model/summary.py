@@ -19,10 +19,9 @@ def printable(text: str) -> str:
     return text if text.isprintable() else repr(text)[1:-1]
 
 
-def feature_labels(fit: Fit) -> list[str]:
-    """One printable line for each feature."""
-    names = map(str, fit.names or [f"x{index}" for index in range(fit.width)])
-    return list(map(printable, names))
+def feature_label(fit: Fit, index: int) -> str:
+    """One printable line."""
+    return printable(fit.layout.name(int(index)))
 
 
 def require_single(fit: Fit, purpose: str) -> None:
@@ -73,11 +72,11 @@ class Summary:
 
 def summarise(fit: Fit) -> Summary:
     require_single(fit, "summary")
-    model, labels = fit.model, feature_labels(fit)
+    model = fit.whole_model
     deviations, shares = to_host(model.deviations), to_host(model.ratios).astype(float)
     leading = tuple(
         tuple(
-            (labels[index], float(weights[index]))
+            (feature_label(fit, index), float(weights[index]))
             for index in np.argsort(-abs(weights), kind="stable")[:LEADING_FEATURES]
             if deviation > 0  # a null component points nowhere in particular
         )

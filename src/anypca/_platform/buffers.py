@@ -29,6 +29,13 @@ def subtract_row(block: Any, row: Any, *, overwrite: bool = False) -> Array:
     return np.subtract(block, row, block if overwrite else None).reshape(shape)  # type: ignore[no-any-return]
 
 
+def is_contiguous(x: Any) -> bool:
+    """Whether a reshape is known to make no copy."""
+    if is_tensor(x):
+        return bool(x.is_contiguous())
+    return bool(getattr(getattr(x, "flags", None), "c_contiguous", False))
+
+
 def compact(x: Array, dtype: DType) -> Array:
     """A C-contiguous array that keeps no larger buffer alive."""
     if (xp := namespace(x)) is not NUMPY.xp:

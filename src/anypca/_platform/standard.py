@@ -91,6 +91,7 @@ class Namespace(Protocol):
     minimum: Callable[[Array, Array], Array]
     where: Callable[[Array, Operand, Operand], Array]
     broadcast_to: Callable[[Array, Shape], Array]
+    permute_dims: Callable[[Array, Shape], Array]
     reshape: Callable[[Array, Shape], Array]
     stack: Callable[[Sequence[Array]], Array]
     isdtype: Callable[[DType, str | tuple[str, ...]], Flag]

@@ -89,11 +89,13 @@ def _working_cells(
         cells, data = cells - drift, data._replace(mean=data.mean + drift)
 
     weights = shares * (1 + 1 / freedom) + 0 * data.rank
-    if data.scale is None:
-        # A constant column has no factor, yet the components move when it does.
-        cells = divide(cells * unit, data.working_unit)
-    else:
-        cells = xp.where(data.factor > 0, cells * unit / data.scale, 0.0)
-        growth = xp.sqrt(1 + _change(sum_down(weights * cells * cells)))
-        cells, data = cells / growth, data._replace(scale=data.scale * growth)
+    # A constant column has no factor, yet the components move when it does.
+    cells = cells * unit if data.scale is None else cells * unit / data.scale
+    cells = divide(cells, data.working_unit)
+    if settings.scale and data.scale is not None:
+        cells = xp.where(data.factor > 0, cells, 0.0)
+        change = _change(sum_down(weights * cells * cells))
+        growth, own = xp.sqrt(1 + divide(change, data.variances)), data.own_scale
+        cells, own = cells / growth, None if own is None else own * growth
+        data = data._replace(scale=data.scale * growth, own_scale=own)
     return cells, weights, data._replace(freedom=freedom)

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 Rule: TypeAlias = Literal["mle", "gavish-donoho"]
-Missing: TypeAlias = Literal["raise", "impute"]
+Missing: TypeAlias = Literal["raise", "impute", "skip"]
+Whiten: TypeAlias = bool | Literal["zca"]
 
 # Up to this width, `fit` keeps its d×d moments so that a stream can go on from them.
 KEPT_WIDTH = 256
@@ -15,7 +16,7 @@ KEPT_WIDTH = 256
 @dataclass(frozen=True)
 class Settings:
     n_components: int | float | Rule | None
-    whiten: bool
+    whiten: Whiten
     center: bool
     scale: bool
     missing: Missing
@@ -24,6 +25,8 @@ class Settings:
     svd_solver: str
     tol: float
     n_oversamples: int
+    whiten_ridge: float
+    sample_axes: tuple[int, ...] | tuple[str, ...] | None
     seed: int = field(compare=False)  # changes no result beyond the stated accuracy
 
     def keeps_moments(self, n: int, d: int) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from .._platform.standard import Array
 from .dense import refine
 from .judge import Verdict, judge
 from .moments import Moments
@@ -14,9 +15,12 @@ from .standardise import Standardised, standardise
 
 
 def solve(
-    source: Source | Moments, settings: Settings
+    source: Source | Moments, settings: Settings, roots: Array | None = None
 ) -> tuple[Standardised, Spectrum]:
-    """The components of some rows, or of the moments that a stream kept of them."""
+    """The components of some rows, or of the moments that a stream kept of them.
+
+    `roots` are those of the features' weights.
+    """
     too_coarse = None
     for attempt in plan(source, settings):  # cheapest first
         if attempt.precision is too_coarse:
@@ -24,7 +28,7 @@ def solve(
         moments = attempt.measure()  # rereads a part whose guessed mean or unit was off
         settings.require_fittable(moments.mass.rows, moments.width)
 
-        data = standardise(moments, settings)  # 1. Centre and scale, lazily.
+        data = standardise(moments, settings, roots)  # 1. Centre and scale, lazily.
         operator = attempt.operator(data)  # 2. Multiply: covariance or Gram.
         for solver in attempt.solvers:
             found = solver(operator)  # 3. Solve: Krylov, Krylov with locking, or eigh.

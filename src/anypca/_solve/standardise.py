@@ -30,7 +30,8 @@ class Standardised(NamedTuple):
     factor: Array  # includes the divisor's correction; 0 for a constant column
     variances: Array  # of A's columns
     rounding: Array  # the standard deviation that rounding can give each of them
-    scale: Array | None  # in the data's units
+    scale: Array | None  # in the data's units, over the root of any feature weight
+    own_scale: Array | None  # without those roots, where there are any
     working_unit: Array  # a deviation of 1 in A, in the model's units
     rank: Array  # (..., 1, 1): at most this many directions have any variance
     freedom: Array | float  # n - 1, or its equivalent under weights
@@ -56,7 +57,9 @@ class Standardised(NamedTuple):
 
 
 @stage
-def standardise(moments: Moments, settings: Settings) -> Standardised:
+def standardise(
+    moments: Moments, settings: Settings, roots: Array | None = None
+) -> Standardised:
     xp = namespace(moments.mean)
     mean, mean_low, squares = moments.mean, moments.mean_low, moments.squares
     if not settings.center:
@@ -67,13 +70,15 @@ def standardise(moments: Moments, settings: Settings) -> Standardised:
     deviation = deviation if moments.unit is None else deviation * moments.unit
     grain = moments.epsilon * xp.abs(mean)
 
+    scale = own_scale = None
     if settings.scale:
         varies = spread > grain
-        scale, relative = xp.where(varies, deviation, 1.0), ones_where(varies)
-        working_unit = xp.ones_like(relative[..., :1])
-    else:
-        scale, working_unit = None, max_across(deviation)
-        relative = divide(deviation, working_unit)
+        scale, deviation = xp.where(varies, deviation, 1.0), ones_where(varies)
+    if roots is not None:
+        own_scale = xp.ones_like(deviation) if scale is None else scale
+        scale, deviation = own_scale / roots, deviation * roots
+    working_unit = max_across(deviation)
+    relative = divide(deviation, working_unit)
     factor = divide(relative, spread)
 
     rounding = grain + SPREAD_ROUNDINGS * moments.epsilon * spread
@@ -90,6 +95,7 @@ def standardise(moments: Moments, settings: Settings) -> Standardised:
         relative * relative,
         rounding,
         scale,
+        own_scale,
         working_unit,
         xp.where(live > most, most, live),
         freedom,

@@ -8,11 +8,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from .._platform import buffers, threads
-from .._platform.backend import NUMPY
-from .._platform.host import host_float64, to_host
 from .._platform.standard import Array
 from .._platform.tracing import is_recorded
 from .._solve.arithmetic import LONG_RUN
@@ -65,19 +61,14 @@ class ArraySource(Table):
         _, workers = self._schedule(cut)
         return threads.single_threaded_blas() if workers > 1 else nullcontext()
 
-    def on_host(self) -> ArraySource:
-        """The same rows in numpy, which has float64."""
-        weights = None if self.weights is None else host_float64(self.weights)
-        dtype = np.dtype(f"f{self.backend.itemsize(self.dtype)}")
-        return ArraySource(to_host(self.cells), dtype, NUMPY, weights=weights)
-
     def flattened(self) -> ArraySource:
         """Leading axes as more rows, if the matrices are too short to cut up."""
         *leading, height, width = self.shape
         if not leading or height >= LEAST_ROWS:  # flattening may copy
             return self
         shape = (math.prod(leading) * height, width)
-        return replace(self, cells=self.backend.xp.reshape(self.cells, shape))
+        cells = self.backend.xp.reshape(self.cells, shape)
+        return replace(self, cells=cells, weights=None)
 
     def _block(self, axis: int, span: slice) -> Block:
         if span.step in (None, 1) and span.stop - span.start == self.cells.shape[axis]:

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 
-def inputs_of(batch: Any) -> Any:
-    """The inputs of an (inputs, labels) pair, as a data loader yields them."""
+def unpacked(batch: Any) -> tuple[Any, Any]:
+    """Rows and weights: of a mapping, of an (inputs, labels) pair, or of rows alone."""
+    if isinstance(batch, Mapping):
+        if "X" not in batch:
+            raise ValueError(
+                'A batch that is a mapping needs the key "X", and may have '
+                f'"sample_weight"; got {list(batch)}.'
+            )
+        return batch["X"], batch.get("sample_weight")
     if isinstance(batch, tuple | list) and batch and _is_table(batch[0]):
-        return batch[0]
-    return batch
+        return batch[0], None
+    return batch, None
 
 
 def _is_table(item: Any) -> bool:

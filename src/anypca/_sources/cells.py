@@ -26,6 +26,8 @@ def as_array(given: Any, name: str, *, holes: bool = False) -> Any:
     """An array in its own library, or in numpy. With `holes`, masked cells are NaN."""
     if type(given) is np.ndarray and given.dtype.kind != "O":
         return given
+    if instance_of(given, "xarray", "DataArray"):
+        return as_array(computed(given.data), name, holes=holes)
     if instance_of(given, "torch.masked", "MaskedTensor"):
         values, seen = given.get_data(), given.get_mask()
         _require_unmasked(name, holes or bool(seen.all()))

@@ -90,13 +90,13 @@ class DaskSource(Table):
             given = _as_dask_array(given)
         elif given is not None:
             given = to_host(as_array(given, "sample_weight"))
-        return replace(self, lazy_weights=given)
+        return replace(self, lazy_weights=given, weights=None)
 
     def fold_parts(
         self, kernel: Callable[[Source], T], merge: Callable[[T, T], T], cut: Cut
     ) -> T:
         delayed, strips = sys.modules["dask"].delayed, self._strips(cut.axis)
-        run = delayed(partial(_on_part, kernel, self.names, self.holes), traverse=False)
+        run = delayed(self._on_parts(kernel), traverse=False)
         edges = pairwise(accumulate(strips.chunks[COLUMNS], initial=0))
         if cut.axis == ROWS:
             extras = [(w, self.stored_epsilons, 0) for w in self._weights_by(strips)]
@@ -117,13 +117,21 @@ class DaskSource(Table):
 
     def map_parts(self, function: Callable[[Source], Array]) -> Array:
         strips, backend = self._strips(ROWS), self.backend
-        run = partial(_on_part, function, self.names, self.holes)
+        run = self._on_parts(function)
         # No rows, to learn the result's type and width.
         shape = (*[0] * (strips.ndim - 1), self.shape[COLUMNS])
         meta = run(backend.full(shape, 0.0, self.dtype))
         chunks = (*strips.chunks[:-1], (meta.shape[-1],))
-        result: Array = strips.map_blocks(run, chunks=chunks, meta=meta[..., :0])
+        operands = [strips]
+        if self.lazy_weights is not None and self.lazy_weights.ndim:
+            operands.append(self._aligned_weights(strips)[:, None])
+            run = partial(_with_column, run)
+        mapped = sys.modules["dask.array"].map_blocks
+        result: Array = mapped(run, *operands, chunks=chunks, meta=meta[..., :0])
         return result
+
+    def _on_parts(self, kernel: Callable[[Source], T]) -> Callable[..., T]:
+        return partial(_on_part, kernel, self.names, self.describe, self.holes)
 
     def _strips(self, axis: int) -> Any:
         """The array in blocks that span the other axis."""
@@ -137,10 +145,15 @@ class DaskSource(Table):
         return X.rechunk(chunks)
 
     def _weights_by(self, strips: Any) -> list[Any]:
-        weights, (n, _) = self.lazy_weights, strips.shape
-        if weights is None or weights.ndim == 0:
-            return [weights] * strips.numblocks[0]
-        weights = sys.modules["dask.array"].asarray(weights)
+        if self.lazy_weights is None or self.lazy_weights.ndim == 0:
+            return [self.lazy_weights] * int(strips.numblocks[0])
+        return list(self._aligned_weights(strips).to_delayed())
+
+    def _aligned_weights(self, strips: Any) -> Any:
+        weights, n = (
+            sys.modules["dask.array"].asarray(self.lazy_weights),
+            strips.shape[0],
+        )
         if weights.shape == (n,) and not math.isnan(n):
             weights = weights.rechunk(strips.chunks[:1])
         elif (
@@ -152,12 +165,13 @@ class DaskSource(Table):
                 "needs one weight per row. With unknown row counts, pass a Dask array "
                 "with the same blocks of rows."
             )
-        return list(weights.to_delayed())
+        return weights
 
 
 def _on_part(
     kernel: Callable[[Source], T],
     names: Names | None,
+    describe: Callable[[int], str] | None,
     holes: bool,
     cells: Any,
     weights: Any = None,
@@ -166,9 +180,14 @@ def _on_part(
 ) -> T:
     part = in_memory(cells, holes=holes).weighted(weights)
     part.names, part.stored_epsilons, part.first_column = names, epsilons, first_column
+    part.describe = describe
     part.most_workers = 1  # Dask supplies the threads
     with plain_arithmetic(part.backend):
         return kernel(part)
+
+
+def _with_column(run: Callable[..., T], cells: Any, weights: Any) -> T:
+    return run(cells, weights[:, 0])
 
 
 def _merged(merge: Callable[[T, T], T], first: T, *others: T) -> T:

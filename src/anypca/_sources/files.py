@@ -40,6 +40,23 @@ def file_source(given: Any, *, holes: bool) -> FileSource:
     return kind(given, float_type(dtype, "X"), NUMPY, holes=holes)
 
 
+def chunk_length(cells: Any, axis: int) -> int:
+    netcdf = hasattr(cells, "chunking")
+    chunks = cells.chunking() if netcdf else getattr(cells, "chunks", None)
+    return int(chunks[axis]) if isinstance(chunks, tuple | list) else 1
+
+
+def slab_length(
+    length: int, line_bytes: int, chunk: int, least: int, wanted: int = SLAB_BYTES
+) -> int:
+    """How many lines to read at once: whole chunks, unless those are too large."""
+    step = max(wanted // max(line_bytes, 1), min(least, length // 64), 1)
+    if chunk <= step:
+        return step - step % chunk
+    reads = math.ceil(chunk / max(LARGEST_SLAB_BYTES // max(line_bytes, 1), step))
+    return math.ceil(chunk / reads)
+
+
 @dataclass(eq=False)
 class FileSource(Table):
     holes: bool = False
@@ -64,21 +81,14 @@ class FileSource(Table):
         return self.cells[(*leading, span)]
 
     def _slabs(self, axis: int, least: int = 1) -> list[slice]:
-        length, chunk = self.shape[axis], self._chunk(axis)
-        line = max(self._bytes() // max(length, 1), 1)
-        step = max(SLAB_BYTES // line, min(least, length // 64), 1)
-        if chunk <= step:
-            return spans(length, step - step % chunk)
-        reads = math.ceil(chunk / max(LARGEST_SLAB_BYTES // line, step))
-        return spans(length, math.ceil(chunk / reads))
+        length, line = self.shape[axis], self._bytes() // max(self.shape[axis], 1)
+        return spans(length, slab_length(length, line, self._chunk(axis), least))
 
     def _bytes(self) -> int:
         return math.prod(self.shape) * int(self.cells.dtype.itemsize)
 
     def _chunk(self, axis: int) -> int:
-        cells = self.cells
-        chunks = cells.chunking() if hasattr(cells, "chunking") else cells.chunks
-        return int(chunks[axis]) if isinstance(chunks, tuple | list) else 1
+        return chunk_length(self.cells, axis)
 
 
 @dataclass(eq=False)

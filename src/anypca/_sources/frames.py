@@ -24,6 +24,12 @@ def is_frame(given: object) -> bool:
     return any(instance_of(given, *kind) for kind in _FRAMES)
 
 
+def frame_library(given: object) -> str:
+    """Where a frame came from. Dask's results are labelled with pandas."""
+    found = (module for module, name in _FRAMES if instance_of(given, module, name))
+    return next(found, "pandas")
+
+
 def frame_source(given: Any, *, holes: bool) -> ArraySource:
     """The cells as floats, with NaN for nulls. Cells with holes are always dense."""
     import narwhals as nw

@@ -13,6 +13,7 @@ from .arrays import ArraySource
 from .cells import float_type, is_dask
 from .dask import dask_source
 from .files import file_source, is_file
+from .grid import is_labelled
 from .memory import in_memory
 from .table import Table
 
@@ -23,6 +24,10 @@ def as_source(given: Any, *, holes: bool = False) -> Table:
         return ArraySource(given, float_type(given.dtype, "X"), NUMPY)
     if isinstance(given, Table):
         return given
+    if is_labelled(given):
+        return as_source(given.data, holes=holes)
+    if instance_of(given, "xarray", "Dataset"):
+        raise TypeError("X is a Dataset. Pass one of its variables, or to_dataarray().")
     if is_dask(given):
         return dask_source(given, holes=holes)
     if is_file(given):
@@ -44,9 +49,9 @@ def require_training_shape(shape: Shape, *, batched: bool) -> None:
     require_two_axes(shape)
     if len(shape) > 2 and not batched:
         raise ValueError(
-            f"X has shape {shape}, and fit takes two axes. For one PCA of all rows, "
-            f"flatten it: reshape to (-1, {shape[-1]}). For one PCA per leading index, "
-            "use batched=True."
+            f"X has shape {shape}, and fit takes two axes. Say which axes count rows "
+            f"with sample_axes, or flatten it: reshape to (-1, {shape[-1]}). For one "
+            "PCA per leading index, use batched=True."
         )
     if shape[COLUMNS] == 0:
         raise ValueError(

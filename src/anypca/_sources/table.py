@@ -8,7 +8,10 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-from .._platform.backend import Backend
+import numpy as np
+
+from .._platform.backend import NUMPY, Backend
+from .._platform.host import host_float64, to_host
 from .._platform.standard import Array, DType, Shape
 from .._platform.tracing import fails, needed_value
 from .._solve.source import COLUMNS, ROWS, Block, Cut, Source, T
@@ -28,6 +31,7 @@ class Table(ABC):
     stored_epsilons: Array | None = None  # where columns differ from `dtype`
     weights: Array | None = None  # (..., n, 1), in the widest float
     first_column: int = 0  # of a part, within the whole
+    describe: Callable[[int], str] | None = None  # a column, where names do not
     read_once: ClassVar[bool] = False
 
     @property
@@ -51,12 +55,21 @@ class Table(ABC):
         """With a user's `sample_weight`."""
         return replace(self, weights=checked_weights(given, self.shape, self.backend))
 
+    def on_host(self) -> Self:
+        """The same rows of an array in numpy, which has float64."""
+        weights = None if self.weights is None else host_float64(self.weights)
+        dtype = np.dtype(f"f{self.backend.itemsize(self.dtype)}")
+        cells = to_host(self.cells)
+        return replace(self, cells=cells, dtype=dtype, backend=NUMPY, weights=weights)
+
     def label(self, flags: Array) -> str:
         """Name the first column of (..., 1, d) flags that has one set."""
         xp = self.backend.xp
         flagged = xp.any(xp.reshape(flags, (-1, self.shape[COLUMNS])), axis=0)
         first = int(needed_value(xp.argmax(xp.astype(flagged, xp.int8)), "An error"))
         first += self.first_column
+        if self.describe is not None:
+            return self.describe(first)
         return f"column {first if self.names is None else repr(self.names[first])}"
 
     def require_finite(self, sizes: Array) -> None:
@@ -101,7 +114,15 @@ class Table(ABC):
         if axis == COLUMNS and epsilons is not None:
             epsilons = epsilons[..., span]
         first = span.start if axis == COLUMNS else 0
-        shared = (self.dtype, self.backend, self.names, epsilons, weights, first)
+        shared: tuple[Any, ...] = (
+            self.dtype,
+            self.backend,
+            self.names,
+            epsilons,
+            weights,
+            first,
+        )
+        shared += (self.describe,)
         return type(cells)(cells.cells, *shared)
 
 

@@ -34,6 +34,7 @@ def estimate(
     source: Source,
     observed: Observed,
     settings: Settings,
+    roots: Array | None,
     holding: Callable[[Array], Source],
 ) -> tuple[Standardised, Spectrum]:
     """`holding` makes a source of other cells, with the same weights."""
@@ -41,7 +42,7 @@ def estimate(
     p = min(k + SPARE_FACTORS, n, d) + 1 if isinstance(k, int) else d
     rows_suffice = settings.has_rows_for_any_count(n, d)
     if not isinstance(k, int) or (rows_suffice and (d <= NARROW or p * p > 4 * d)):
-        return solve(expected_moments(source, observed), settings)
+        return solve(expected_moments(source, observed), settings, roots)
     if d * p * p > LARGEST_ORDER**2:
         raise ValueError(
             f'missing="impute" holds d·(k + 3)² numbers, and d = {d:,} with k = {k:,} '
@@ -50,7 +51,7 @@ def estimate(
 
     factors, complete = fit_factors(source, observed, p - 1, settings.seed)
     moments = observed.moments(source, complete.mean, complete.squares)
-    data = standardise(moments, settings)
+    data = standardise(moments, settings, roots)
     gain = observed.spread * data.factor  # from EM's columns to those of A
     offset = ((observed.mean - data.mean) - data.mean_low) * data.factor
 

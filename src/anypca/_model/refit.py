@@ -1,0 +1,103 @@
+"""A fit with other parameters, without the data."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from .._platform.ambient import plain_arithmetic
+from .._platform.backend import backend_of, widen
+from .._platform.host import to_host
+from .._solve.covariance import Formed
+from .._solve.dense import by_eigh
+from .._solve.judge import Verdict, judge
+from .._solve.moments import Moments
+from .._solve.precision import precision_of_moments
+from .._solve.settings import KEPT_WIDTH, Settings
+from .._solve.spectrum import signed
+from .._solve.standardise import standardise
+from .._sources.gathered import columns_of
+from .._sources.layout import Layout
+from .fit import Fit
+
+CHANGEABLE = ("n_components", "whiten", "whiten_ridge", "center", "scale")
+
+
+def refit(fit: Fit, settings: Settings, layout: Layout) -> Fit:
+    old = fit.settings
+    reweighted = layout is not fit.layout
+    same_axes = (old.center, old.scale, reweighted) == (
+        settings.center,
+        settings.scale,
+        False,
+    )
+    with plain_arithmetic(fit.backend, lasting=True):
+        count = _count_among_kept(fit, settings) if same_axes and fit.solved else None
+        if count is not None:
+            model = fit.model.truncate(count)
+            axes = signed(model.components, widen(fit.model.ratios)[..., None])
+            whitening = {"whiten": settings.whiten, "ridge": settings.whiten_ridge}
+            model = model._replace(components=axes, **whitening)  # type: ignore[arg-type]
+            return replace(Fit.of(settings, layout, fit.moments, model), home=fit.home)
+
+        if fit.moments is None:
+            lacks = "more components" if same_axes else "another centring or scaling"
+            raise ValueError(
+                f"refit lacks the moments that {lacks} would take: this PCA holds only "
+                f"its {fit.model.components.shape[-2]} components. A stream always has "
+                f"moments, and fit keeps them for up to {KEPT_WIDTH} features and at "
+                "least as many rows. Fit again, or use fit_batches."
+            )
+        moments = _of_features(fit.moments, fit.layout, layout)
+        settings.require_fittable(moments.mass.rows, moments.width)
+        _require_digits(moments, settings, layout)
+    return Fit(settings, layout, moments, home=fit.home)
+
+
+def _count_among_kept(fit: Fit, settings: Settings) -> int | None:
+    """What `n_components` comes to, if the kept components show it and suffice."""
+    rule, (k, d) = settings.n_components, fit.model.components.shape[-2:]
+    if rule == fit.settings.n_components:
+        return k
+    if isinstance(rule, float):
+        count = int(np.count_nonzero(np.cumsum(to_host(fit.model.ratios)) <= rule)) + 1
+        count = min(count, fit.count, d)
+    elif isinstance(rule, str):
+        return None
+    else:
+        count = min(fit.count, d) if rule is None else rule
+        replace(settings, missing="raise").require_fittable(fit.count, d)
+    return count if count <= k else None
+
+
+def _of_features(moments: Moments, old: Layout, new: Layout) -> Moments:
+    held, wanted = (np.arange(old.width)[x.kept].ravel() for x in (old, new))
+    if len(absent := np.setdiff1d(wanted, held)):
+        raise ValueError(
+            f"refit lacks the moments of {old.name(int(absent[0]))}, which had a "
+            "feature_weight of 0. Fit again."
+        )
+    if len(wanted) == len(held):
+        return moments
+    places = np.searchsorted(held, wanted)
+    moments = moments.map(lambda array: columns_of(array, places))
+    assert moments.scatter is not None
+    return moments._replace(scatter=columns_of(moments.scatter, places, -2))
+
+
+def _require_digits(moments: Moments, settings: Settings, layout: Layout) -> None:
+    """Float32 products were judged only for what the first fit reported."""
+    backend = backend_of(moments.mean)
+    if not (backend.has_float64 and to_host(moments.coarse_squares).any()):
+        return
+    precision = replace(precision_of_moments(backend), coarse=True)
+    operator = Formed(
+        precision, standardise(moments, settings, layout.roots_on(backend))
+    )
+    if judge(operator, by_eigh(operator), settings) is Verdict.COARSE:
+        raise ValueError(
+            "refit lacks the digits for these components: fit took float32 products, "
+            "which served its own. Fit again with these parameters, or use "
+            "fit_batches, whose moments serve any."
+        )
