@@ -8,10 +8,11 @@ import array_api_strict
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 import torch
 
-from anypca import PCA, plot
+from anypca import PCA, analysis, plot
 from conformance import datasets
 from conformance.oracle import assert_close
 
@@ -22,6 +23,7 @@ FIGURES = {
     "scores": plot.scores,
     "biplot": plot.biplot,
     "outliers": plot.outliers,
+    "circle": plot.correlation_circle,
 }
 
 
@@ -73,7 +75,11 @@ def test_the_figures_show_the_models_numbers():
 
 def test_names_of_200_features_do_not_overlap():
     pca = PCA(3).fit(DATA)
-    for ax in (plot.biplot(pca, DATA), plot.loadings(pca)):
+    for ax in (
+        plot.biplot(pca, DATA),
+        plot.loadings(pca),
+        plot.correlation_circle(pca, DATA),
+    ):
         ax.figure.canvas.draw()
         names = [
             t for t in [*ax.texts, *ax.get_yticklabels()] if t.get_text()[:1] == "x"
@@ -111,3 +117,103 @@ def test_a_control_character_in_a_label_gives_valid_svg():
     with plt.rc_context({"svg.fonttype": "none"}):
         ax.figure.savefig(svg := io.BytesIO(), format="svg")
     assert r"a\x00b" in "".join(ElementTree.fromstring(svg.getvalue()).itertext())
+
+
+FRAME = pd.DataFrame(DATA[:40, :5], [f"row {i}" for i in range(40)], list("abcde"))
+
+
+def texts(ax):
+    return [text.get_text() for text in ax.texts if text.get_text()]
+
+
+def test_rows_carry_their_names():
+    pca = PCA(2).fit(FRAME)
+    ax = plot.scores(pca, FRAME, names=True)
+    places = {text.get_text(): text.xy for text in ax.texts}
+    assert_close([places[name] for name in FRAME.index], pca.transform(FRAME))
+    assert texts(plot.scores(pca, FRAME, names=["only"] + [None] * 39)) == ["only"]
+    odd = FRAME.copy()
+    odd.loc["row 7", "c"] += 50
+    assert texts(plot.outliers(pca, odd))[0] == "row 7"
+
+
+def test_the_biplot_says_what_it_leaves_out_and_has_a_scale():
+    assert sorted(texts(plot.biplot(PCA(2).fit(FRAME), FRAME))) == list("abcde")
+    pca = PCA(2).fit(DATA)
+    ax = plot.biplot(pca, DATA)
+    assert "Longest 15 of 200 features" in texts(ax)
+    ax.figure.canvas.draw()
+    name = next(text for text in ax.texts if text.get_text().startswith("x"))
+    scales = zip(ax.child_axes, ("get_xlim", "get_ylim"), strict=True)
+    units = [getattr(edge, end)()[1] / getattr(ax, end)()[1] for edge, end in scales]
+    assert_close(
+        np.multiply(name.xy, units), pca.loadings_[int(name.get_text()[1:])], rtol=1e-9
+    )
+
+
+@pytest.mark.parametrize("scale", [False, True])
+def test_the_circle_shows_correlations(scale):
+    pca = PCA(2, scale=scale).fit(FRAME)
+    ax = plot.correlation_circle(pca, None if scale else FRAME)
+    tips = {text.get_text(): text.xy for text in ax.texts}
+    expected = np.corrcoef(FRAME.T, pca.transform(FRAME).T)[:5, 5:]
+    assert_close([tips[name] for name in "abcde"], expected, atol=1e-9)
+    with pytest.raises(ValueError, match="Pass X"):
+        plot.correlation_circle(PCA(2).fit(FRAME))
+
+
+def test_an_ellipse_holds_its_share_of_a_group():
+    groups = np.arange(4000) % 2
+    X = datasets.noise(4000, 2) @ [[2, 1], [0, 0.5]] + groups[:, None] * [0, 6]
+    ax = plot.scores(PCA(2).fit(X), X, labels=groups, ellipses=0.8)
+    for ellipse, dots in zip(ax.patches, ax.collections, strict=True):
+        inside = ellipse.contains_points(ax.transData.transform(dots.get_offsets()), 0)
+        assert_close(inside.mean(), 0.8, atol=0.02)
+
+
+LEVELS = ["low", "middle", "high"]
+
+
+@pytest.mark.parametrize(
+    ("labels", "legend"),
+    [
+        (pd.Categorical(["high", "low", None, "middle"] * 10, LEVELS, True), LEVELS),
+        (
+            pl.Series(["high", "low", None, "middle"] * 10, dtype=pl.Enum(LEVELS)),
+            LEVELS,
+        ),
+        (["b", "a", np.nan, "b"] * 10, ["a", "b"]),
+        (np.array([10, 2, np.nan, 2] * 10), ["2.0", "10.0"]),
+        (pd.Series(["b", "a", pd.NA, "b"] * 10, dtype="string"), ["a", "b"]),
+    ],
+)
+def test_groups_keep_their_order_and_a_missing_label_is_no_group(labels, legend):
+    ax = plot.scores(PCA(2).fit(FRAME), FRAME, labels=labels)
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == legend
+    assert sum(len(dots.get_offsets()) for dots in ax.collections) == 40
+
+
+@pytest.mark.parametrize("zone", [None, "Europe/Paris"])
+def test_the_control_chart_runs_over_a_frames_times(zone):
+    frame = FRAME.set_axis(pd.date_range("2020", periods=40, tz=zone))
+    pca = PCA(2).fit(frame)
+    ax, found = (
+        plot.control_chart(pca, frame, alpha=0.2),
+        analysis.monitor(pca, frame, 0.2),
+    )
+    ax.figure.canvas.draw()
+    assert ax.lines[0].get_xdata()[1] == np.datetime64("2020-01-02")
+    assert_close(ax.lines[0].get_ydata(), found.t2 / found.t2_limit, rtol=1e-9)
+    assert_close(ax.lines[1].get_ydata(), found.q / found.q_limit, rtol=1e-9)
+    assert len(ax.collections[0].get_offsets()) == found.flagged.sum() > 0
+
+
+def test_intervals_on_the_scree_plot():
+    pca = PCA(3).fit(FRAME)
+    intervals = analysis.bootstrap(pca, FRAME, 50)
+    lines = np.array(plot.scree(pca, intervals=intervals).collections[0].get_segments())
+    assert_close(
+        lines[..., 1].T / 100, np.array(intervals.explained_variance_ratio), rtol=1e-12
+    )
+    with pytest.raises(ValueError, match="number of intervals"):
+        plot.scree(pca.truncate(2), intervals=intervals)

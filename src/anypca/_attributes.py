@@ -73,12 +73,9 @@ class FittedAttributes:
 
         With ``scale=True`` these are the correlations of features and scores.
         """
-        fit, model = self._fit, self._fit.model
+        fit = self._fit
         with plain_arithmetic(fit.backend):
-            loadings = model.components * model.deviations[..., None]
-            if model.own_scale is not None:  # undo the features' weights
-                loadings = loadings * (model.scale / model.own_scale)[..., None, :]
-            loadings = fit.layout.expanded(loadings, 0.0).mT
+            loadings = fit.layout.expanded(fit.model.loadings(), 0.0).mT
             return compact(loadings, loadings.dtype)
 
     @property

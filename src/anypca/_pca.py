@@ -63,7 +63,8 @@ class PCA(FittedAttributes, Transformer):
     n_components : int, float, str or None
         An int from 0 to min(n, d), or None for min(n, d). A float in (0, 1) keeps the
         fewest components that explain more than that share of the variance. ``"mle"``
-        (Minka) and ``"gavish-donoho"`` estimate how many stand above the noise.
+        (Minka), ``"gavish-donoho"`` and ``"parallel"`` (Horn) estimate how many stand
+        above the noise.
     whiten : bool or "zca"
         Give the scores unit variance. A component without variance scores 0.
         ``"zca"`` then turns them back to the feature axes, so that `transform` gives
@@ -97,7 +98,7 @@ class PCA(FittedAttributes, Transformer):
     tol : float
         Above 0, the residual, relative to each variance, at which Krylov may stop.
     random_state : int, numpy generator or None
-        Seeds the start of the Krylov route. None is the same as 0.
+        Seeds the Krylov route's start, and parallel analysis. None is the same as 0.
     n_oversamples : int
         About how many vectors beyond k the Krylov route carries.
     copy, iterated_power, power_iteration_normalizer

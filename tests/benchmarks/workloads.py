@@ -12,7 +12,7 @@ from scipy import sparse
 from sklearn.decomposition import PCA as SklearnPCA
 from sklearn.decomposition import IncrementalPCA
 
-from anypca import PCA
+from anypca import PCA, analysis
 
 from .data import generate
 from .measure import Host, best_seconds
@@ -94,6 +94,16 @@ def stack():
     yield race("`batched=True`, 2,000 of 200×16, k=4 (a loop)", *calls, 6)
 
 
+def resampling():
+    X, rng = generate(500, 20, "float64"), np.random.default_rng(0)
+    pca = PCA(5).fit(X)
+    calls = (
+        lambda: analysis.bootstrap(pca, X),
+        lambda: [SklearnPCA(5).fit(X[rng.integers(0, 500, 500)]) for _ in range(1000)],
+    )
+    yield race("`bootstrap`, 1,000 resamples of 500×20, k=5 (a loop)", *calls, 5)
+
+
 def imputing():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(20_000, 10)) @ rng.normal(size=(10, 200))
@@ -133,6 +143,7 @@ WORKLOADS = [
     stream,
     sparse_matrix,
     stack,
+    resampling,
     imputing,
     files,
     importing,

@@ -302,6 +302,7 @@ _LAYOUT: dict[str, Rule | Record] = {
 }
 _WHITEN = either(FLAG, one_of("zca"))
 _SETTINGS_2 = _SETTINGS | {
+    "n_components": either(_SETTINGS["n_components"], one_of("parallel")),
     "whiten": _WHITEN,
     "whiten_ridge": NOT_NEGATIVE,
     "missing": one_of("raise", "impute", "skip"),

@@ -11,6 +11,7 @@ from .._platform.tracing import is_recorded, stop_gradient, untraceable
 from .._solve import gradients
 from .._solve.lasting import lasting
 from .._solve.measure import Request, measure
+from .._solve.moments import Moments
 from .._solve.plan import reads_once
 from .._solve.route import require_streamable_width
 from .._solve.settings import Settings
@@ -34,7 +35,7 @@ def fit_at_once(settings: Settings, feature_weight: Any, X: Any, weights: Any) -
     rows = boundary.first_rows(X, settings.sample_axes, settings.missing != "raise")
     gate.require_training_shape(rows.source.shape, batched=settings.batched)
     _require_suited(settings, rows.source, X)
-    with plain_arithmetic(backend := rows.source.backend, lasting=True):
+    with plain_arithmetic(rows.source.backend, lasting=True):
         layout = rows.layout.with_weights(feature_weight)
         source, layout = _counted_cells(settings, rows.weighted(weights), layout)
         if settings.missing == "skip" and layout.empty is None:
@@ -43,25 +44,41 @@ def fit_at_once(settings: Settings, feature_weight: Any, X: Any, weights: Any) -
             source = source.counted()
         if isinstance(source, Gathered) and settings.differentiable:
             source = source.whole()
-        constant, (n, d) = _constant(source), source.shape[-2:]
-        n = n if source.weights is None else require_spread(source.weights)
-        settings.require_fittable(n, d)
-
-        roots = layout.roots_on(backend)
-        if settings.missing == "impute":
-            return Fit.of(
-                settings, layout, None, fit_with_holes(constant, settings, layout)
-            )
-        if settings.differentiable:
-            whole = solve(constant, replace(settings, n_components=None), roots)
-            block = Block(source.cells, source.weights)
-            data, spectrum = gradients.attach(block, *whole, settings)
-        else:
-            data, spectrum = solve(constant, settings, roots)
-        model = Model.of(data, spectrum, settings)
-        kept = settings.keeps_moments(model.n_samples, d)
-        moments = lasting(constant, data.moments, settings) if kept else None
+        model, moments = model_of(source, settings, layout)
         return Fit.of(settings, layout, moments, model)
+
+
+def model_of(
+    source: Table, settings: Settings, layout: Layout
+) -> tuple[Model, Moments | None]:
+    """And the moments, where a fit keeps them."""
+    constant, (n, d) = _constant(source), source.shape[-2:]
+    n = n if source.weights is None else require_spread(source.weights)
+    settings.require_fittable(n, d)
+    if settings.missing == "impute":
+        return fit_with_holes(constant, settings, layout), None
+
+    roots = layout.roots_on(source.backend)
+    if settings.differentiable:
+        whole = solve(constant, replace(settings, n_components=None), roots)
+        block = Block(source.cells, source.weights)
+        data, spectrum = gradients.attach(block, *whole, settings)
+    else:
+        data, spectrum = solve(constant, settings, roots)
+    model = Model.of(data, spectrum, settings)
+    kept = settings.keeps_moments(model.n_samples, d)
+    return model, lasting(constant, data.moments, settings) if kept else None
+
+
+def counted_rows(fit: Fit, X: Any, weights: Any) -> Table:
+    """Rows like those of a fit, ready for `model_of` and of a known number."""
+    rows = boundary.later_rows(X, fit.layout, fit.settings.missing != "raise")
+    gate.require_training_shape(rows.source.shape, batched=False)
+    gate.require_same_place(rows.source.backend, fit.backend)
+    _require_suited(replace(fit.settings, differentiable=False), rows.source, X)
+    with plain_arithmetic(fit.backend):
+        source, _ = _counted_cells(fit.settings, rows.weighted(weights), fit.layout)
+        return source.counted() if isinstance(source, DaskSource) else _constant(source)
 
 
 def fit_further(

@@ -65,11 +65,10 @@ class Seen:
         self.seen = ~xp.isnan(X)
         self.cells = xp.where(self.seen, model.standardise(X), 0.0) / self.unit
         self.axes = model.components * ones_where(deviations > 0)
-        own_axes = self.axes[..., None, :, :] * cast(self.seen, X.dtype)[..., None, :]
-        self.overlaps = own_axes @ self.axes.mT[..., None, :, :]
+        self.overlaps = self.own_axes() @ self.axes.mT[..., None, :, :]
         self.pulls = (self.cells @ self.axes.mT)[..., None]
 
-        gains = root((deviations / self.unit) ** 2 - 1)[..., None, :, :]
+        self.gains = gains = root((deviations / self.unit) ** 2 - 1)[..., None, :, :]
         precision = gains * self.overlaps * gains.mT
         self.precision = precision * (1 + 8 * k * self.epsilon * identity) + identity
         self.scores = (
@@ -87,16 +86,24 @@ class Seen:
         least = xp.where(self.whole, least, least * self.epsilon ** (1 / 3))
         return xp.where(xp.isfinite(least), least, 1.0)
 
+    def own_axes(self) -> Array:
+        """For each row, the components with 0 in its holes."""
+        return self.axes[..., None, :, :] * cast(self.seen, self.X.dtype)[..., None, :]
+
+    def least_squares(self, sides: Array) -> Array:
+        """Divide by the overlaps, which a row with few cells leaves singular."""
+        k = self.axes.shape[-2]
+        ridge = self.epsilon**0.7 * backend_of(sides).identity(k)
+        return linalg.solve(self.overlaps + ridge, sides) if k else sides
+
     def filled(self) -> Array:
         guesses = self.model.restore(self.expected * self.unit)
         return namespace(self.X).where(self.seen, self.X, guesses)
 
     def distances(self) -> Distances:
         """Q is what least squares leaves. T² is the rest of Mahalanobis's distance."""
-        backend, k = backend_of(self.X), self.axes.shape[-2]
-        xp, ridge = backend.xp, self.epsilon**0.7 * backend.identity(k)
-        sides = xp.concat([self.pulls, self.overlaps], axis=-1)
-        solved = linalg.solve(self.overlaps + ridge, sides) if k else sides
+        xp = namespace(self.X)
+        solved = self.least_squares(xp.concat([self.pulls, self.overlaps], axis=-1))
         fitted = solved[..., 0] @ self.axes
         spanned = xp.round(sum_across(diagonal(solved[..., 1:]))[..., 0])
         q = sum_across(xp.where(self.seen, self.cells - fitted, 0.0) ** 2)

@@ -63,14 +63,20 @@ def frame(
     index: Any,
     heading: str | None = None,
 ) -> Any:
+    return table(library, dict(zip(columns, cells.T, strict=True)), index, heading)
+
+
+def table(
+    library: str, columns: dict[Any, Any], index: Any, heading: str | None
+) -> Any:
     """A library without an index gets it as a first column, if that has a heading."""
     if library == "pandas":
-        return import_module(library).DataFrame(cells, index, list(columns))
+        return import_module(library).DataFrame(columns, index)
     import narwhals as nw
 
     first = {} if heading is None else {heading: list(map(str, index))}
-    table = first | dict(zip(map(str, columns), cells.T, strict=True))
-    return nw.from_dict(table, backend=import_module(library)).to_native()
+    named = first | {str(name): cells for name, cells in columns.items()}
+    return nw.from_dict(named, backend=import_module(library)).to_native()
 
 
 def _feature_axis(shape: tuple[int, ...], d: int, axis: int | None) -> int:

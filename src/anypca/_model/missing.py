@@ -7,7 +7,6 @@ from dataclasses import replace
 from .._platform.backend import cast, namespace
 from .._platform.standard import Array
 from .._platform.tracing import fails, needed_value
-from .._solve.arithmetic import sum_across
 from .._solve.missing.estimate import estimate, of_filled
 from .._solve.missing.observed import Observed
 from .._solve.route import choose_route
@@ -57,10 +56,8 @@ def fit_with_holes(source: Table, settings: Settings, layout: Layout) -> Model:
     def holding(cells: Array) -> Table:
         return ArraySource(cells, source.dtype, backend, weights=source.weights)
 
-    share = sum_across(observed.counts) / (observed.rows * d)
-    return Model.of(
-        *estimate(source, observed, settings, roots, holding), settings, share
-    )
+    found = estimate(source, observed, settings, roots, holding)
+    return Model.of(*found, settings, observed.share_seen)
 
 
 def _count_holes(block: Block) -> Array:

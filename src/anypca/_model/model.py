@@ -155,6 +155,13 @@ class Model(NamedTuple):
         components = compact(self.components[..., :count, :], dtype)
         return self._replace(components=components, **fields)
 
+    def loadings(self) -> Array:
+        """As rows, (..., k, d), with any feature weights undone."""
+        loadings = self.components * self.deviations[..., None]
+        if self.own_scale is None:
+            return loadings
+        return loadings * (self.scale / self.own_scale)[..., None, :]
+
     def scaled_down(self, centred: Array) -> Array:
         if not self.scaled:
             return centred

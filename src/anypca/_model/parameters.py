@@ -74,7 +74,7 @@ def settings_from(given: Mapping[str, Any]) -> Settings:
         svd_solver=SYNONYMS.get(solver, solver),
         tol=float(tol),
         n_oversamples=int(given["n_oversamples"]),
-        seed=_seed(given["random_state"]),
+        seed=seed_from(given["random_state"]),
         **{name: bool(given[name]) for name in flags},
     )
     return consistent(settings)
@@ -114,11 +114,11 @@ def _n_components(given: Any) -> int | float | Rule | None:
         return int(given)
     if is_share(given):
         return float(given)
-    needed = "None, an int of at least 0, a float between 0 and 1, 'mle' or "
-    refuse("n_components", given, needed + "'gavish-donoho'")
+    needed = "None, an int of at least 0, a float between 0 and 1, or one of "
+    refuse("n_components", given, needed + ", ".join(map(repr, RULES)))
 
 
-def _seed(given: Any) -> int:
+def seed_from(given: Any) -> int:
     if given is None or is_count(given):
         return int(given or 0)
     if isinstance(given, np.random.RandomState | np.random.Generator):

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from html import escape
+from typing import Any
 
 import numpy as np
 
 from .._platform.host import to_host
 from .fit import Fit
+from .labels import table
 
 LEADING_FEATURES = 3
 HEADER = ("", "Std. dev.", "Share", "Cumulative", "Leading features")
@@ -41,6 +43,17 @@ class Summary:
     cumulative_share: tuple[float, ...]
     #: The names and weights of the features that weigh most in each component.
     leading_features: tuple[tuple[tuple[str, float], ...], ...]
+
+    _frames: str = field(default="pandas", compare=False)
+
+    def to_frame(self) -> Any:
+        """The table, in the frame library of the fit, or else in pandas."""
+        fields = ("standard_deviation", "share", "cumulative_share")
+        columns: dict[str, Any] = {name: list(getattr(self, name)) for name in fields}
+        columns["leading_features"] = [row[-1] for row in self._rows()]
+        return table(
+            self._frames, columns, [row[0] for row in self._rows()], "component"
+        )
 
     def _rows(self) -> list[Sequence[str]]:
         return [
@@ -86,4 +99,4 @@ def summarise(fit: Fit) -> Summary:
     )
     columns = (deviations, shares, np.cumsum(shares))
     deviation, share, cumulative = (tuple(column.tolist()) for column in columns)
-    return Summary(deviation, share, cumulative, leading)
+    return Summary(deviation, share, cumulative, leading, fit.layout.frames)

@@ -60,10 +60,16 @@ def host_float64(x: Array) -> Array:
     return move(x, NUMPY, NUMPY.wide)
 
 
-def gaussian(backend: Backend, shape: Shape, seed: int) -> Array:
+def gaussian(backend: Backend, shape: Shape, seed: int | tuple[int, ...]) -> Array:
     """Normal deviates, drawn on the host so that every backend gets the same ones."""
     draws = np.random.default_rng(seed).standard_normal(shape)
     return move(draws, backend, backend.wide)
+
+
+def chi(backend: Backend, freedoms: list[Any], seed: tuple[int, ...]) -> Array:
+    """The lengths of Gaussian vectors of these sizes."""
+    squares = np.random.default_rng(seed).chisquare(np.array(freedoms, float))
+    return move(np.sqrt(squares), backend, backend.wide)
 
 
 def add_at(shape: Shape, indices: Array, values: Array) -> Array:

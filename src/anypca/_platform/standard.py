@@ -60,6 +60,7 @@ class Linalg(Protocol):
     eigh: Callable[[Array], tuple[Array, Array]]
     qr: Callable[[Array], tuple[Array, Array]]
     svd: Callable[[Array], tuple[Array, Array, Array]]
+    eigvalsh: Callable[[Array], Array]
     cholesky: Callable[[Array], Array]
     inv: Callable[[Array], Array]
     solve: Callable[[Array, Array], Array]
@@ -127,6 +128,7 @@ class Namespace(Protocol):
         dtype: DType = ...,
         keepdims: Flag = ...,
     ) -> Array: ...
+    def sort(self, x: Array, /, *, axis: int) -> Array: ...
     def take(self, x: Array, indices: Array, /, *, axis: int) -> Array: ...
     def take_along_axis(self, x: Array, indices: Array, /, *, axis: int) -> Array: ...
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 
 from .._platform.backend import backend_of, namespace
+from .._platform.host import host_float64
 from .._platform.standard import Array
 from .._platform.tracing import needed_value
+from .parallel import chance_variances
 from .settings import Settings
 from .standardise import Standardised
 
@@ -47,11 +49,23 @@ def count_kept(variances: Array, data: Standardised, settings: Settings) -> int:
         return read(xp.argmax(evidence)) + 1
     if rank == 0:
         return 0
+    if rule == "parallel":
+        return _above_chance(variances[:rank], data, settings)
     d = read(xp.count_nonzero(data.factor))
     deviations = xp.sqrt(variances[:rank])
     median = (deviations[(rank - 1) // 2] + deviations[rank // 2]) / 2
     threshold = _gavish_donoho_factor(min(n, d) / max(n, d)) * median
     return read(xp.count_nonzero(deviations > threshold))
+
+
+def _above_chance(variances: Array, data: Standardised, settings: Settings) -> int:
+    """The leading run that beats independent columns. It is drawn on the host."""
+    found, columns = host_float64(variances), host_float64(data.variances)
+    freedom = max(round(float(data.freedom)) + (not data.centred), 1)
+    chance = chance_variances(columns, freedom, settings.scale, settings.seed)
+    count = min(found.shape[0], chance.shape[0])
+    beaten = (float(found[i]) <= (1 + TIE) * float(chance[i]) for i in range(count))
+    return next((i for i, fails in enumerate(beaten) if fails), count)
 
 
 def _gavish_donoho_factor(aspect: float) -> float:

@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-Rule: TypeAlias = Literal["mle", "gavish-donoho"]
+from . import parallel
+
+Rule: TypeAlias = Literal["mle", "gavish-donoho", "parallel"]
 Missing: TypeAlias = Literal["raise", "impute", "skip"]
 Whiten: TypeAlias = bool | Literal["zca"]
 
@@ -55,6 +57,11 @@ class Settings:
             raise ValueError(
                 "n_components='mle' needs at least as many rows as columns; X is "
                 f"{n}×{d}. Use 'gavish-donoho', which takes any shape."
+            )
+        if k == "parallel" and min(n, d) > parallel.LARGEST_ORDER:
+            raise ValueError(
+                f"n_components='parallel' has a limit of {parallel.LARGEST_ORDER:,} "
+                f"for min(n, d); X is {n:,}×{d:,}. Use 'gavish-donoho'."
             )
         any_count = d <= KEPT_WIDTH and self.has_rows_for_any_count(n, d)
         if self.missing == "impute" and not (isinstance(k, int) or any_count):

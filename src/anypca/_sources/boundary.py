@@ -36,9 +36,7 @@ class Rows:
         if given is None or self.shape is None:
             return self.source if given is None else self.source.weighted(given)
         if self.dims is not None and is_labelled(given):
-            for dim in given.indexes.keys() & self.coordinates.keys():
-                if not np.array_equal(given[dim], self.coordinates[dim]):
-                    raise ValueError(f"Coordinate {dim!r} of sample_weight is not X's.")
+            self._require_same_samples(given, "sample_weight")
             given = computed(by_name(given, self.dims, "sample_weight"))
             if all(m in (1, n) for m, n in zip(given.shape, self.shape, strict=True)):
                 given = namespace(given).broadcast_to(given, self.shape)
@@ -50,6 +48,19 @@ class Rows:
             )
         flat = (math.prod(self.shape),) if weights.ndim else ()
         return self.source.weighted(rearranged(weights, None, flat))
+
+    def aligned(self, given: Any, name: str) -> Any:
+        """A DataArray with the sample dimensions first."""
+        for dim in self.dims or ():
+            if dim not in given.dims:
+                raise ValueError(f"{name} lacks X's dimension {dim!r}.")
+        self._require_same_samples(given, name)
+        return given.transpose(*self.dims or (), ...)
+
+    def _require_same_samples(self, given: Any, name: str) -> None:
+        for dim in given.indexes.keys() & self.coordinates.keys():
+            if not np.array_equal(given[dim], self.coordinates[dim]):
+                raise ValueError(f"Coordinate {dim!r} of {name} is not X's.")
 
     def per_row(self, result: Any, last: str = COMPONENT) -> Any:
         """One value for each row, or one more axis of them."""

@@ -16,7 +16,6 @@ from .._platform.standard import Array, Shape
 from .._solve.source import COLUMNS
 from .cells import as_array, computed, float_type_on
 from .frames import require_same_names
-from .gate import require_width
 from .gathered import Axes, Indices, columns_of
 from .grid import Grid, is_labelled
 from .table import Names
@@ -138,15 +137,19 @@ class Layout:
                     f"{length}: X has shape {shape}, and the features {self.shape}."
                 )
 
-    def joined(self, other: Layout) -> Layout:
+    def joined(self, other: Layout, purpose: str = "merge") -> Layout:
         """The layout of two models together, which must agree."""
         require_same_names(other.names, self.names)
-        require_width(other.width, self.width)
+        if self.width != other.width:
+            raise ValueError(
+                f"{purpose} needs models of equal width: the second has {other.width} "
+                f"features, and the first is expecting {self.width}."
+            )
         dims = [each.grid.features for each in (self, other) if each.grid]
         if self.shape != other.shape or len(set(dims)) > 1:
             found = dims if self.shape == other.shape else [self.shape, other.shape]
             raise ValueError(
-                f"merge needs equal features; got {found[0]} and {found[1]}."
+                f"{purpose} needs equal features; got {found[0]} and {found[1]}."
             )
         if self.grid and other.grid:
             self.grid.require_coordinates(other.grid.coordinates, "the other model")
@@ -158,6 +161,6 @@ class Layout:
             if not np.array_equal(ours, theirs):
                 first = int(np.argmax(ours != theirs))
                 raise ValueError(
-                    f"merge needs equal {what}; they differ at {self.name(first)}."
+                    f"{purpose} needs equal {what}; they differ at {self.name(first)}."
                 )
         return self if self.names or self.grid else other

@@ -15,6 +15,7 @@ from ..solve import solve
 from ..source import Block, Source, total
 from ..spectrum import Spectrum, signed
 from ..standardise import Standardised, standardise
+from ..weights import Mass
 from .factors import Factors, fit_factors
 from .full import expected_moments
 from .observed import Observed
@@ -42,7 +43,13 @@ def estimate(
     p = min(k + SPARE_FACTORS, n, d) + 1 if isinstance(k, int) else d
     rows_suffice = settings.has_rows_for_any_count(n, d)
     if not isinstance(k, int) or (rows_suffice and (d <= NARROW or p * p > 4 * d)):
-        return solve(expected_moments(source, observed), settings, roots)
+        moments = expected_moments(source, observed)
+        if isinstance(k, str):  # A covariance has only the rows that hold both cells.
+            pairs = max(observed.rows * observed.share_seen**2, d + 1.0) - 1
+            fewer = moments._replace(mass=Mass(n, 1.0, pairs, pairs))
+            count = solve(fewer, settings, roots)[1].axes.shape[-2]
+            settings = replace(settings, n_components=count)
+        return solve(moments, settings, roots)
     if d * p * p > LARGEST_ORDER**2:
         raise ValueError(
             f'missing="impute" holds d·(k + 3)² numbers, and d = {d:,} with k = {k:,} '

@@ -46,6 +46,10 @@ class Observed(NamedTuple):
     def rows(self) -> float:
         return float(self.mass.freedom) + 1
 
+    @property
+    def share_seen(self) -> float:
+        return float(namespace(self.counts).mean(self.counts)) / self.rows
+
     def read(self, block: Block) -> tuple[Array, Array, Array]:
         """The cells with 0 in the holes, 1 where they are seen, and the weights."""
         cells = divide(block.shifted(self.mean, self.unit), self.spread)

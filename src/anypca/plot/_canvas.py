@@ -1,0 +1,135 @@
+"""What all figures share: the model's numbers on the host, titles and text."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._model import apply
+from .._model.parameters import is_count, refuse
+from .._model.summary import printable, require_single
+from .._pca import PCA
+from .._platform.backend import NUMPY, backend_of, is_array
+from .._platform.host import to_host
+from .._sources.boundary import Rows
+from .._sources.cells import computed, is_dask
+from ..analysis._tables import index_of
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Numbers = NDArray[Any]
+
+ACCENT, LONGEST_NAME = "C3", 32
+CORNERS = np.array([[1, 1], [1, -1], [-1, 1], [-1, -1]])
+ABOVE: dict[str, Any] = {
+    "loc": "lower center",
+    "bbox_to_anchor": (0.5, 1),
+    "frameon": False,
+}
+
+
+def axes(ax: Axes | None) -> Axes:
+    if ax is not None:
+        return ax
+    import matplotlib.pyplot as plt
+
+    return plt.figure(layout="constrained").add_subplot()
+
+
+def host(given: Any) -> Numbers:
+    given = computed(given)
+    return to_host(given) if is_array(given) else np.asarray(given)
+
+
+def beside(pca: PCA, X: Any) -> PCA:
+    """The model where X is, since it is the smaller one to move."""
+    place = NUMPY if is_dask(X) or not is_array(X) else backend_of(X)
+    return pca if place.same_place(pca._fit.backend) else pca.to(place.xp, place.device)
+
+
+def on_rows(pca: PCA, row_map: apply.RowMap, X: Any) -> tuple[Numbers, Numbers]:
+    """A table with a line for each row of X, and each row's name or position."""
+    found, rows = row_map.flat(beside(pca, X)._fit, X)
+    table = host(found).astype(float).reshape(-1, found.shape[-1])
+    return table, _row_names(X, rows, len(table))
+
+
+def _row_names(X: Any, rows: Rows, count: int) -> Numbers:
+    index = index_of(X)
+    if rows.dims is not None and len(rows.dims) == 1 and rows.dims[0] in X.indexes:
+        index = X.indexes[rows.dims[0]]
+    return np.arange(count) if index is None else np.asarray(index)
+
+
+def shares(pca: PCA) -> Numbers:
+    require_single(pca._fit, "A plot")
+    return to_host(pca.explained_variance_ratio_).astype(float)
+
+
+def title(pca: PCA, component: int) -> str:
+    known = shares(pca)
+    if not (is_count(component) and component < len(known)):
+        refuse("A component", component, f"an int below n_components_={len(known)}")
+    return f"PC{component + 1} ({known[component]:.1%})"
+
+
+def titles(pca: PCA, components: Sequence[int]) -> dict[str, str]:
+    if len(components) != 2:
+        refuse("components", components, "a pair")
+    return {"xlabel": title(pca, components[0]), "ylabel": title(pca, components[1])}
+
+
+def as_text(name: object) -> str:
+    """Shorten a name, and keep matplotlib from reading it as mathematics."""
+    if isinstance(name, np.datetime64):
+        name = np.datetime_as_string(name, "auto")
+    text, half = printable(str(name)), LONGEST_NAME // 2
+    text = text if len(text) <= LONGEST_NAME else f"{text[: half - 1]}…{text[-half:]}"
+    return text.replace("$", r"\$")
+
+
+def largest(sizes: Numbers, top: int) -> Numbers:
+    if not is_count(top, least=1):
+        refuse("top", top, "an int of at least 1")
+    return np.argsort(-sizes, kind="stable")[:top]
+
+
+def point_style(count: int) -> dict[str, Any]:
+    """Smaller and fainter points for more rows, so that density still shows."""
+    crowding = max(count / 500, 1)
+    size, alpha = max(18 / crowding**0.5, 1.5), max(0.85 / crowding**0.3, 0.1)
+    return {"s": size, "alpha": alpha, "linewidths": 0, "rasterized": count > 5000}
+
+
+def name_points(
+    ax: Axes, points: Numbers, names: Numbers, rows: Sequence[int], crowded: bool = True
+) -> None:
+    """Write each name at the corner of its point where it covers the fewest others.
+
+    If `crowded`, it has one corner only, and is left out unless that is free.
+    """
+    ax.autoscale_view()
+    spans = np.abs(np.ptp([ax.get_xlim(), ax.get_ylim()], axis=1))
+    taken = np.empty((0, 4))  # centres and half sizes, as shares of the axes
+    for row in (row for row in rows if np.isfinite(points[row]).all()):
+        text = as_text(names[row])
+        half = np.array([0.0075 * len(text) + 0.004, 0.018])
+        centres = points[row] / spans + CORNERS * half
+        overlaps = (taken[:, 2:] + half - abs(taken[:, :2] - centres[:, None])).clip(0)
+        covered = overlaps.prod(axis=-1).sum(axis=-1)[: 1 if crowded else None]
+        if not (crowded and covered[0]):
+            corner = CORNERS[best := int(covered.argmin())]
+            ax.annotate(
+                text,
+                tuple(points[row]),
+                tuple(2 * corner),
+                textcoords="offset points",
+                ha="left" if corner[0] > 0 else "right",
+                va="bottom" if corner[1] > 0 else "top",
+                size="small" if crowded else "x-small",
+            )
+            taken = np.vstack([taken, np.r_[centres[best], half]])

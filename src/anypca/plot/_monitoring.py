@@ -1,0 +1,104 @@
+"""T² and Q beside their limits: against each other, and over time."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .._model import apply
+from .._model.limits import Laws
+from .._pca import PCA
+from .._platform.host import to_host
+from . import _canvas as canvas
+from ._canvas import Numbers
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+MOST_NAMED = 5
+
+
+def outliers(pca: PCA, X: Any, *, alpha: float = 0.01, ax: Axes | None = None) -> Axes:
+    """T² against Q with their limits. The oddest rows show their index or position.
+
+    A row with holes has limits of its own, and is drawn in proportion to those.
+    """
+    share, model = canvas.shares(pca).sum(), pca._fit.model
+    multiples, index = _multiples_of_limits(pca, X, alpha)
+    limits = Laws.of(model).limits(alpha)[0]
+    limits[1] *= float(to_host(model.noise_variance)) or 1
+    points, oddness = multiples * np.nan_to_num(limits, posinf=0), multiples.max(axis=1)
+    flagged, ax = oddness > 1, canvas.axes(ax)
+
+    ax.scatter(*points[~flagged].T, **canvas.point_style(len(points)))
+    style = canvas.point_style(int(flagged.sum()))
+    label = _count(flagged, alpha)
+    ax.scatter(*points[flagged].T, color=canvas.ACCENT, label=label, **style)
+    for line, limit in zip((ax.axvline, ax.axhline), limits, strict=True):
+        if np.isfinite(limit):
+            line(limit, color="grey", linestyle="--", linewidth=1)
+    ax.margins(0.08)
+    oddest = [row for row in canvas.largest(oddness, MOST_NAMED) if flagged[row]]
+    canvas.name_points(ax, points, index, oddest)
+    ax.set_xlabel(f"T², within {pca.n_components_} components ({share:.1%})")
+    ax.set_ylabel(f"Q, beyond them ({max(1 - share, 0):.1%})")
+    ax.legend(**canvas.ABOVE)
+    return ax
+
+
+def control_chart(
+    pca: PCA, X: Any, *, alpha: float = 0.01, ax: Axes | None = None
+) -> Axes:
+    """T² and Q row by row, each as a multiple of its limit.
+
+    Rows stand at their index if that is a time or a number, and else at their position.
+    """
+    canvas.shares(pca)
+    multiples, index = _multiples_of_limits(pca, X, alpha)
+    times = _as_times(index)
+    order, ax = np.argsort(times, kind="stable"), canvas.axes(ax)
+    times, multiples = times[order], multiples[order]
+    for name, values, colour in zip(
+        ("T²", "Q"), multiples.T, ("C0", "C1"), strict=True
+    ):
+        if np.any(values > 0):
+            ax.plot(times, values, color=colour, linewidth=0.9, label=name)
+    ax.axhline(1, color="grey", linestyle="--", linewidth=1, label="Limit")
+    flagged = multiples.max(axis=1) > 1
+    style = {
+        "color": canvas.ACCENT,
+        "s": 14,
+        "zorder": 3,
+        "label": _count(flagged, alpha),
+    }
+    ax.scatter(times[flagged], multiples[flagged].max(axis=1), **style)
+    ax.set_yscale("symlog", linthresh=1, linscale=0.7)  # linear up to the limit
+    top = 1.5 * np.nanmax(multiples, initial=1)
+    steps = [1, 2, 5] if top < 500 else [1]
+    ticks = [0, 0.5, *(step * 10**power for power in range(12) for step in steps)]
+    ax.set_yticks([tick for tick in ticks if tick < top])
+    ax.yaxis.set_major_formatter("{x:g}")
+    ax.set(ylabel="Multiple of the limit", ylim=(0, top))
+    if times.dtype.kind == "M":
+        from matplotlib.dates import ConciseDateFormatter
+
+        ax.xaxis.set_major_formatter(ConciseDateFormatter(ax.xaxis.get_major_locator()))
+    ax.set_xlabel("Time" if times.dtype.kind == "M" else "Row")
+    ax.legend(ncols=4, **canvas.ABOVE)
+    return ax
+
+
+def _multiples_of_limits(pca: PCA, X: Any, alpha: float) -> tuple[Numbers, Numbers]:
+    found, index = canvas.on_rows(pca, apply.against_limits(pca._fit, alpha), X)
+    return found[:, :2] / found[:, 2:], index
+
+
+def _as_times(index: Numbers) -> Numbers:
+    if index.dtype == object and all(hasattr(x, "tz_localize") for x in index):
+        return np.array([x.tz_localize(None) for x in index], "M8[us]")  # local time
+    return index if index.dtype.kind in "Mfiu" else np.arange(len(index))
+
+
+def _count(flagged: Numbers, alpha: float) -> str:
+    return f"{flagged.sum():,} of {len(flagged):,} flagged at α = {alpha:g}"

@@ -1,0 +1,43 @@
+"""The share of the variance in each component."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from .._model.parameters import refuse
+from .._pca import PCA
+from ..analysis import Bootstrap
+from . import _canvas as canvas
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+def scree(
+    pca: PCA, *, intervals: Bootstrap | None = None, ax: Axes | None = None
+) -> Axes:
+    """Each component's share of the variance, and their running sum.
+
+    `intervals` is a result of `anypca.analysis.bootstrap` for this model.
+    """
+    shares = 100 * canvas.shares(pca)
+    ends = intervals and 100 * np.array(
+        [*map(canvas.host, intervals.explained_variance_ratio)]
+    )
+    if ends is not None and np.shape(ends) != (2, len(shares)):
+        refuse("The number of intervals", np.shape(ends)[-1], str(len(shares)))
+    numbers, ax = np.arange(1, len(shares) + 1), canvas.axes(ax)
+    few = len(shares) <= 40
+    ax.bar(numbers, shares, width=0.8 if few else 1.0, label="Each")
+    line = "o-" if few else "-"
+    ax.plot(numbers, np.cumsum(shares), line, c="C1", ms=4, label="Cumulative")
+    if ends is not None:
+        ax.vlines(
+            numbers, *ends, color="black", linewidth=1.5, label="Interval", zorder=3
+        )
+    ax.set(xlabel="Component", ylabel="Share of variance (%)", ylim=(0, 103))
+    ax.locator_params(axis="x", integer=True, min_n_ticks=1)
+    ax.legend(loc="center right")
+    return ax

@@ -1,0 +1,129 @@
+"""anypca.analysis on labelled, lazy and large input."""
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from scipy import sparse
+
+from anypca import PCA, analysis
+from conformance import datasets
+from conformance.oracle import SVD, assert_close
+
+from .counting import allocating_less_than
+from .test_xarray import FIELD, SERIES, model
+
+DATA = datasets.planted(80, 5, 2, 0.5)
+FRAME = pd.DataFrame(DATA, pd.date_range("2020", periods=80), list("abcde"))
+PLAIN = PCA(2).fit(DATA)
+
+
+def test_tables_keep_a_frames_labels():
+    pca, components = PCA(2).fit(FRAME), ["pca0", "pca1"]
+    extra = FRAME[["a"]].abs().assign(trend=np.arange(80))
+    rotated = analysis.rotate(pca)
+    for table, index, columns in [
+        (analysis.blame(pca, FRAME).q, FRAME.index, FRAME.columns),
+        (analysis.blame(PLAIN, FRAME).t2, FRAME.index, FRAME.columns),
+        (analysis.blame(pca, DATA).t2, range(80), FRAME.columns),
+        (analysis.cos2(pca, FRAME), FRAME.index, components),
+        (analysis.feature_contributions(pca), FRAME.columns, components),
+        (analysis.correlations(pca, FRAME, extra), extra.columns, components),
+        (analysis.correlations(pca, FRAME, extra.trend), ["trend"], components),
+        (analysis.bootstrap(pca, FRAME, 20).loadings.low, FRAME.columns, components),
+        (rotated.loadings, FRAME.columns, ["rotated0", "rotated1"]),
+        (rotated.transform(FRAME), FRAME.index, ["rotated0", "rotated1"]),
+    ]:
+        assert (list(table.index), list(table.columns)) == (list(index), list(columns))
+    report = pd.DataFrame(analysis.monitor(pca, FRAME)._asdict())
+    assert report.index.equals(FRAME.index)
+    assert_close(report.q.to_numpy(), analysis.monitor(PLAIN, DATA).q, rtol=1e-9)
+    with pytest.raises(ValueError, match="another index"):
+        analysis.correlations(pca, FRAME, extra[::-1])
+    with pytest.raises(ValueError, match="another order"):
+        analysis.angles(pca, PCA(2).fit(FRAME[list("edcba")]))
+
+
+def test_polars_tables():
+    frame = pl.DataFrame(DATA, schema=list("abcde"))
+    pca = PCA(2).fit(frame)
+    assert analysis.feature_contributions(pca)["feature"].to_list() == list("abcde")
+    assert analysis.blame(pca, frame).q.columns == list("abcde")
+    assert analysis.monitor(pca, frame).flagged.dtype == pl.Boolean
+    assert analysis.correlations(pca, frame, frame["c"])["variable"].to_list() == ["c"]
+
+
+@pytest.mark.parametrize("X", [DATA, FRAME, pl.DataFrame(DATA)])
+def test_a_summary_as_a_frame(X):
+    table, variances = PCA(2).fit(X).summary().to_frame(), SVD(DATA).variances
+    assert type(table) is (pd.DataFrame if X is DATA else type(X))
+    assert_close(table["standard_deviation"].to_numpy() ** 2, variances[:2], rtol=1e-9)
+    shares = np.cumsum(variances)[:2] / variances.sum()
+    assert_close(table["cumulative_share"].to_numpy(), shares, rtol=1e-9)
+
+
+def test_fields_keep_their_coordinates():
+    pca = model(FIELD).fit(FIELD)
+    assert analysis.monitor(pca, FIELD).q_pvalue.time.equals(FIELD.time)
+    assert analysis.blame(pca, FIELD).q.isnull().equals(FIELD.isnull())
+    shares = analysis.feature_contributions(pca)
+    assert_close(shares.sum(["lat", "lon"]).values, 1, rtol=1e-9)
+    for table in (
+        analysis.rotate(pca).loadings,
+        analysis.bootstrap(pca, FIELD, 9).loadings.low,
+    ):
+        assert table.dims == ("lat", "lon", "component")
+    maps = analysis.correlations(pca, FIELD, FIELD.transpose("lon", "lat", "time"))
+    expected = np.corrcoef(FIELD.values[:, 0, 3], SERIES.T)[0, 1:]
+    assert_close(maps.isel(lat=0, lon=3).values, expected, atol=1e-9)
+
+
+def test_lazy_input_gives_lazy_tables():
+    lazy = da.from_array(DATA, 30)
+    for call in (
+        lambda X: analysis.monitor(PLAIN, X).t2_pvalue,
+        lambda X: analysis.blame(PLAIN, X).q,
+        lambda X: analysis.cos2(PLAIN, X),
+    ):
+        assert_close(call(lazy).compute(), call(DATA), rtol=1e-9)
+
+
+@pytest.mark.parametrize("form", [sparse.csr_array, da.from_array])
+def test_a_bootstrap_by_weights_matches_the_normal_theory(form):
+    X = datasets.noise(2000, 3) * [3, 2, 1]
+    low, high = analysis.bootstrap(PCA(2).fit(X), form(X), 100, 0.68).explained_variance
+    assert_close((high - low) / 2, np.array([9, 4]) * (2 / 2000) ** 0.5, rtol=0.25)
+
+
+def test_whole_weights_narrow_a_bootstrap_as_repeated_rows_do():
+    pca, weights = PCA(2).fit(DATA), np.full(80, 9)
+    plain, heavy = (
+        analysis.bootstrap(pca, DATA, 400, sample_weight=w).explained_variance
+        for w in (None, weights)
+    )
+    assert_close((plain.high - plain.low) / (heavy.high - heavy.low), 3, rtol=0.25)
+
+
+def test_a_bootstrap_holds_only_the_tails_and_can_show_a_bar(capsys):
+    X = datasets.planted(12, 2500, 2, 0.5)
+    pca = PCA(2).fit(X)
+    analysis.bootstrap(pca, X, 2, progress=True)  # so that imports are not counted
+    with allocating_less_than(2000 * pca.loadings_.nbytes * 0.7):
+        found = analysis.bootstrap(pca, X, 2000, 0.98, progress=True)
+    assert "2000/2000" in capsys.readouterr().err
+    inside = (found.loadings.low < pca.loadings_) & (
+        pca.loadings_ < found.loadings.high
+    )
+    assert inside.mean() > 0.99
+
+
+def test_parallel_analysis_past_its_limit_is_refused_at_once():
+    with pytest.raises(ValueError, match="limit of 5,000"):
+        PCA("parallel").fit(np.broadcast_to(1.0, (6000, 6000)))
+
+
+@pytest.mark.parametrize("rule", ["parallel", "mle"])
+def test_holes_are_not_taken_for_components(rule):
+    X = datasets.with_holes(datasets.planted(1000, 20, 2, 2), 0.4)
+    assert PCA(rule, missing="impute").fit(X).n_components_ == 2
