@@ -97,6 +97,11 @@ def test_masked_tokens(lib, dtype):
     assert_accurate(pca, rows[mask.ravel()], lib=lib)
     assert np.array_equal(np.isnan(lib.host(scores)).all(axis=-1), ~mask)
 
+    rebuilt = lib.host(pca.inverse_transform(scores))
+    assert np.array_equal(np.isnan(rebuilt).all(axis=-1), ~mask)
+    with pytest.raises(ValueError, match="attention_mask"):
+        pca.fit_batches([{"X": lib.array(X), "attention_mask": mask}])
+
     batches = [
         {"X": lib.array(X[:2]), "sample_weight": mask[:2]},
         {"X": lib.array(X[2:, :9]), "sample_weight": lib.array(mask[2:, :9])},

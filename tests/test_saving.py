@@ -417,3 +417,54 @@ def test_a_foreign_file(path, write):
         write(file, X)
     with pytest.raises(ValueError, match="foreign file:"):
         PCA.load(path)
+
+
+def test_file_objects_that_hold_no_single_model():
+    PCA(2).fit(X).save(file := io.BytesIO())
+    with pytest.raises(ValueError, match=r"seek\(0\)"):
+        PCA.load(file)
+    with pytest.raises(TypeError, match="BytesIO"):
+        PCA.load(file.getvalue())
+    PCA(3).fit(X).save(file)
+    with pytest.raises(ValueError, match="another archive"):
+        PCA.load(io.BytesIO(file.getvalue()))
+
+
+def test_a_version_2_file_opens_whole():
+    """Iris on a 2×3 grid with an empty column and area weights. Never rewrite it."""
+    pca, weights = PCA.load(FIXTURES / "version_2.npz"), np.array([1.0, 1, 2, 2])
+    assert (pca.sample_axes, pca.missing, pca.whiten_ridge) == ("flower", "skip", 0.01)
+    svd = SVD(SVD(X, scale=True).standardised * np.sqrt(weights))
+    V, field = signed(svd.axes[:2]), np.full((150, 2, 3), np.nan)
+    field[:, :, :2] = X.reshape(150, 2, 2)
+    ridged = np.sqrt(svd.variances[:2] + 0.01 * svd.variances[0])
+    expected = (svd.standardised @ V.T / ridged @ V).reshape(150, 2, 2)
+    assert_close(pca.transform(field)[:, :, :2], expected, atol=1e-10)
+    assert_close(pca.scale_[[0, 1, 3, 4]], X.std(axis=0, ddof=1), rtol=1e-12)
+    assert list(pca.label(pca.mean_).part.values) == ["sepal", "petal"]
+    whole = pca.partial_fit(field).refit(n_components=None)
+    assert_close(whole.explained_variance_, svd.variances, rtol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda header, entries: header["layout"].update(shape=[3, 3]),
+        lambda header, entries: header["layout"].update(sample_axes=[7]),
+        lambda header, entries: header["layout"]["grid"].update(features=["a", "b"]),
+        lambda header, entries: header["layout"]["grid"]["coordinates"][0].update(
+            type="O"
+        ),
+        lambda header, entries: header["layout"]["grid"]["coordinates"][0][
+            "values"
+        ].pop(),
+        lambda header, entries: header["settings"].update(whiten_ridge=-1.0),
+        lambda header, entries: entries.update({"layout.empty": np.zeros(6)}),
+        lambda header, entries: entries.update({"layout.weights": -np.ones(6)}),
+    ],
+)
+def test_a_layout_that_does_not_fit(path, change):
+    path.write_bytes((FIXTURES / "version_2.npz").read_bytes())
+    rewrite(path, change)
+    with pytest.raises(ValueError, match="is corrupt"):
+        PCA.load(path)

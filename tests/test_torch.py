@@ -323,3 +323,24 @@ def test_gradients_through_axes_and_feature_weights(lib, scale):
     assert torch.autograd.gradcheck(
         lambda x: outputs(x, **parameters), X, fast_mode=True
     )
+
+
+@pytest.mark.parametrize("missing", ["raise", "skip"])
+def test_an_ignored_row_of_nan_spoils_no_gradient(missing):
+    X, mask = torch.asarray(datasets.noise(7, 4)), torch.arange(7) > 0
+    X[0], gradients = torch.nan, []
+    for rows, weights in [(X, None if missing == "skip" else mask), (X[1:], None)]:
+        rows = rows.clone().requires_grad_()
+        pca = PCA(2, missing=missing, differentiable=True)
+        pca.fit_transform(rows, sample_weight=weights)[-6:].pow(3).sum().backward()
+        gradients.append(rows.grad[-6:])
+    assert torch.allclose(*gradients)
+
+
+def test_a_projection_survives_a_cast_of_every_buffer():
+    pca = PCA(2, whiten=True).fit(DATA)
+    module, X = pca.as_torch_module().type(torch.float64), torch.asarray(DATA)
+    for run in (module, Projection.from_state_dict(module.state_dict())):
+        assert_close(run(X).numpy(), pca.transform(DATA), atol=1e-4)
+    with pytest.raises(ValueError, match=r"shape \(1,\), not \(2,\)"):
+        module.inverse(X[:, :1])

@@ -176,3 +176,45 @@ def test_summaries_and_plots_name_the_places():
     )
     points = plot.scores(pca, FIELD).collections[0].get_offsets().data
     assert_close(points, SERIES[:, :2] / SERIES[:, :2].std(axis=0, ddof=1), atol=1e-8)
+
+
+@pytest.mark.parametrize("kind", ["stacked", "calendar", "float32", "missing time"])
+def test_results_align_with_any_kind_of_coordinate(kind):
+    field = FIELD.fillna(0)
+    days = xr.date_range("2000", periods=10, calendar="noleap", use_cftime=True)
+    field = {
+        "stacked": field.stack(place=("lat", "lon")),
+        "calendar": field.assign_coords(lon=days),
+        "float32": field.assign_coords(lon=field.lon / 7),
+        "missing time": field.assign_coords(
+            lag=("lat", np.array([1] * 5 + ["NaT"], "m8[s]"))
+        ),
+    }[kind]
+    pca = PCA(sample_axes="time").fit(field)
+    xr.testing.assert_allclose(pca.inverse_transform(pca.transform(field)), field)
+    if kind == "float32":
+        field = field.assign_coords(lon=field.lon.astype("f4"))
+    assert (field - pca.residuals(field)).shape == field.shape
+    if kind == "stacked":
+        assert pca.label(pca.mean_).unstack("place").dims == ("lat", "lon")
+
+
+def test_labelled_weights_are_never_laid_on_by_position():
+    square = FIELD.fillna(0)[:, :, :6]
+    with pytest.raises(ValueError, match=r"feature_weight.*'lat'.*as names"):
+        PCA(2, sample_axes=0, feature_weight=abs(square.lat)).fit(square)
+    pca = PCA(2, sample_axes="time", feature_weight=abs(square.lat)).fit(square)
+    pca.save(file := io.BytesIO())
+    again = PCA.load(io.BytesIO(file.getvalue())).fit(square.transpose())
+    assert_close(again.explained_variance_, pca.explained_variance_, rtol=1e-9)
+
+
+def test_a_stream_adopts_the_first_coordinates_that_it_sees():
+    field = FIELD.fillna(0)
+    pca = PCA(2, sample_axes="time").fit_batches(
+        [field.drop_vars(["lat", "lon"]), field]
+    )
+    with pytest.raises(ValueError, match="Coordinate 'lat'"):
+        pca.partial_fit(field[:, ::-1])
+    with pytest.raises(ValueError, match="dimension 'component'"):
+        pca.transform(pca.label(pca.components_))

@@ -40,8 +40,8 @@ class Projection(torch.nn.Module):  # type: ignore[misc]
     def _read_structure(self) -> None:
         """What decides the operations, as plain values that compilers can branch on."""
         self._zca, self._skips = bool(self.zca), not bool(self.kept.all())
-        self._shape = tuple(self.feature_shape.tolist())
-        self._axes = tuple(self.feature_axes.tolist())  # counted from the end
+        self._shape = tuple(self.feature_shape.long().tolist())
+        self._axes = tuple(self.feature_axes.long().tolist())  # counted from the end
         self._last = tuple(range(-len(self._axes), 0))
         self._stacked = self.mean.ndim > 1
 
@@ -64,6 +64,7 @@ class Projection(torch.nn.Module):  # type: ignore[misc]
     def inverse(self, y: torch.Tensor) -> torch.Tensor:
         """`PCA.inverse_transform`."""
         scores = _product(self._flat(y), self.components.mT) if self._zca else y
+        scores = _checked(scores, (-1,), self.components.shape[-2:-1])
         scaled = _product(scores * self._divisors(0.0), self.components)
         centred = scaled * self._row(self.scale)
         return self._laid_out(centred + self._row(self.mean_low) + self._row(self.mean))
@@ -76,16 +77,15 @@ class Projection(torch.nn.Module):  # type: ignore[misc]
             self.deviations, self.ridge.sqrt() * self.deviations[..., :1]
         )
         sizes = torch.where(sizes > 0, sizes, for_nulls)
-        return self._row(torch.where(self.whiten, sizes, 1.0))
+        return self._row(torch.where(self.whiten != 0, sizes, 1.0))
 
     def _flat(self, x: torch.Tensor) -> torch.Tensor:
-        x = _checked(x.movedim(self._axes, self._last), self._shape).flatten(
-            self._last[0]
-        )
-        return torch.where(self.kept, x, 0.0) if self._skips else x
+        x = _checked(x, self._axes, self._shape).movedim(self._axes, self._last)
+        x = x.flatten(self._last[0])
+        return torch.where(self.kept != 0, x, 0.0) if self._skips else x
 
     def _laid_out(self, rows: torch.Tensor) -> torch.Tensor:
-        rows = torch.where(self.kept, rows, torch.nan) if self._skips else rows
+        rows = torch.where(self.kept != 0, rows, torch.nan) if self._skips else rows
         return rows.unflatten(-1, self._shape).movedim(self._last, self._axes)
 
     def extra_repr(self) -> str:
@@ -102,10 +102,12 @@ def _like(matrix: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     return matrix.to(rows.dtype)
 
 
-def _checked(x: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-    found = tuple(x.shape[-len(shape) :])
-    if found != shape:  # a length of 1 would broadcast
-        raise ValueError(f"x has features of shape {found}, not {shape}.")
+def _checked(
+    x: torch.Tensor, axes: tuple[int, ...], shape: tuple[int, ...]
+) -> torch.Tensor:
+    found = tuple(x.shape[axis] for axis in axes if -axis <= x.ndim)
+    if found != tuple(shape):  # a length of 1 would broadcast
+        raise ValueError(f"x has features of shape {found}, not {tuple(shape)}.")
     return x
 
 

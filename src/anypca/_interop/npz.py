@@ -75,7 +75,17 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
 def read(path: Target, more_parameters: Collection[str]) -> tuple[Header, Arrays]:
     """The contents, checked against the schema of the file's own version."""
     if not isinstance(path, str | os.PathLike):
-        return _read(io.BytesIO(path.read()), "The file", more_parameters)
+        content = path.read() if hasattr(path, "read") else None
+        if not isinstance(content, bytes):
+            raise TypeError(
+                "load takes a path or a binary file, such as io.BytesIO(data); got "
+                f"{type(path).__name__}."
+            )
+        if not content:
+            raise ValueError(
+                "The file is cut short, or at its end: call seek(0) first."
+            )
+        return _read(io.BytesIO(content), "The file", more_parameters)
     with Path(path).open("rb") as file:
         return _read(file, str(path), more_parameters)
 
@@ -130,6 +140,8 @@ class _Archive:
         self.zip = zipfile.ZipFile(file)
         infos = self.zip.infolist()
         self.entries = {info.filename.removesuffix(".npy"): info for info in infos}
+        if min((info.header_offset for info in infos), default=0):
+            raise ValueError("another archive follows the first")
         claimed = sum(info.compress_size for info in infos)
         if claimed > file.seek(0, os.SEEK_END):
             raise ValueError(f"the entries claim {claimed:,} bytes")

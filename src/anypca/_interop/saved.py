@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from .._solve.moments import Moments
 from .._solve.settings import Settings
 from .._solve.weights import Mass
 from .._sources.cells import as_array, computed
-from .._sources.grid import Coordinate, Grid, is_labelled
+from .._sources.grid import Coordinate, Grid, is_labelled, labelled
 from .._sources.layout import Layout
 from . import npz
 from .schema import Header
@@ -32,7 +33,7 @@ def write(path: npz.Target, cls: type, saved: Saved) -> None:
     fit, parameters, output = saved
     if not isinstance(parameters.get("random_state"), int | None):
         parameters = {**parameters, "random_state": fit.settings.seed}
-    parameters = parameters | _plain_weights(parameters["feature_weight"], fit.layout)
+    parameters = parameters | _plain_weights(parameters["feature_weight"])
     layout, of_layout = _from_layout(fit.layout)
     model, of_model = _from_model(fit.solved[0]) if fit.solved else (None, {})
     moments, of_moments = _from_moments(fit.moments) if fit.moments else (None, {})
@@ -60,20 +61,34 @@ def read(path: npz.Target, cls: type) -> Saved:
         moments=header["moments"] and _to_moments(header["moments"], arrays),
         solved=[_to_model(header, arrays)] if header["model"] else [],
     )
-    parameters = dict(header["parameters"])
-    for name, kind in [("sample_axes", tuple), ("feature_weight", np.array)]:
-        if isinstance(parameters.get(name), list):
-            parameters[name] = kind(parameters[name])  # type: ignore[operator]
-    return Saved(fit, parameters, header["output"])
+    return Saved(fit, _to_parameters(header["parameters"]), header["output"])
 
 
-def _plain_weights(given: Any, layout: Layout) -> Header:
-    """Any kind of array as nested lists, and a DataArray on the features' axes."""
-    if is_labelled(given) and layout.grid is not None:
-        given = layout.grid.spread(given, layout.shape, "feature_weight")
+def _plain_weights(given: Any) -> Header:
+    """Any kind of array as nested lists. A DataArray keeps its dimensions."""
     if not hasattr(given, "shape"):
         return {}
-    return {"feature_weight": to_host(as_array(computed(given), "weights")).tolist()}
+    cells = to_host(as_array(computed(given), "feature_weight")).tolist()
+    named = {"dims": given.dims, "data": cells} if is_labelled(given) else None
+    return {"feature_weight": named or cells}
+
+
+def _to_parameters(stored: Header) -> Header:
+    parameters, weights = dict(stored), stored.get("feature_weight")
+    if isinstance(stored.get("sample_axes"), list):
+        parameters["sample_axes"] = tuple(stored["sample_axes"])
+    if isinstance(weights, list):
+        parameters["feature_weight"] = np.array(weights)
+    # Without xarray it stays a dict, which the next fit refuses.
+    if (
+        isinstance(weights, dict)
+        and weights.keys() == {"dims", "data"}
+        and find_spec("xarray")
+    ):
+        parameters["feature_weight"] = labelled(
+            np.array(weights["data"]), tuple(weights["dims"])
+        )
+    return parameters
 
 
 def _from_version_1(header: Header, arrays: dict[str, Any]) -> Header:

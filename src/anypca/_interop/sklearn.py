@@ -107,9 +107,10 @@ class Transformer:
             output = sys.modules["sklearn"].get_config()["transform_output"]
         if output is None or output == "default":
             return scores
-        if scores.ndim != 2:
+        turned = fit.settings.whiten == "zca" and not fit.layout.features_last
+        if scores.ndim != 2 or turned:
             raise ValueError(
-                f"A {output} frame has two axes, and the scores have shape "
+                f"A {output} frame has rows, then columns, and the scores have shape "
                 f'{tuple(scores.shape)}. Use set_output(transform="default").'
             )
         cells = to_host(as_array(computed(scores), "scores"))

@@ -11,7 +11,7 @@ from .._platform.ambient import plain_arithmetic
 from .._platform.backend import cast, namespace
 from .._platform.buffers import compact
 from .._platform.standard import Array
-from .._platform.tracing import fails
+from .._platform.tracing import fails, is_recorded
 from .._solve.measure import column_sizes
 from .._solve.precision import products_for
 from .._solve.route import require_square_fits
@@ -60,7 +60,12 @@ class RowMap(NamedTuple):
         _require_suited(fit, source)
         imputes = missing == "impute" and self.takes in ("data", "shifted data")
         holes = self.fills or imputes
-        run = partial(self._on_part, model, layout, holes, missing == "skip")
+        # A masked `fit_transform` gives rows of NaN, which may come back as they are.
+        masked = layout.sample_axes is not None and self.takes in (
+            "scores",
+            "whitened data",
+        )
+        run = partial(self._on_part, model, layout, holes, missing == "skip" or masked)
         flattens = len(source.shape) > 2 and model.mean.ndim == 1
         if not (flattens and isinstance(source, ArraySource)):
             return source.map_parts(run), rows
@@ -76,10 +81,17 @@ class RowMap(NamedTuple):
         dtype = products_for(part, backend.wide if self.wide or holes else result_type)
         direct = self.takes == "shifted data" and not holes  # cheap for sparse blocks
 
+        spares = is_recorded(model.components) and not holes and part.density is None
+
+        def sparing(rows: Array) -> Array:
+            """An ignored row's NaN must not reach the model's gradient."""
+            lost = ~xp.all(xp.isfinite(rows), axis=-1, keepdims=True)
+            return xp.where(lost, math.nan, function(xp.where(lost, 0.0, rows)))
+
         def kernel(block: Block) -> Array:
             block = block if block.weights is None else block._replace(weights=None)
             rows = block.shifted(mean) if direct else block.dense(dtype)
-            result = cast(function(rows), result_type)
+            result = cast((sparing if spares else function)(rows), result_type)
             return layout.expanded(result, math.nan) if self.gives == "data" else result
 
         with plain_arithmetic(backend):

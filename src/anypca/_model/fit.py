@@ -23,6 +23,12 @@ from .._sources.layout import Layout
 from .model import Model
 from .parameters import refuse, require_streamable
 
+WHO_HAS_MOMENTS = (
+    f"A stream has them. fit keeps them only for up to {KEPT_WIDTH} features and at "
+    "least as many rows, and not when it imputes or is batched or differentiable. "
+    "truncate drops them, and so does passing through JAX as a pytree."
+)
+
 
 class NotFittedError(ValueError, AttributeError):
     """A result was asked of a model that has not seen enough rows."""
@@ -121,9 +127,8 @@ class Fit:
         if self.moments is None:
             raise ValueError(
                 "This PCA has no moments, so it cannot take more rows without "
-                f"forgetting its own: fit keeps them only for up to {KEPT_WIDTH} "
-                "features and at least as many rows, and truncate drops them. Start a "
-                "new PCA with fit_batches or partial_fit."
+                f"forgetting its own. {WHO_HAS_MOMENTS} Start a new PCA with "
+                "fit_batches or partial_fit."
             )
         return self.moments
 

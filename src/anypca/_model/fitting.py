@@ -35,6 +35,7 @@ def fit_at_once(settings: Settings, feature_weight: Any, X: Any, weights: Any) -
     rows = boundary.first_rows(X, settings.sample_axes, settings.missing != "raise")
     gate.require_training_shape(rows.source.shape, batched=settings.batched)
     _require_suited(settings, rows.source, X)
+    boundary.require_positional(X, rows, weights, feature_weight)
     with plain_arithmetic(rows.source.backend, lasting=True):
         layout = rows.layout.with_weights(feature_weight)
         source, layout = _counted_cells(settings, rows.weighted(weights), layout)
@@ -98,6 +99,9 @@ def fit_further(
         rows, layout = boundary.later_rows(X, fit.layout, holes), fit.layout
         gate.require_same_place(rows.source.backend, fit.backend)
         layout = layout if layout.names else replace(layout, names=rows.source.names)
+        if layout.grid and rows.dims is not None:
+            layout = replace(layout, grid=layout.grid.completed_by(X))
+    boundary.require_positional(X, rows, weights, None if fit else feature_weight)
     if rows.source.shape[0] == 0:
         return fit
     gate.require_training_shape(rows.source.shape, batched=False)

@@ -49,7 +49,8 @@ def fit_with_holes(source: Table, settings: Settings, layout: Layout) -> Model:
     if fails(observed.counts > 0):
         raise ValueError(
             f"X has no values in {source.label(observed.counts == 0)}, so there is "
-            "nothing to estimate them from. Drop it, or give it a feature_weight of 0."
+            "nothing to estimate them from. Drop it, or skip it with a feature_weight "
+            "of 0."
         )
     settings.require_fittable(observed.mass.rows, d)
 

@@ -100,11 +100,11 @@ def _sample_axes(given: Any) -> tuple[int, ...] | tuple[str, ...] | None:
     if axes and all(isinstance(axis, str) for axis in axes):
         if repeated := [axis for axis in axes if axes.count(axis) > 1]:
             raise ValueError(f"sample_axes names {repeated[0]!r} more than once.")
-        return tuple(map(str, axes))
+        return tuple(sorted(map(str, axes)))
     if not (axes and all(is_count(axis, least=-64) for axis in axes)):
         needed = "None, an axis, a dimension's name, or a tuple of either kind"
         refuse("sample_axes", given, needed)
-    return tuple(map(int, axes))
+    return tuple(sorted(map(int, axes)))
 
 
 def _n_components(given: Any) -> int | float | Rule | None:

@@ -14,12 +14,12 @@ from .._solve.dense import by_eigh
 from .._solve.judge import Verdict, judge
 from .._solve.moments import Moments
 from .._solve.precision import precision_of_moments
-from .._solve.settings import KEPT_WIDTH, Settings
+from .._solve.settings import Settings
 from .._solve.spectrum import signed
 from .._solve.standardise import standardise
 from .._sources.gathered import columns_of
 from .._sources.layout import Layout
-from .fit import Fit
+from .fit import WHO_HAS_MOMENTS, Fit
 
 CHANGEABLE = ("n_components", "whiten", "whiten_ridge", "center", "scale")
 
@@ -45,9 +45,8 @@ def refit(fit: Fit, settings: Settings, layout: Layout) -> Fit:
             lacks = "more components" if same_axes else "another centring or scaling"
             raise ValueError(
                 f"refit lacks the moments that {lacks} would take: this PCA holds only "
-                f"its {fit.model.components.shape[-2]} components. A stream always has "
-                f"moments, and fit keeps them for up to {KEPT_WIDTH} features and at "
-                "least as many rows. Fit again, or use fit_batches."
+                f"its {fit.model.components.shape[-2]} components. {WHO_HAS_MOMENTS} "
+                "Fit again, or use fit_batches."
             )
         moments = _of_features(fit.moments, fit.layout, layout)
         settings.require_fittable(moments.mass.rows, moments.width)

@@ -9,9 +9,9 @@ from typing import Any
 def unpacked(batch: Any) -> tuple[Any, Any]:
     """Rows and weights: of a mapping, of an (inputs, labels) pair, or of rows alone."""
     if isinstance(batch, Mapping):
-        if "X" not in batch:
+        if "X" not in batch or batch.keys() - {"X", "sample_weight"}:
             raise ValueError(
-                'A batch that is a mapping needs the key "X", and may have '
+                'A batch that is a mapping needs the key "X", and may have only '
                 f'"sample_weight"; got {list(batch)}.'
             )
         return batch["X"], batch.get("sample_weight")

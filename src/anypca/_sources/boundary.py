@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,18 @@ from .._platform.standard import Shape
 from .._solve.source import COLUMNS
 from . import gate
 from .cells import as_array, computed
+from .dask import UNKNOWN
 from .frames import frame_library, require_same_names, require_scores_in_order
 from .gathered import Axes, flattened, rearranged, selected
-from .grid import COMPONENT, Grid, by_name, is_labelled, labelled
+from .grid import (
+    COMPONENT,
+    Grid,
+    along,
+    by_name,
+    is_labelled,
+    labelled,
+    require_free_component,
+)
 from .layout import Layout
 from .table import Table
 
@@ -29,7 +38,8 @@ class Rows:
     shape: Shape | None = None  # of the sample axes, if there was any flattening
     order: Axes | None = None  # where the sample axes, then the feature axes, belong
     dims: tuple[str, ...] | None = None  # of the samples of a DataArray
-    coordinates: dict[str, Any] = field(default_factory=dict)
+    coordinates: Any = None  # along those
+    all_coordinates: Any = None  # if it held data, and not scores
 
     def weighted(self, given: Any) -> Table:
         """The source with `sample_weight`, which has the shape of the sample axes."""
@@ -83,7 +93,9 @@ class Rows:
         if self.dims is None or grid is None:
             return rearranged(result, back)
         dims = (*self.dims, *grid.features)
-        result = labelled(result, dims, grid.labels() | self.coordinates)
+        own = self.all_coordinates
+        labels = (grid.labels(), self.coordinates) if own is None else (own,)
+        result = labelled(result, dims, *labels)
         return result if back is None else result.transpose(*(dims[i] for i in back))
 
 
@@ -119,6 +131,25 @@ def later_rows(X: Any, layout: Layout, holes: bool) -> Rows:
     return Rows(source, layout)
 
 
+def require_positional(
+    X: Any, rows: Rows, sample_weight: Any, feature_weight: Any
+) -> None:
+    """Without named axes a DataArray is a plain array, and so must be its weights."""
+    if rows.dims is not None or not is_labelled(X):
+        return
+    count = X.ndim - len(rows.layout.shape)
+    dims = [X.dims[axis] for axis in rows.order or range(X.ndim)]
+    for name, given, own in [
+        ("sample_weight", sample_weight, dims[:count]),
+        ("feature_weight", feature_weight, dims[count:]),
+    ]:
+        if is_labelled(given) and list(given.dims) != own[len(own) - given.ndim :]:
+            raise ValueError(
+                f"{name} has dimensions {given.dims}, and would be laid on "
+                f"{tuple(own)} by position. Give sample_axes as names instead."
+            )
+
+
 def kept_features(source: Table, layout: Layout) -> Table:
     """Without the skipped features, and with errors that name the others."""
     if layout.kept is None and layout.sample_axes is None:
@@ -129,8 +160,7 @@ def kept_features(source: Table, layout: Layout) -> Table:
 
 def scores(given: Any, layout: Layout, k: int, holes: bool) -> Rows:
     """Of scores, whose results have the layout of the fit."""
-    dims, grid = None, layout.grid
-    coordinates: dict[str, Any] = {}
+    dims, grid, coordinates = None, layout.grid, None
     if grid is not None and is_labelled(given):
         if COMPONENT not in given.dims:
             raise ValueError(
@@ -160,8 +190,11 @@ def scores(given: Any, layout: Layout, k: int, holes: bool) -> Rows:
 
 
 def _flattened(X: Any, source: Table, layout: Layout) -> Rows:
-    shape, grid, dims = source.shape, layout.grid, None
-    coordinates: dict[str, Any] = {}
+    shape, grid, dims, coordinates = source.shape, layout.grid, None, None
+    if UNKNOWN in shape:
+        raise ValueError(
+            "sample_axes needs known lengths. Call X.compute_chunk_sizes()."
+        )
     count, samples = len(shape), layout.sample_axes or ()
     if grid is not None and is_labelled(X):
         for dim in grid.features:
@@ -172,6 +205,7 @@ def _flattened(X: Any, source: Table, layout: Layout) -> Rows:
         grid.require_same(X, layout.shape)
         features = tuple(X.get_axis_num(grid.features))
         dims, coordinates = _sample_labels(X, grid.features)
+        require_free_component(dims)
     elif layout.features_last and count >= len(layout.shape):
         features = tuple(range(count - len(layout.shape), count))
     else:
@@ -181,14 +215,20 @@ def _flattened(X: Any, source: Table, layout: Layout) -> Rows:
     samples = _others(features, count)
     own = tuple(source.cells.shape[axis] for axis in samples)
     flat = flattened(source, samples, features)
-    return Rows(flat, layout, own, samples + features, dims, coordinates)
+    return Rows(
+        flat,
+        layout,
+        own,
+        samples + features,
+        dims,
+        coordinates,
+        None if dims is None else X.coords,
+    )
 
 
-def _sample_labels(
-    X: Any, others: tuple[str, ...]
-) -> tuple[tuple[str, ...], dict[str, Any]]:
+def _sample_labels(X: Any, others: tuple[str, ...]) -> tuple[tuple[str, ...], Any]:
     dims = tuple(dim for dim in X.dims if dim not in others)
-    return dims, {k: x for k, x in X.coords.items() if set(x.dims) <= set(dims)}
+    return dims, along(X, dims, scalars=True)
 
 
 def _others(axes: Axes, count: int) -> Axes:

@@ -116,7 +116,9 @@ def listed(items: list[str], most: int = 10) -> str:
     return ", ".join(items[:most]) + more
 
 
-def require_same_names(given: Names | None, fitted: Names | None) -> None:
+def require_same_names(
+    given: Names | None, fitted: Names | None, what: str = "The columns"
+) -> None:
     if given is None or fitted is None or given == fitted:
         return
     known, present = set(fitted), set(given)
@@ -133,7 +135,7 @@ def require_same_names(given: Names | None, fitted: Names | None) -> None:
         if names
     )
     raise ValueError(
-        f"The columns differ from those in fit ({found}). Select them as in "
+        f"{what} differ from those in fit ({found}). Select them as in "
         "feature_names_in_."
     )
 

@@ -72,7 +72,7 @@ def selected(source: Table, kept: Indices) -> Table:
     ):
         raise TypeError(
             "Features cannot be skipped in a sparse file, or in a file with leading "
-            "axes. Load it, or name its sample_axes."
+            "axes. Load it first."
         )
     if isinstance(source, FileSource) or not (
         _is_taken_whole(source) or len(source.shape) > 2

@@ -32,19 +32,26 @@ class Grid(NamedTuple):
 
     dims: tuple[str, ...]
     features: tuple[str, ...]
-    coordinates: tuple[Coordinate, ...]
+    coordinates: tuple[Coordinate, ...]  # in a form that can be compared and saved
+    originals: Any = None  # xarray's own, until the model is saved
 
     @classmethod
     def of(cls, X: Any, samples: tuple[str, ...]) -> Grid:
         for dim in samples:
             if dim not in X.dims:
                 raise ValueError(f"sample_axes names {dim!r}, and X has only {X.dims}.")
-        if COMPONENT in X.dims:
-            raise ValueError(
-                f"X has a dimension {COMPONENT!r}, as scores do. Rename it."
-            )
+        require_free_component(X.dims)
         features = tuple(dim for dim in X.dims if dim not in samples)
-        return cls(tuple(X.dims), features, _coordinates(X, features))
+        return cls(
+            tuple(X.dims), features, _coordinates(X, features), along(X, features)
+        )
+
+    def completed_by(self, X: Any) -> Grid:
+        """With the coordinates of X, if a stream has seen none so far."""
+        if self.coordinates:
+            return self
+        found = _coordinates(X, self.features)
+        return self._replace(coordinates=found, originals=along(X, self.features))
 
     def require_same(self, X: Any, shape: Shape, name: str = "X") -> None:
         """Check the feature dimensions that X has."""
@@ -77,8 +84,25 @@ class Grid(NamedTuple):
             for dim, i in zip(self.features, position, strict=True)
         )
 
-    def labels(self) -> dict[str, Any]:
-        return {each.name: each[1:] for each in self.coordinates}
+    def labels(self) -> Any:
+        plain = {each.name: each[1:] for each in self.coordinates}
+        return plain if self.originals is None else self.originals
+
+
+def along(X: Any, dims: tuple[str, ...], *, scalars: bool = False) -> Any:
+    """The coordinates of X that need no other dimensions."""
+    own = (
+        name
+        for name, x in X.coords.items()
+        if set(x.dims) <= set(dims) and (x.dims or scalars)
+    )
+    table = X.coords.to_dataset()
+    return table.drop_vars(table.coords.keys() - set(own)).coords
+
+
+def require_free_component(dims: tuple[str, ...]) -> None:
+    if COMPONENT in dims:
+        raise ValueError(f"X has a dimension {COMPONENT!r}, as scores do. Rename it.")
 
 
 def by_name(given: Any, dims: tuple[str, ...], name: str) -> Any:
@@ -91,12 +115,14 @@ def by_name(given: Any, dims: tuple[str, ...], name: str) -> Any:
     return given.variable.set_dims(dims).data
 
 
-def labelled(cells: Any, dims: tuple[str, ...], coordinates: dict[str, Any]) -> Any:
-    if COMPONENT in dims:
-        count = cells.shape[dims.index(COMPONENT)]
-        coordinates = coordinates | {COMPONENT: np.arange(count)}
+def labelled(cells: Any, dims: tuple[str, ...], *coordinates: Any) -> Any:
     cells = cells if is_dask(cells) else to_host(cells)
-    return import_module("xarray").DataArray(cells, coordinates, dims)
+    result = import_module("xarray").DataArray(cells, dims=dims)
+    if COMPONENT in dims:
+        coordinates += ({COMPONENT: np.arange(result.sizes[COMPONENT])},)
+    for each in coordinates:
+        result = result.assign_coords(each)
+    return result
 
 
 def _coordinates(X: Any, dims: tuple[str, ...]) -> tuple[Coordinate, ...]:
@@ -122,4 +148,4 @@ def _alike(ours: Coordinate, theirs: Coordinate) -> bool:
         return bool(
             np.allclose(a.astype(narrower), b, 4 * np.finfo(narrower).eps, 0, True)
         )
-    return bool(np.array_equal(a, b))
+    return bool(np.array_equal(a, b, equal_nan=a.dtype.kind == b.dtype.kind in "Mm"))

@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 from .._platform.backend import Backend, backend_of
 from .._platform.host import move, to_host
 from .._platform.standard import Array, Shape
+from .._platform.tracing import is_recorded
 from .._solve.source import COLUMNS
 from .cells import as_array, computed, float_type_on
-from .frames import require_same_names
+from .frames import plain_names, require_same_names
 from .gathered import Axes, Indices, columns_of
 from .grid import Grid, is_labelled
 from .table import Names
@@ -117,7 +118,14 @@ class Layout:
             and hasattr(given, "index")
             and hasattr(given, "iloc")
         ):
-            require_same_names(tuple(given.index), self.names)  # a pandas Series
+            require_same_names(
+                plain_names(given.index), self.names, "feature_weight's labels"
+            )
+        if is_recorded(given):
+            raise TypeError(
+                "feature_weight is a constant: it cannot be traced or take a gradient. "
+                "Pass a numpy array, or a detached tensor."
+            )
         weights = as_array(computed(given), "feature_weight")
         float_type_on(backend_of(weights), weights.dtype, "feature_weight")
         try:
@@ -163,4 +171,7 @@ class Layout:
                 raise ValueError(
                     f"{purpose} needs equal {what}; they differ at {self.name(first)}."
                 )
-        return self if self.names or self.grid else other
+        labelled = self.names or (
+            self.grid and (self.grid.coordinates or not other.grid)
+        )
+        return self if labelled else other

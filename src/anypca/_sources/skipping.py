@@ -10,6 +10,7 @@ import numpy as np
 from .._platform.backend import cast, namespace
 from .._platform.host import to_host
 from .._platform.standard import Array, DType
+from .._platform.tracing import is_recorded, needed_value
 from .._solve.source import COLUMNS, ROWS, Block, Cut, Source
 from .dask import DaskSource
 from .gathered import selected
@@ -21,6 +22,8 @@ Seen = tuple[list[Array], Array]  # rows with values, by block; columns with val
 
 def without_empty(source: Table, layout: Layout) -> tuple[Table, Layout]:
     """Takes one read of the features of positive weight, and drops the empty ones."""
+    if is_recorded(source.cells):
+        needed_value(source.backend.xp.sum(source.cells), 'missing="skip"')
     weighed = replace(layout, empty=None)
     source = source.counted() if isinstance(source, DaskSource) else source
     cut = Cut(ROWS, source.dtype, dense_width=source.shape[COLUMNS])

@@ -78,7 +78,8 @@ class Table(ABC):
             raise ValueError(
                 f"X contains NaN or infinity in {self.label(~finite)}, and PCA needs "
                 "finite numbers. Drop or fill those cells, or have `fit` estimate the "
-                'NaN ones with missing="impute".'
+                'NaN ones with missing="impute". missing="skip" leaves out only rows '
+                "and features that are NaN throughout."
             )
 
     def passes(self, cut: Cut) -> AbstractContextManager[None]:

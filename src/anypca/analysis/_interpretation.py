@@ -25,7 +25,7 @@ from .._solve.arithmetic import (
 )
 from .._sources.cells import computed
 from .._sources.frames import frame_library, is_frame
-from .._sources.grid import COMPONENT, is_labelled, labelled
+from .._sources.grid import COMPONENT, along, is_labelled, labelled
 from .._sources.memory import in_memory
 from .._sources.table import Table
 from ._tables import by_feature, index_of, rows_by_columns, single_fit
@@ -91,9 +91,8 @@ def correlations(pca: PCA, X: Any, extra: Any) -> Any:
     names = pca._score_names(k)
     if by_name:
         dims = extra.dims[len(samples) :]
-        kept = {n: x for n, x in extra.coords.items() if set(x.dims) <= set(dims)}
         cells = to_host(table).reshape(*extra.shape[len(samples) :], k)
-        return labelled(cells, (*dims, COMPONENT), kept)
+        return labelled(cells, (*dims, COMPONENT), along(extra, dims))
     if is_frame(extra):
         return frame(
             frame_library(extra), to_host(table), names, source.names, "variable"
