@@ -99,3 +99,9 @@ def test_outliers_keeps_its_level_with_few_rows(lib, n, d, k):
         pca = PCA(k).fit(lib.array(X[:n]))
         shares.append(lib.host(pca.outliers(lib.array(X[n:]))).mean())
     assert 0.003 < np.mean(shares) < 0.02
+
+
+@pytest.mark.parametrize(("shape", "k"), [((300, 100), 10), ((100, 1000), 0.9)])
+def test_the_fitted_rows_are_not_flagged_for_the_noise_that_they_set(lib, shape, k):
+    X = lib.array(datasets.planted(*shape, 3, 2), np.float32)
+    assert lib.host(PCA(k).fit(X).outliers(X)).mean() <= 0.03

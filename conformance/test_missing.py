@@ -215,3 +215,50 @@ def test_impute_refuses_an_empty_or_infinite_column(lib, cell, message):
     X[:, 4] = cell
     with pytest.raises(ValueError, match=message):
         imputed(lib, X, 3)
+
+
+@pytest.mark.parametrize("shape", [(300, 100), (300, 20)])
+@pytest.mark.parametrize("k", [3, 6])
+def test_exact_low_rank_has_nulls_and_no_false_alarms(lib, dtype, shape, k):
+    complete = planted(*shape, 3, 0)
+    pca = imputed(lib, with_holes(complete, 0.01), k, dtype)
+    assert np.count_nonzero(lib.host(pca.explained_variance_)) == 3
+    assert lib.host(pca.noise_variance_) == 0
+    assert lib.host(pca.outliers(lib.array(complete, dtype))).mean() < 0.03
+
+
+@pytest.mark.parametrize("shape", [(8, 20), (20, 5)])
+def test_all_components_of_a_small_table(lib, shape):
+    X = datasets.noise(*shape)
+    X[0, 0] = np.nan
+    pca = imputed(lib, X, min(shape))
+    assert not lib.host(pca.outliers(lib.array(X, np.float32), 1e-4)).any()
+
+
+@pytest.mark.parametrize(
+    ("n", "d", "rank", "k", "holes"),
+    [(100, 100, 3, 20, 0.3), (200, 50, 3, 10, 0.5), (1000, 200, 30, 5, 0.5)],
+)
+def test_outliers_keeps_its_level_when_k_is_not_the_rank(lib, n, d, rank, k, holes):
+    shares = []
+    for seed in range(3):
+        complete = planted(n + 2000, d, rank, 0.5, seed).astype(np.float32)
+        pca = imputed(lib, with_holes(complete[:n], holes), k)
+        new = (complete[n:], with_holes(complete[n:], holes))
+        shares.append([lib.host(pca.outliers(lib.array(x))).mean() for x in new])
+    assert np.all((np.mean(shares, axis=0) > 0.003) & (np.mean(shares, axis=0) < 0.02))
+
+
+def test_the_noise_of_few_rows(lib):
+    complete = planted(20, 500, 1, 0.1)
+    assert_as_complete(
+        lib, imputed(lib, with_holes(complete, 0.5), 1), complete, 0.15, 1
+    )
+
+
+def test_heavy_weights_on_few_rows_converge(lib):
+    complete = planted(6, 70, 1, 0.1)
+    X = np.r_[complete[:1], with_holes(complete[1:], 0.5)]
+    pca = imputed(lib, X, 1, weights=np.full(6, 10))
+    expected = SVD(complete, np.full(6, 10)).variances[:1]
+    assert_close(lib.host(pca.explained_variance_), expected, rtol=0.3)

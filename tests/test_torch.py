@@ -344,3 +344,13 @@ def test_a_projection_survives_a_cast_of_every_buffer():
         assert_close(run(X).numpy(), pca.transform(DATA), atol=1e-4)
     with pytest.raises(ValueError, match=r"shape \(1,\), not \(2,\)"):
         module.inverse(X[:, :1])
+
+
+@pytest.mark.parametrize("k", [1, 2])
+def test_float32_gradients_across_a_narrow_gap(k):
+    sizes, gradients = torch.tensor([1.0001, 1, 0.5]).diag(), []
+    for dtype in (torch.float32, torch.float64):
+        X = torch.cat([sizes, -sizes]).to(dtype).requires_grad_()
+        PCA(k, differentiable=True).fit(X).components_[0, 1].backward()
+        gradients.append(X.grad.abs().max().item())
+    assert_close(gradients, 1 / (2 * (1.0001**2 - 1)), rtol=1e-3)

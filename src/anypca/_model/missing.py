@@ -57,8 +57,8 @@ def fit_with_holes(source: Table, settings: Settings, layout: Layout) -> Model:
     def holding(cells: Array) -> Table:
         return ArraySource(cells, source.dtype, backend, weights=source.weights)
 
-    found = estimate(source, observed, settings, roots, holding)
-    return Model.of(*found, settings, observed.share_seen)
+    data, spectrum, seen = estimate(source, observed, settings, roots, holding)
+    return Model.of(data, spectrum, settings, seen)
 
 
 def _count_holes(block: Block) -> Array:

@@ -44,7 +44,7 @@ class Model(NamedTuple):
     own_scale: Array | None = None  # `scale` without the features' weights, if any
     # With missing="impute", for the outlier limits:
     noise_shares: Array | None = None  # (..., d), of the discarded variance
-    seen: Array | None = None  # (...), the share of cells that the fit had
+    seen: Array | None = None  # (...), the share of cells from which the tail is known
     # With differentiable=True; see `Spectrum`:
     correlations: Array | None = None  # (..., k, k)
     correlated_axes: Array | None = None  # the components, before any flip

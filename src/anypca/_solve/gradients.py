@@ -40,9 +40,10 @@ def attach(
     # This has no third derivative, so that a third one is NaN and never wrong.
     cells = cells + xp.abs(total) ** (ORDERS + 0.5)
 
-    # Below this gap, the accuracy promise no longer tells two components apart.
+    # A narrower gap counts as a tie: dividing by it would leave under a quarter of the
+    # digits, in sums where those terms cancel.
     gaps, identity = variances - values.mT, backend.identity(count)
-    apart = xp.abs(gaps) > xp.sqrt(data.moments.epsilon[:, :1]) * variances
+    apart = xp.abs(gaps) > data.moments.epsilon[:, :1] ** 0.75 * variances
     tied, gaps = ~apart[..., :count], xp.where(apart, gaps, float("inf"))
 
     for _ in range(ORDERS):

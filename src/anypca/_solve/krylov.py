@@ -137,18 +137,32 @@ def _steps_to_next_check(progress: list[tuple[int, float]], most_steps: int) -> 
 
 @stage
 def _other_eigenvalues(ritz: Pairs, size: int, order: int) -> tuple[Array, Array]:
-    """The Ritz values beyond the first block, and how many eigenvalues each stands for.
+    """The Ritz values, and how many eigenvalues beyond the first block each stands for.
 
     The basis starts with random vectors, so their weight on each Ritz vector is an
     estimate of that number (Lanczos quadrature).
     """
-    counts = sum_across(ritz.vectors[size:, :size] ** 2) * (order / size)
-    return namespace(counts).clip(ritz.values[size:, :], min=0.0), counts
+    xp, counts = (
+        namespace(ritz.values),
+        sum_across(ritz.vectors[:, :size] ** 2) * (order / size),
+    )
+    beyond = xp.clip(xp.cumulative_sum(counts, axis=0) - size, min=0.0)
+    return xp.clip(ritz.values, min=0.0), xp.minimum(counts, beyond)
 
 
 @stage
 def _tail(values: Array, counts: Array, pairs: Pairs, trace: Array) -> Tail:
-    total = namespace(trace).clip(trace - sum_down(pairs.values), min=0.0)
+    """Tilt the counts until they give the right number of values, and the right sum."""
+    xp, (size, order) = namespace(trace), pairs.vectors.shape
+    total, shares = (
+        xp.clip(trace - sum_down(pairs.values), min=0.0),
+        divide(counts, sum_down(counts)),
+    )
+    values = xp.minimum(values, xp.clip(pairs.values[-1:, :], min=0.0))
+    offsets = values - sum_down(shares * values)
+    shift = total / (order - size) - sum_down(shares * values)
+    tilt = divide(shift * offsets, sum_down(shares * offsets**2))
+    counts = shares * xp.clip(1 + tilt, min=0.1)
     return Tail(values, counts * divide(total, sum_down(counts * values)), total)
 
 

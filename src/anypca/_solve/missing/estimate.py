@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ..._platform.backend import cast, namespace, widen
 from ..._platform.standard import Array
-from ..arithmetic import divide, sum_across, sum_down
+from ..arithmetic import diagonal, divide, root, sum_across, sum_down
 from ..pairs import Pairs, Tail, eigh
 from ..route import LARGEST_ORDER
 from ..settings import Settings
@@ -16,12 +16,16 @@ from ..source import Block, Source, total
 from ..spectrum import Spectrum, signed
 from ..standardise import Standardised, standardise
 from ..weights import Mass
-from .factors import Factors, fit_factors
+from . import full
+from .factors import FLOOR, Factors, fit_factors
 from .full import expected_moments
 from .observed import Observed
 
 SPARE_FACTORS, SPARE_AXES = 2, 8
-NARROW = 64  # columns, up to which the whole covariance costs no more than factors
+# Up to so many columns and holes in a row, the whole covariance costs little.
+NARROW, FEW_HOLES = 64, 12
+# A variance within this factor of EM's floors is null.
+ABOVE_FLOOR = 100
 
 
 def of_filled(settings: Settings, n: int, d: int) -> Settings:
@@ -37,19 +41,25 @@ def estimate(
     settings: Settings,
     roots: Array | None,
     holding: Callable[[Array], Source],
-) -> tuple[Standardised, Spectrum]:
-    """`holding` makes a source of other cells, with the same weights."""
+) -> tuple[Standardised, Spectrum, float]:
+    """`holding` makes a source of other cells, with the same weights.
+
+    The last result is the share of cells from which the tail is known.
+    """
     k, n, d = settings.n_components, observed.mass.rows, source.shape[-1]
     p = min(k + SPARE_FACTORS, n, d) + 1 if isinstance(k, int) else d
     rows_suffice = settings.has_rows_for_any_count(n, d)
-    if not isinstance(k, int) or (rows_suffice and (d <= NARROW or p * p > 4 * d)):
+    holes = d * (1 - observed.share_seen)
+    cheap = (d <= NARROW and holes <= FEW_HOLES) or p > max(holes, 2 * d**0.5)
+    if not isinstance(k, int) or (rows_suffice and cheap):
         moments = expected_moments(source, observed)
         if isinstance(k, str):  # A covariance has only the rows that hold both cells.
             pairs = max(observed.rows * observed.share_seen**2, d + 1.0) - 1
             fewer = moments._replace(mass=Mass(n, 1.0, pairs, pairs))
             count = solve(fewer, settings, roots)[1].axes.shape[-2]
             settings = replace(settings, n_components=count)
-        return solve(moments, settings, roots)
+        data, spectrum = solve(moments, settings, roots)
+        return data, _without_floor(data, spectrum, full.FLOOR), 1.0
     if d * p * p > LARGEST_ORDER**2:
         raise ValueError(
             f'missing="impute" holds d·(k + 3)² numbers, and d = {d:,} with k = {k:,} '
@@ -76,18 +86,49 @@ def estimate(
     among, left = _left_in_holes(source, observed, factors, gain, axes)
     own = complete.own_variance * gain * gain
     identity = source.backend.identity(axes.shape[0])
-    values, rotation = eigh(
-        among + axes * own @ axes.mT + spectrum.variances * unit * identity
-    )
+    uncertain = among + axes * own @ axes.mT
+    values, rotation = eigh(uncertain + spectrum.variances * unit * identity)
 
-    variances = plain.variances * unit + left + own
-    tail = _grown(spectrum.tail, sum_across(variances) - sum_down(values))
+    data = data._replace(variances=plain.variances * unit + left + own)
+    beyond = sum_across(left + own) - sum_across(diagonal(uncertain))
+    rest = spectrum.tail.total * unit + root(beyond) ** 2 + sum_down(values[k:, :])
+    tail, seen = Tail.of(spectrum.variances[k:, :], spectrum.tail), observed.share_seen
+    tail = Tail(tail.variances * unit, tail.counts, rest * (k < d))
+    # The outlier limits need the tail as the complete sample would have had it.
+    if factors.have_room():  # Only noise is left, and filling thinned it once.
+        tail = tail._replace(variances=tail.variances / seen)
+    else:
+        tail, seen = _unthinned(tail, values[k:, :], seen), 1.0
     kept = Pairs(values, rotation @ axes).leading(k)
-    return data._replace(variances=variances), Spectrum(
-        kept.values,
-        signed(kept.vectors, values),
-        Tail.of(values[k:, :], tail),
-        spectrum.solver,
+    found = Spectrum(kept.values, signed(kept.vectors, values), tail, spectrum.solver)
+    return data, _without_floor(data, found, FLOOR), seen
+
+
+def _unthinned(tail: Tail, spare: Array, seen: float) -> Tail:
+    """Structure that no factor took up was thinned for each cell of a pair."""
+    xp, taken = namespace(spare), spare[:SPARE_FACTORS, :]
+    if (count := taken.shape[0]) == 0:
+        return tail
+    others, counts = tail.variances[count:, :], tail.counts[count:, :]
+    total = root(tail.total - sum_down(taken)) ** 2
+    level, mean = (divide(x, sum_down(counts)) for x in (total, counts.mT @ others))
+    others = xp.minimum(root(level + (others - mean) / seen**2) ** 2, taken[-1:, :])
+    others = others * divide(total, counts.mT @ others)
+    return tail._replace(variances=xp.concat([taken, others], axis=0))
+
+
+def _without_floor(data: Standardised, spectrum: Spectrum, floor: float) -> Spectrum:
+    xp, squares = namespace(spectrum.axes), widen(spectrum.axes) ** 2
+    least = ABOVE_FLOOR * floor * data.variances + data.rounding**2
+    variances = xp.where(
+        spectrum.variances > squares @ least.mT, spectrum.variances, 0.0
+    )
+    total = spectrum.tail.total
+    total = xp.where(
+        total > sum_across(least * xp.abs(1 - sum_down(squares))), total, 0.0
+    )
+    return spectrum._replace(
+        variances=variances, tail=spectrum.tail._replace(total=total)
     )
 
 
@@ -114,9 +155,3 @@ def _left_in_holes(
         loadings[:, None, :] @ xp.reshape(by_column, (d, p, p)) @ loadings[:, :, None]
     )
     return among / observed.rows, left[:, :, 0].mT / observed.rows
-
-
-def _grown(tail: Tail, total: Array) -> Tail:
-    """A tail of the same shape with another total."""
-    total = namespace(total).clip(total, min=0.0)
-    return Tail(tail.variances * divide(total, tail.total), tail.counts, total)

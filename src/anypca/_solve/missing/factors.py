@@ -18,12 +18,12 @@ from ..._platform.tracing import surely
 from ..arithmetic import divide, ones_where, root, sum_across, sum_down
 from ..pairs import eigh
 from ..source import ROWS, Block, Cut, Source, total
-from .observed import MOST_ROUNDS, Observed, not_settled
+from .observed import Observed, leniencies, not_settled
 
 POWER_STEPS = 3
 PRIOR_ROWS = 2.0  # that draw each column's noise toward the typical one
 FLOOR, CERTAIN = 1e-12, 1e30
-SETTLED = 1e-3  # the mean change in the log noise, which is the likelihood's per cell
+SETTLED = 7e-4  # the mean change in the log noise, which is the likelihood's per cell
 
 
 class Factors(NamedTuple):
@@ -45,6 +45,12 @@ class Factors(NamedTuple):
         pulls = cells @ (self.loadings / self.noise) + self.score_pull
         return covariances @ pulls[:, :, None], covariances
 
+    def have_room(self) -> bool:
+        """Whether some factor has faded below the noise, so that none is lacking."""
+        spread = linalg.cholesky(linalg.inv(self.score_prior[1:, 1:]))
+        loadings = self.loadings[:, 1:] @ spread
+        return surely(eigh(loadings.mT @ (loadings / self.noise)).values[-1, 0] < 1)
+
     def cut(self) -> Cut:
         d, p = self.loadings.shape
         return Cut(ROWS, self.loadings.dtype, 64, d * p * p, max(d, p * p))
@@ -62,12 +68,15 @@ def fit_factors(
     source: Source, observed: Observed, count: int, seed: int
 ) -> tuple[Factors, Completed]:
     factors, xp = _start(source, observed, count, seed), source.backend.xp
-    for _ in range(MOST_ROUNDS):
+    trend = _trend(observed)
+    for leniency in leniencies():
         sums = total(source, partial(_score_sums, observed, factors), factors.cut())
         earlier = factors.noise
-        factors, squares = _updated(observed, factors, *sums)
-        if surely(xp.mean(xp.abs(xp.log(factors.noise / earlier))) < SETTLED):
-            return factors, _completed(observed, factors, squares, *sums[:2])
+        factors = _updated(observed, trend, factors, *sums)
+        if surely(
+            xp.mean(xp.abs(xp.log(factors.noise / earlier))) < SETTLED * leniency
+        ):
+            return factors, _completed(observed, factors, *sums[:2])
     raise not_settled()
 
 
@@ -95,6 +104,19 @@ def _start(source: Source, observed: Observed, count: int, seed: int) -> Factors
     )
 
 
+def _trend(observed: Observed) -> Array:
+    """Orthonormal columns for a line through the log noise against the log spread.
+
+    Noise may be alike in all columns, or in proportion to each: a line allows both.
+    """
+    xp, varies = namespace(observed.spread), observed.spread.mT > 0
+    sizes = xp.log(xp.where(varies, (observed.spread * observed.unit).mT, 1.0))
+    level = divide(ones_where(varies), root(sum_down(ones_where(varies))))
+    slope = sizes - level @ (level.mT @ sizes)
+    # The 1 keeps columns of nearly one size from setting a slope.
+    return xp.concat([level, slope / xp.sqrt(sum_down(slope**2) + 1)], axis=-1)
+
+
 def _score_sums(observed: Observed, factors: Factors, block: Block) -> list[Array]:
     """E[zzᵀ] over each column's seen rows and over all rows, and the cells times z."""
     cells, seen, weights = observed.read(block)
@@ -105,9 +127,14 @@ def _score_sums(observed: Observed, factors: Factors, block: Block) -> list[Arra
 
 
 def _updated(
-    observed: Observed, factors: Factors, seen: Array, overall: Array, products: Array
-) -> tuple[Factors, Array]:
-    """Each column's regression on the scores, and its E[wwᵀ]."""
+    observed: Observed,
+    trend: Array,
+    factors: Factors,
+    seen: Array,
+    overall: Array,
+    products: Array,
+) -> Factors:
+    """Each column's regression on the scores."""
     backend, (d, p) = backend_of(seen), factors.loadings.shape
     xp, counts, live = (
         backend.xp,
@@ -123,8 +150,8 @@ def _updated(
 
     explained = (seen[:, None, :] @ squares[:, :, None])[:, :, 0]
     errors = counts * live - 2 * sum_across(loadings * products) + explained
-    logs = live * xp.log(xp.clip(errors / counts, min=FLOOR))
-    typical = xp.exp(divide(sum_down(logs), sum_down(live)))
+    logs = xp.log(xp.clip(errors / counts, min=FLOOR))
+    typical = live * xp.exp(trend @ (trend.mT @ logs))
     noise = xp.clip((errors + PRIOR_ROWS * typical) / (counts + PRIOR_ROWS), min=FLOOR)
 
     spreads = xp.concat([sum_down(squares) / d, overall / observed.rows], axis=0)
@@ -139,20 +166,16 @@ def _updated(
         held,
         factors.score_pull,
     )
-    return Factors(*fields), squares
+    return Factors(*fields)
 
 
 def _completed(
-    observed: Observed,
-    factors: Factors,
-    squares: Array,
-    seen: Array,
-    overall: Array,
+    observed: Observed, factors: Factors, seen: Array, overall: Array
 ) -> Completed:
+    """The loadings' uncertainty is left out, as it is no part of the noise."""
     xp, (d, p), n = namespace(seen), factors.loadings.shape, observed.rows
-    loadings, counts, holes = factors.loadings, observed.counts.mT, overall - seen
-    spread = (holes[:, None, :] @ squares[:, :, None])[:, :, 0]
-    holes = xp.reshape(holes, (d, p, p)) @ loadings[:, :, None]
+    loadings, counts = factors.loadings, observed.counts.mT
+    holes = xp.reshape(overall - seen, (d, p, p)) @ loadings[:, :, None]
     shared, mean = sum_across(holes[:, :, 0] * loadings), holes[:, 0, :] / n
-    own = ((n - counts) * factors.noise + spread - shared) / n
+    own = (1 - counts / n) * factors.noise
     return Completed(mean.mT, ((counts + shared) / n + own - mean**2).mT, own.mT)

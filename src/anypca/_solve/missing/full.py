@@ -13,7 +13,7 @@ from ..measure import ROWS_PER_COLUMN
 from ..moments import Moments
 from ..pairs import eigh
 from ..source import ROWS, Block, Cut, Source, total
-from .observed import MOST_ROUNDS, Observed, not_settled
+from .observed import Observed, leniencies, not_settled
 
 # The prior is one row, whose cells are independent and each have the variance that
 # the other columns leave unexplained. The floor keeps exact dependence invertible.
@@ -32,7 +32,7 @@ def expected_moments(source: Source, observed: Observed) -> Moments:
     cut = Cut(ROWS, backend.wide, ROWS_PER_COLUMN * d, d * d)
     mean, scatter = 0 * observed.mean, _pairwise(source, observed, cut)
     precision = linalg.inv(scatter)
-    for _ in range(MOST_ROUNDS):
+    for leniency in leniencies():
         kernel = partial(_expected_sums, observed, mean, precision)
         step, second = (sums / n for sums in total(source, kernel, cut))
         earlier, noise = scatter, 1 / diagonal(precision)
@@ -40,7 +40,7 @@ def expected_moments(source: Source, observed: Observed) -> Moments:
         precision = linalg.inv(scatter + (PRIOR_ROWS / n * noise + FLOOR) * identity)
 
         noise_step = xp.mean(xp.abs(xp.log(noise * diagonal(precision))))
-        moved = xp.abs(scatter - earlier)
+        moved, noise_step = xp.abs(scatter - earlier) / leniency, noise_step / leniency
         if surely((moved < SETTLED_CORRELATION) & (noise_step < SETTLED_NOISE)):
             moments = observed.moments(source, mean, diagonal(scatter))
             return moments._replace(

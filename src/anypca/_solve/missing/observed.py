@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..._platform.backend import cast, namespace
@@ -75,6 +76,14 @@ class Observed(NamedTuple):
             source.epsilons(),
             self.unit,
         )
+
+
+def leniencies() -> Iterator[float]:
+    """A factor on the tolerance for each round.
+
+    What still moves after many rounds is what the cells hardly determine.
+    """
+    return (1 + done / 10 for done in range(MOST_ROUNDS))
 
 
 def not_settled() -> ValueError:
