@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Collection, Mapping
+from functools import lru_cache
 from numbers import Integral, Real
 from typing import Any, Literal, NoReturn, TypeAlias, TypeVar, get_args
 
@@ -22,6 +23,7 @@ Text = TypeVar("Text", bound=str)
 SYNONYMS = {"arpack": "krylov", "randomized": "krylov"}
 SOLVERS, NORMALIZERS = get_args(Solver), get_args(Normalizer)
 RULES, MISSING = get_args(Rule), get_args(Missing)
+PLAIN = frozenset([type(None), bool, int, float, str])
 
 
 def refuse(name: str, given: object, needed: str) -> NoReturn:
@@ -44,6 +46,19 @@ def one_of(name: str, given: object, known: Collection[Text]) -> Text:
 
 
 def settings_from(given: Mapping[str, Any]) -> Settings:
+    """Plain values are checked only once, since that is a twentieth of a small fit."""
+    values = tuple(given.values())
+    if PLAIN.issuperset(map(type, values)):
+        return _remembered(tuple(given), *values)
+    return _checked(given)
+
+
+@lru_cache(maxsize=64, typed=True)
+def _remembered(names: tuple[str, ...], *values: Any) -> Settings:
+    return _checked(dict(zip(names, values, strict=True)))
+
+
+def _checked(given: Mapping[str, Any]) -> Settings:
     whiten, ridge = given["whiten"], given["whiten_ridge"]
     zca = isinstance(whiten, str) and whiten == "zca"
     if not (zca or isinstance(whiten, (bool, np.bool_))):

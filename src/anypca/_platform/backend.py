@@ -62,6 +62,11 @@ class Backend:
         return self.xp.arange(count, dtype=self.wide, device=self.device)[:, None]
 
 
+def _full(shape: Shape, value: float, *, dtype: Any, device: object) -> Any:
+    (array := np.empty(shape, dtype)).fill(value)
+    return array
+
+
 def _direct_numpy() -> Any:
     """numpy less its Python wrappers, which take most of a small call's time."""
     module, array = ModuleType("numpy"), np.ndarray
@@ -72,6 +77,7 @@ def _direct_numpy() -> Any:
         astype=lambda x, dtype, copy=True: x.astype(dtype, copy=copy),
         reshape=lambda x, shape: x.reshape(shape),
         take=array.take,
+        full=_full,
         argsort=array.argsort,
     )
     return module

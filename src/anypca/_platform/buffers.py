@@ -20,12 +20,13 @@ SHORT_ROW, FOLDED_ROWS = 256, 64
 
 def subtract_row(block: Any, row: Any, *, overwrite: bool = False) -> Array:
     """`block - row`. With `overwrite`, it may take the block's memory."""
-    shape = block.shape
-    if type(block) is not np.ndarray or len(shape) > 2 or not block.flags.c_contiguous:
+    if type(block) is not np.ndarray or not block.flags.c_contiguous:
         return block - row  # type: ignore[no-any-return]
-    folded = math.gcd(shape[0], FOLDED_ROWS)
-    if shape[0] >= 16 * FOLDED_ROWS and 0 < shape[1] <= SHORT_ROW and folded > 1:
-        block, row = block.reshape(-1, folded * shape[1]), row.repeat(folded, 0).ravel()
+    *stack, height, width = shape = block.shape
+    folded = math.gcd(height, FOLDED_ROWS)
+    if block.size >= 2**14 and width <= SHORT_ROW and folded > 1:
+        block = block.reshape(*stack, -1, folded * width)
+        row = row.repeat(folded, -2).reshape(*row.shape[:-1], -1)
     return np.subtract(block, row, block if overwrite else None).reshape(shape)  # type: ignore[no-any-return]
 
 

@@ -64,14 +64,14 @@ def _measure_part(request: Request, part: Source) -> Moments:
         zeros = backend.full((1, d), 0.0)
         return Moments(mass, bits, zeros, zeros, zeros, zeros, epsilons)
 
-    def about(origin: Array, unit: Array | None) -> tuple[Moments, Tally]:
-        origin, cut = cast(origin, request.products), request.cut(part)
+    def about(origin: Array, unit: Array | None) -> Moments:
+        origin = cast(origin, request.products)
         sums = plain_sums(part, cut, mass, origin, unit, request.scatter)
-        return _from_sums(sums, mass, bits, epsilons, unit, request)
+        return _from_sums(sums, mass, bits, epsilons, unit, request)[0]
 
-    sample = part.sample()
-    with part.passes(request.cut(part)):
-        sums = _cheapest_sums(part, sample, mass, request)
+    sample, cut = part.sample(), request.cut(part)
+    with part.passes(cut):
+        sums = _cheapest_sums(part, sample, mass, request, cut)
     moments, checks = _from_sums(sums, mass, bits, epsilons, None, request)
     held = counted(
         checks, hidden=0
@@ -80,15 +80,17 @@ def _measure_part(request: Request, part: Source) -> Moments:
         sizes = column_sizes(part)
         if not surely(_in_range(sizes, request) | (sizes == 0)):
             unit = power_of_two(sizes)  # Measure each column in a unit of its own.
-            moments, _ = about(_rough_mean(sample, mass, unit, request.products), unit)
+            moments = about(_rough_mean(sample, mass, unit, request.products), unit)
         held = 2 * surely(_is_near(moments, sums.origin))
     if held < 2:  # The sample misled: centre on the true mean.
-        moments, _ = about(moments.mean, moments.unit)
+        moments = about(moments.mean, moments.unit)
     return moments
 
 
-def _cheapest_sums(part: Source, sample: Block, mass: Mass, request: Request) -> Sums:
-    backend, cut, (*stack, n, d) = part.backend, request.cut(part), part.shape
+def _cheapest_sums(
+    part: Source, sample: Block, mass: Mass, request: Request, cut: Cut
+) -> Sums:
+    backend, (*stack, n, d) = part.backend, part.shape
     xp, kind = backend.xp, sample.cells.dtype
     large = request.scatter and not stack and part.density is None and n * d > FEW_CELLS
     in_bytes = large and sample.weights is None and kind in (xp.uint8, xp.int8, xp.bool)

@@ -41,11 +41,13 @@ class Layout:
         axes = self.sample_axes or ()
         return axes == tuple(range(len(axes)))
 
-    @cached_property
+    @property
     def kept(self) -> Indices | None:
         """The features that the model holds, unless it holds all."""
-        if self.weights is None and self.empty is None:
-            return None
+        return None if self.weights is None and self.empty is None else self._kept
+
+    @cached_property
+    def _kept(self) -> Indices | None:
         flags = np.ones(self.width, bool) if self.weights is None else self.weights > 0
         flags = flags if self.empty is None else flags & ~self.empty
         return None if flags.all() else np.flatnonzero(flags)

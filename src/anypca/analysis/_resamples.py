@@ -24,7 +24,7 @@ from .._sources.table import Table
 
 Numbers = NDArray[np.float64]
 
-CELLS_AT_ONCE = 2**19  # of resampled rows, which then stay in cache
+CELLS_AT_ONCE = 2**20  # of resampled rows: enough that the calls cost little
 SPARE_COMPONENTS = 2  # since the last kept one may swap places with the next
 
 
