@@ -6,4 +6,5 @@ html_show_copyright = False
 myst_heading_anchors = 2
 default_role = "literal"
 autodoc_member_order = "bysource"
+autodoc_mock_imports = ["torch"]
 autodoc_typehints = "none"
