@@ -365,9 +365,9 @@ class PCA(FittedAttributes, Transformer):
             raise ValueError("X has no rows, and a mean needs at least one.")
         with plain_arithmetic(backend_of(scores)):
             xp = namespace(scores)
-            counted = xp.count_nonzero(~xp.isnan(scores))  # a skipped row has no score
-            total = xp.sum(xp.where(xp.isnan(scores), 0.0, widen(scores)))
-            return python_float(total / xp.astype(counted, total.dtype))
+            scored = ~xp.isnan(scores)  # a skipped row has no score
+            total = xp.sum(xp.where(scored, widen(scores), 0.0))
+            return python_float(total / xp.sum(xp.astype(scored, total.dtype)))
 
     def get_covariance(self) -> Array:
         """The model's covariance in the data's own units, shape (d, d)."""
