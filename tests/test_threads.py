@@ -9,7 +9,6 @@ import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from anypca import PCA
-from anypca._platform.threads import single_threaded_blas
 from conformance import datasets
 from conformance.oracle import SVD, assert_close
 
@@ -76,10 +75,19 @@ def fit_in_child(_):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_worker_forked_during_a_fit():
-    before = blas_threads()
-    variances()
-    with single_threaded_blas(), multiprocessing.get_context("fork").Pool(1) as pool:
-        threads, found = pool.apply_async(fit_in_child, [0]).get(timeout=120)
+    before, began, forked = blas_threads(), threading.Event(), threading.Event()
+
+    def hold():
+        began.set()
+        assert forked.wait(60)
+
+    with ThreadPoolExecutor(1) as fitter:
+        fit = fitter.submit(PCA(3).fit, counting_source(X, before_block=hold))
+        assert began.wait(60)
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            forked.set()
+            threads, found = pool.apply_async(fit_in_child, [0]).get(timeout=120)
+        fit.result()
     assert threads == before
     assert_close(found, EXPECTED, rtol=1e-5)
 
