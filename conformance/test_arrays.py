@@ -94,7 +94,9 @@ def test_a_fitted_model_ignores_later_parameters(lib):
     assert np.array_equal(lib.host(pca.transform(X)), before)
 
 
-def test_one_model_serves_many_threads(lib):
+def test_one_model_serves_many_threads(lib, request):
+    if request.config.getoption("--stand-in"):
+        pytest.skip("the stand-in is a torch mode, which holds for one thread only")
     X = lib.array(DATA, np.float32)
     expected = lib.host(PCA(3).partial_fit(X).transform(X))
     unsolved = PCA(3).partial_fit(X)
