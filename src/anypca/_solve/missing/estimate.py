@@ -93,7 +93,7 @@ def estimate(
     beyond = sum_across(left + own) - sum_across(diagonal(uncertain))
     rest = spectrum.tail.total * unit + root(beyond) ** 2 + sum_down(values[k:, :])
     tail, seen = Tail.of(spectrum.variances[k:, :], spectrum.tail), observed.share_seen
-    tail = Tail(tail.variances * unit, tail.counts, rest * (k < d))
+    tail = Tail(tail.variances * unit, tail.counts, rest * float(k < d))
     # The outlier limits need the tail as the complete sample would have had it.
     if factors.have_room():  # Only noise is left, and filling thinned it once.
         tail = tail._replace(variances=tail.variances / seen)
