@@ -249,6 +249,7 @@ def test_outliers_keeps_its_level_when_k_is_not_the_rank(lib, n, d, rank, k, hol
     assert np.all((np.mean(shares, axis=0) > 0.003) & (np.mean(shares, axis=0) < 0.02))
 
 
+@pytest.mark.main_path  # the one there that imputes by factors
 def test_the_noise_of_few_rows(lib):
     complete = planted(20, 500, 1, 0.1)
     assert_as_complete(
