@@ -1,0 +1,1 @@
+// Hides CuPy's header of this name, which needs CUDA. prelude.h has what kernels use.
