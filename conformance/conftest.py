@@ -1,4 +1,6 @@
+import sys
 from contextlib import ExitStack
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -35,6 +37,14 @@ def lib(request):
 
             stack.enter_context(StandIn(device))
         yield Library(backend, device)
+
+
+@pytest.fixture(autouse=True)
+def room_for_compiled_programs():
+    """JAX's programs each take memory maps, of which Linux gives a process 65,530."""
+    maps = Path("/proc/self/maps")
+    if "jax" in sys.modules and maps.exists() and maps.read_text().count("\n") > 30_000:
+        sys.modules["jax"].clear_caches()
 
 
 @pytest.fixture(scope="session", params=[np.float32, np.float64])

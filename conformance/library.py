@@ -1,6 +1,7 @@
 """Getting test data onto the backend under test, and results back."""
 
 import importlib
+from contextlib import nullcontext
 
 import array_api_compat as compat
 import numpy as np
@@ -11,7 +12,8 @@ class Library:
         self.module = importlib.import_module({"jax": "jax.numpy"}.get(name, name))
         self.xp = compat.array_namespace(self.module.zeros(1))
         info = self.xp.__array_namespace_info__()
-        probe = self.xp.zeros(1, dtype=self.xp.float32, device=_find(info, device))
+        device = _find(info, device)
+        probe = self.xp.asarray([0.0], dtype=self.xp.float32, device=device)
         self.device, self.array_type = compat.device(probe), type(probe)
         self.has_float64 = "float64" in info.dtypes(device=self.device)
 
@@ -22,6 +24,12 @@ class Library:
         if isinstance(array, np.ndarray):
             array.flags.writeable = False  # any write to the input then raises
         return array
+
+    def current(self):
+        """For a test's own arithmetic and unpickling, which CuPy does on the current
+        device. Calls under test stay outside, so that they must enter it themselves.
+        """
+        return self.device if compat.is_cupy_namespace(self.xp) else nullcontext()
 
     def host(self, array):
         """A result as numpy, after checking that it stayed where its input was."""

@@ -1,7 +1,7 @@
 """A stand-in for a GPU: torch's CPU tensors, marked as being on another device.
 
-It catches operands on mixed devices and trips through numpy, and it counts the work
-that a real one would be sent.
+It catches operands on mixed devices, trips through numpy and the calls that a real one
+is known to refuse, and it counts the work that a real one would be sent.
 It says nothing of times, or of a GPU's own arithmetic.
 """
 
@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 MARK = "_stands_in"
+UNREPEATABLE = ["bincount"] + ["cumsum"] * (torch.__version__ < "2.6")
 
 
 def tensors_in(*trees):
@@ -59,8 +60,15 @@ class StandIn(TorchFunctionMode):
         on_host = [x for x in operands if x.ndim and not hasattr(x, MARK)]
         if on_host or any(isinstance(x, np.ndarray) for x in tree_leaves(arguments)):
             raise RuntimeError(f"{name} has operands on the host and on {self.device}.")
-        if self.device.type == "mps" and name == "linalg_eigh":
-            raise NotImplementedError("The stand-in for MPS has no eigh.")
+        if self.device.type == "mps":
+            if name == "linalg_eigh":
+                raise NotImplementedError("The stand-in for MPS has no eigh.")
+            if name == "linalg_qr":
+                raise MemoryError("MPS would allocate a square factor.")
+        elif name == "linalg_eigh" and math.prod(operands[0].shape[:-2]) >= 2**15:
+            raise RuntimeError("cuSOLVER would refuse so long a stack.")
+        elif name in UNREPEATABLE and torch.are_deterministic_algorithms_enabled():
+            raise RuntimeError(f"{name} has no deterministic form on CUDA.")
 
 
 class Work(TorchDispatchMode):

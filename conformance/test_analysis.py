@@ -84,7 +84,9 @@ def test_outliers_finds_both_kinds_of_odd_row(lib, dtype, unit):
         np.array([X.mean(axis=0), 40 * axes[0], 4 * axes[9]]) * unit, dtype
     )
     assert list(lib.host(pca.outliers(rows))) == [False, True, True]
-    assert lib.host(pca.outliers(rows * 1e3, alpha=1e-17))[1:].all()
+    with lib.current():
+        far = rows * 1e3
+    assert lib.host(pca.outliers(far, alpha=1e-17))[1:].all()
     with pytest.raises(ValueError, match="alpha must be"):
         pca.outliers(rows, alpha=5)
 

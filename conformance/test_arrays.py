@@ -112,8 +112,10 @@ def test_one_model_serves_many_threads(lib, request):
 def test_copies_work_and_go_on(lib, dtype, twin):
     X = lib.array(DATA, dtype)
     pca = PCA(3, whiten=True, scale=True).fit(X)
-    assert np.array_equal(lib.host(twin(pca).transform(X)), lib.host(pca.transform(X)))
-    assert twin(pca).partial_fit(X).n_samples_ == 120
+    with lib.current():
+        other = twin(pca)
+    assert np.array_equal(lib.host(other.transform(X)), lib.host(pca.transform(X)))
+    assert other.partial_fit(X).n_samples_ == 120
     assert pca.n_samples_ == 60
 
 

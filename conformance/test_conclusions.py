@@ -190,7 +190,8 @@ def test_a_bootstrap_is_seeded_and_follows_flips(lib, dtype):
     pca = PCA(2, scale=True).fit(X)
     first = analysis.bootstrap(pca, X, 30, random_state=1)
     other = analysis.bootstrap(pca, X, 30, random_state=2)
-    pca.components_ *= -1
+    with lib.current():
+        pca.components_ *= -1
     flipped = analysis.bootstrap(pca, X, 30, random_state=1)
     assert lib.host(first.loadings.low).dtype == dtype
     assert np.array_equal(

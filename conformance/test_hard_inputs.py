@@ -260,7 +260,8 @@ def test_half_precision_activations_keep_every_direction(lib, name):
     if not hasattr(lib.xp, name):
         pytest.skip(f"the library has no {name}")
     X = lib.array(datasets.spread(2000, 64, np.geomspace(30, 4, 64), mean=3000), "f4")
-    half = lib.xp.astype(X, getattr(lib.xp, name))
+    with lib.current():
+        half = lib.xp.astype(X, getattr(lib.xp, name))
     pca = PCA().fit(half)
     assert_accurate(pca, lib.host(lib.xp.astype(half, lib.xp.float32)), lib=lib)
     assert lib.host(pca.explained_variance_).all()

@@ -24,7 +24,8 @@ DATA = datasets.decaying(60, 8, mean=0.5) * np.arange(1, 9)
 def test_refit_is_the_fit_with_those_parameters(lib, dtype, parameters, how):
     X = DATA.astype(dtype)
     first = getattr(PCA(2), how)(lib.array(X))
-    first.components_ *= -1
+    with lib.current():
+        first.components_ *= -1
     pca = first.refit(**parameters)
     assert pca.get_params() == PCA(**{"n_components": 2} | parameters).get_params()
     assert_accurate(pca, X, lib=lib)

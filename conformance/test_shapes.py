@@ -183,7 +183,8 @@ def test_skipped_features(lib, dtype, way):
     weight, bias = map(lib.host, pca.affine())
     flat = np.nan_to_num(field, nan=7).reshape(60, 10)
     assert_close(flat @ weight.T + bias, lib.host(scores), **close)
-    pca.components_ *= -1
+    with lib.current():
+        pca.components_ *= -1
     assert_close(
         lib.host(pca.truncate(2).transform(X)), -lib.host(scores)[:, :2], **close
     )

@@ -32,7 +32,8 @@ def twins(lib, pca):
 
 @pytest.mark.main_path
 def test_flips_last_until_the_next_batch(lib, pca, tmp_path):
-    pca.components_ *= -1
+    with lib.current():
+        pca.components_ *= -1
     pca.save(tmp_path / "model.npz")
     loaded = PCA.load(tmp_path / "model.npz").to(lib.module, device=lib.device)
     for model in (pca, loaded, *twins(lib, pca)):
@@ -43,7 +44,8 @@ def test_flips_last_until_the_next_batch(lib, pca, tmp_path):
 def test_flips_reach_no_other_model(lib, pca):
     others = [*twins(lib, pca), PCA(3).fit(lib.array(DATA))]
     others[-1].components_ = pca.components_
-    pca.components_ *= -1
+    with lib.current():
+        pca.components_ *= -1
     for other in others:
         assert_signs(lib, other, 1)
 
@@ -52,14 +54,15 @@ def test_one_component_flips(lib, pca):
     if "jax" in lib.xp.__name__:
         pca.components_ = pca.components_.at[0].multiply(-1)
     else:
-        pca.components_[0, :] *= -1
+        with lib.current():
+            pca.components_[0, :] *= -1
     assert_signs(lib, pca, [-1, 1, 1])
 
 
 def test_assignment_takes_only_the_same_kind_of_array(lib, pca):
     for given, message in [
         (pca.components_[:2, :], r"shape of components_.*\(3, 8\)"),
-        (pca.components_ * np.nan, "finite"),
+        (lib.array(np.full((3, 8), np.nan, np.float32)), "finite"),
         ([[1.0] * 8] * 3, "takes an array"),
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
@@ -70,7 +73,8 @@ def test_assignment_takes_only_the_same_kind_of_array(lib, pca):
 @pytest.mark.parametrize("name", ["mean_", "scale_", "explained_variance_"])
 def test_other_attributes_do_not_change(lib, pca, name):
     before, array = lib.host(getattr(pca, name)).copy(), getattr(pca, name)
-    array += 1
+    with lib.current():
+        array += 1
     with contextlib.suppress(AttributeError):
         setattr(pca, name, array)
     assert np.array_equal(lib.host(getattr(pca, name)), before)

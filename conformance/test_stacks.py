@@ -61,9 +61,9 @@ def test_a_stack_scores_and_rebuilds_each_member(lib, dtype):
         lambda pca, x: pca.score_samples(x),
         lambda pca, x: pca.q_residuals(x),
         lambda pca, x: pca.truncate(2).get_precision(),
-        lambda pca, x: lib.xp.astype(pca.outliers(x, 0.2), lib.xp.float32),
+        lambda pca, x: pca.outliers(x, 0.2),
     ):
-        found = lib.host(result(stack, lib.array(X)))[1, 2]
+        found = 1.0 * lib.host(result(stack, lib.array(X)))[1, 2]
         assert_close(
             found, lib.host(result(one, lib.array(X[1, 2]))), atol=slack(dtype)
         )
@@ -77,3 +77,14 @@ def test_what_a_stack_refuses(lib):
         PCA(4, batched=True).partial_fit(X)
     with pytest.raises(ValueError, match=r"leading axes \(2, 3\)"):
         PCA(4, batched=True).fit(X).transform(X[0, ...])
+
+
+def test_a_stack_longer_than_a_gpu_solves_at_once(lib):
+    sizes = np.linspace(1, 2, 40_000).reshape(2, -1, 1, 1)
+    X = (sizes * [[2, 0], [-2, 0], [0, 1], [0, -1]]).astype(np.float32)
+    pca = PCA(batched=True).fit(lib.array(X))
+    expected = sizes[..., 0] ** 2 * [8 / 3, 2 / 3]
+    assert_close(lib.host(pca.explained_variance_), expected, rtol=1e-5)
+    assert_close(
+        lib.host(pca.components_), np.tile(np.eye(2), (2, 20_000, 1, 1)), atol=1e-5
+    )

@@ -94,7 +94,9 @@ def test_fit_batches_continues_the_stream(lib, dtype, pack):
 def test_merge_in_any_order_after_pickling(lib, dtype):
     X = (DATA + np.arange(60)[:, None] // 20).astype(dtype)
     parts = [PCA(3, scale=True).partial_fit(lib.array(x)) for x in np.split(X, [1, 21])]
-    for order in permutations(pickle.loads(pickle.dumps(parts))):
+    with lib.current():
+        parts = pickle.loads(pickle.dumps(parts))
+    for order in permutations(parts):
         assert_one_read_accurate(reduce(PCA.merge, order), X, lib=lib)
         assert sorted(part.n_samples_ for part in order) == [1, 20, 39]
 

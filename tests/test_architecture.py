@@ -81,3 +81,9 @@ def test_a_users_file_passes_strict_mypy(tmp_path):
     command = [sys.executable, "-m", "mypy", "--strict", "user.py"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.parametrize("module", [anypca.analysis, anypca.plot])
+def test_each_public_function_enters_its_device(module):
+    functions = [getattr(module, name) for name in module.__all__ if name.islower()]
+    assert {function.__code__.co_name for function in functions} == {"entered"}

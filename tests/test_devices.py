@@ -1,18 +1,18 @@
 """Devices that lack something, imitated with array-api-strict."""
 
-import sys
 from types import SimpleNamespace
 
-import array_api_compat.torch
 import array_api_strict as xp
+import marray
 import numpy as np
 import pytest
 import torch
 
 from anypca import PCA
+from anypca._platform.backend import namespace
 from conformance import datasets
 from conformance.library import Library
-from conformance.oracle import assert_accurate
+from conformance.oracle import assert_accurate, assert_close
 from conformance.stand_in import StandIn, Work
 
 from .benchmarks import gpu_report
@@ -73,33 +73,6 @@ def test_what_to_refuses():
         pca.to("cuda")
 
 
-def test_all_work_is_done_with_the_datas_device_current(monkeypatch):
-    """As CuPy needs, which computes on the current device and ignores `device=`."""
-    far, entered, stray = xp.Device("device1"), [], []
-    X = xp.asarray(datasets.decaying(60, 8), device=far)
-    weights, array_type = xp.asarray(np.arange(60.0), device=far), type(X)
-    new, views = array_type._new.__func__, ("__getitem__", "mT", "reshape")
-
-    def watched(cls, values, device):
-        caller = sys._getframe(1).f_code.co_name
-        if device == far and not entered and caller not in views:
-            stray.append(caller)
-        return new(cls, values, device=device)
-
-    monkeypatch.setattr(xp.Device, "__enter__", lambda d: entered.append(d), False)
-    monkeypatch.setattr(
-        xp.Device, "__exit__", lambda *_: entered.__delitem__(-1), False
-    )
-    monkeypatch.setattr(array_type, "_new", classmethod(watched))
-    pca = PCA(3).fit(X, sample_weight=weights).partial_fit(X, sample_weight=weights)
-    for name in ("transform", "score", "outliers", "impute"):
-        getattr(pca, name)(X)
-    assert pca.loadings_.device == pca.mean_.device == pca.truncate(1).mean_.device
-    assert pca.to(np).to(xp, device=far).get_precision().device == far
-    pca.components_ = pca.components_[:, :]
-    assert stray == []
-
-
 def test_a_failure_that_a_solver_reports_is_our_error(monkeypatch):
     def failing(matrix):
         raise np.linalg.LinAlgError("Error reported by syevd. devInfo = 3")
@@ -116,24 +89,36 @@ def test_a_linalg_without_eigh_solves_on_the_host(monkeypatch):
 
 
 def test_a_library_that_lacks_more_is_told_what():
-    namespace = SimpleNamespace(
-        **{x: getattr(xp, x) for x in xp.__all__ if x != "take"}
-    )
-    namespace.__name__ = "partial"
+    partial = SimpleNamespace(**{x: getattr(xp, x) for x in xp.__all__ if x != "take"})
+    partial.__name__ = "partial"
 
     class Array:
         def __array_namespace__(self, api_version=None):
-            return namespace
+            return partial
 
     with pytest.raises(TypeError, match="partial lacks take of"):
         PCA().fit(Array())
+
+
+def test_a_library_whose_dlpack_takes_no_device():
+    masked, X = marray.masked_namespace(np), datasets.decaying(60, 8)
+    assert_accurate(PCA(3).fit(masked.asarray(X)).to(np), X)
+
+
+def test_the_mask_of_such_a_library_marks_missing_values():
+    X = datasets.with_holes(datasets.decaying(200, 8), 0.05)
+    masked = marray.masked_namespace(np).asarray(np.nan_to_num(X), mask=np.isnan(X))
+    with pytest.raises(ValueError, match="masked cells"):
+        PCA(2).fit(masked)
+    found, expected = (PCA(2, missing="impute").fit(x).to(np) for x in (masked, X))
+    assert_close(found.components_, expected.components_, atol=1e-9)
 
 
 def test_bfloat16_counts_as_float32_where_isdtype_does_not_know_it(monkeypatch):
     def unknown(dtype, kind):
         raise TypeError(dtype)
 
-    monkeypatch.setattr(array_api_compat.torch, "isdtype", unknown)
+    monkeypatch.setattr(namespace(torch.ones(1)), "isdtype", unknown)
     assert (
         PCA(1).fit_transform(torch.eye(3, dtype=torch.bfloat16)).dtype == torch.float32
     )

@@ -132,7 +132,7 @@ def test_a_float32_arrow_frame_with_a_null_stays_float32():
 
 
 def test_sparse_columns_stay_sparse():
-    cells = sparse.random_array((20_000, 200), density=0.01, rng=0)
+    cells = sparse.random_array((20_000, 200), density=0.01, random_state=0)
     names = [f"gene {index}" for index in range(200)]
     frame = pd.DataFrame.sparse.from_spmatrix(cells, columns=names)
     frame = frame.astype(pd.SparseDtype(float, 0))

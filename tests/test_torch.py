@@ -1,7 +1,10 @@
 """Ambient settings, gradients and the module. They use CUDA too, where there is one."""
 
 import copy
+import gc
 import io
+import tracemalloc
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -10,6 +13,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from anypca import PCA
+from anypca._platform import backend
 from anypca.nn import Projection
 from conformance import datasets
 from conformance.library import Library
@@ -19,6 +23,7 @@ from conformance.oracle import (
     assert_close,
     assert_one_read_accurate,
 )
+from conformance.stand_in import StandIn
 
 DATA = datasets.decaying(3000, 100).astype(np.float32)
 
@@ -57,6 +62,56 @@ def test_lowered_matmul_precision_is_bypassed_and_left_as_found(lib, monkeypatch
     assert types == {torch.float64}
     assert_accurate(pca, DATA, lib=lib)
     assert_close(lib.host(scores), lib.host(expected), atol=1e-4)
+
+
+def test_an_interrupt_during_the_probe_for_float64_is_raised(monkeypatch):
+    X, probes, empty = torch.asarray(DATA).double(), [], torch.empty
+
+    def interrupted_once(size, **options):
+        if size in (0, (0,)):
+            probes.append(options)
+            if len(probes) == 1:
+                raise KeyboardInterrupt
+        return empty(size, **options)
+
+    backend._torch_has_float64.cache_clear()
+    monkeypatch.setattr(torch, "empty", interrupted_once)
+    with pytest.raises(KeyboardInterrupt):
+        PCA(5).fit(X)
+    assert_accurate(PCA(5).fit(X), X.numpy())
+    assert len(probes) == 2
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [{"missing": "impute"}, {"n_components": 0.9}, {"svd_solver": "krylov"}],
+    ids=str,
+)
+def test_deterministic_algorithms_on_cuda(parameters):
+    X = datasets.decaying(400, 8 if "missing" in parameters else 300)
+    X = datasets.with_holes(X, 0.1 * ("missing" in parameters))
+    pca = PCA(**{"n_components": 3} | parameters)
+    expected = pca.fit(X).explained_variance_
+    torch.use_deterministic_algorithms(True)
+    try:
+        with nullcontext() if torch.cuda.is_available() else StandIn("cuda:0"):
+            found = pca.fit(torch.asarray(X, device="cuda:0")).explained_variance_.cpu()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert_close(found.numpy(), expected, rtol=1e-8)
+
+
+def test_transforming_keeps_no_memory():
+    X = torch.asarray(DATA[:8])
+    pca = PCA(2).fit(X)
+    pca.transform(X)
+    tracemalloc.start()
+    for _ in range(500):
+        pca.transform(X)
+    gc.collect()
+    kept, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert kept < 50_000  # array-api-compat before 1.16 kept 810 bytes a call
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

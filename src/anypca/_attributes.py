@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from ._model.entry import entry_points
 from ._model.fit import Fit, NotFittedError
-from ._platform.ambient import plain_arithmetic
 from ._platform.backend import namespace
 from ._platform.buffers import compact
 
@@ -18,6 +18,7 @@ from ._platform.buffers import compact
 Array: TypeAlias = Any
 
 
+@entry_points
 class FittedAttributes:
     _held: Fit | None = None
 
@@ -38,9 +39,8 @@ class FittedAttributes:
         self._state = self._held
 
     def _copy(self, x: Array, for_skipped: float | None = None) -> Array:
-        with plain_arithmetic(self._fit.backend):
-            x = x if for_skipped is None else self._fit.layout.expanded(x, for_skipped)
-            return namespace(x).astype(x, x.dtype, copy=True)
+        x = x if for_skipped is None else self._fit.layout.expanded(x, for_skipped)
+        return namespace(x).astype(x, x.dtype, copy=True)
 
     @property
     def _fit(self) -> Fit:
@@ -74,9 +74,8 @@ class FittedAttributes:
         With ``scale=True`` these are the correlations of features and scores.
         """
         fit = self._fit
-        with plain_arithmetic(fit.backend):
-            loadings = fit.layout.expanded(fit.model.loadings(), 0.0).mT
-            return compact(loadings, loadings.dtype)
+        loadings = fit.layout.expanded(fit.model.loadings(), 0.0).mT
+        return compact(loadings, loadings.dtype)
 
     @property
     def mean_(self) -> Array:

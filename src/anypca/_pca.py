@@ -15,6 +15,7 @@ from ._attributes import Array, FittedAttributes
 from ._interop.sklearn import Transformer, defaults_of
 from ._interop.transfer import transfer
 from ._model import apply, likelihood
+from ._model.entry import entry_point, entry_points
 from ._model.fit import Fit
 from ._model.fitting import fit_at_once, fit_further
 from ._model.labels import label
@@ -29,8 +30,7 @@ from ._model.parameters import (
 )
 from ._model.refit import CHANGEABLE, refit
 from ._model.summary import Summary, summarise
-from ._platform.ambient import plain_arithmetic
-from ._platform.backend import backend_named, backend_of, is_tensor, namespace, widen
+from ._platform.backend import backend_named, is_tensor, namespace, widen
 from ._platform.tracing import python_float
 from ._solve.settings import Missing, Rule, Settings, Whiten
 from ._sources.batches import unpacked, with_progress
@@ -53,6 +53,7 @@ ArrayT = TypeVar("ArrayT", bound=StandardArray)
 Floats = NDArray[np.floating[Any]]
 
 
+@entry_points
 class PCA(FittedAttributes, Transformer):
     """Principal component analysis, in the library and on the device of its input.
 
@@ -264,6 +265,7 @@ class PCA(FittedAttributes, Transformer):
         twin._state = fit
         return twin
 
+    @entry_point
     def __copy__(self) -> Self:
         return self._holding(self._state and self._state.unshared())
 
@@ -363,11 +365,10 @@ class PCA(FittedAttributes, Transformer):
         scores = computed(apply.log_density.flat(self._fit, X)[0])
         if 0 in scores.shape:
             raise ValueError("X has no rows, and a mean needs at least one.")
-        with plain_arithmetic(backend_of(scores)):
-            xp = namespace(scores)
-            scored = ~xp.isnan(scores)  # a skipped row has no score
-            total = xp.sum(xp.where(scored, widen(scores), 0.0))
-            return python_float(total / xp.sum(xp.astype(scored, total.dtype)))
+        xp = namespace(scores)
+        scored = ~xp.isnan(scores)  # a skipped row has no score
+        total = xp.sum(xp.where(scored, widen(scores), 0.0))
+        return python_float(total / xp.sum(xp.astype(scored, total.dtype)))
 
     def get_covariance(self) -> Array:
         """The model's covariance in the data's own units, shape (d, d)."""

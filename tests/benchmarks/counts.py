@@ -7,6 +7,7 @@ import numpy as np
 
 from anypca import PCA
 
+from .. import emulated_cupy
 from .data import generate
 from .workloads import Budget
 
@@ -45,6 +46,34 @@ def stand_in():
     yield Budget("Stand-in GPU, imputing 10,000×768", work.launches, 500, "launches")
 
 
+COUNT_WAITS = """
+from tests import emulated_cupy
+emulated_cupy.start()
+
+import cupy
+from anypca import PCA
+from tests.benchmarks.data import generate
+
+X = cupy.asarray(generate({n}, {d}))
+PCA({k}).fit(X)
+print(emulated_cupy.counts().waits)
+"""
+
+
+def cupy_waits():
+    if reason := emulated_cupy.why_unavailable():
+        print(f"CuPy's waits are not counted: {reason}.")
+        return
+    for n, d, k, limit in [
+        (20_000, 256, 16, 5),
+        (256, 20_000, 16, 5),
+        (2000, 2000, 10, 32),
+    ]:
+        command = [sys.executable, "-c", COUNT_WAITS.format(n=n, d=d, k=k)]
+        found = int(subprocess.check_output(command))
+        yield Budget(f"Emulated CuPy, {n:,}×{d:,}, k={k}", found, limit, "waits")
+
+
 COUNT_PROGRAMS = """
 import jax
 from anypca import PCA
@@ -65,4 +94,4 @@ def jax_programs():
         yield Budget(f"A first JAX fit, {n:,}×{d:,}, k={k}", found, limit, "programs")
 
 
-COUNTS = [stand_in, jax_programs]
+COUNTS = [stand_in, cupy_waits, jax_programs]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cache
 from typing import Any
 
+from .._model.entry import entry_point
 from .._model.fit import Fit
 from .._model.model import FACTS, Model
 
@@ -25,6 +26,7 @@ class Static:
 
 @cache
 def register(cls: Any) -> None:
+    @entry_point  # It may solve a stream.
     def flatten(pca: Any) -> tuple[tuple[Any, ...], Static]:
         attributes, fit = dict(vars(pca)), pca._state
         del attributes["_held"]

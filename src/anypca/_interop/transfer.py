@@ -8,9 +8,9 @@ from typing import Any
 from .._model.fit import Fit, home_on
 from .._model.model import Model
 from .._model.parameters import refuse
-from .._platform.ambient import plain_arithmetic
+from .._platform.ambient import computing_on, outside_inference_mode
 from .._platform.backend import Backend, cast
-from .._platform.host import move
+from .._platform.host import host_float64, move
 from .._platform.tracing import fails
 from .._solve.lasting import on_host
 
@@ -19,9 +19,11 @@ def transfer(fit: Fit, target: Backend, dtype: Any = None) -> Fit:
     source, moments = fit.backend, fit.moments
     solved = [fit.whole_model] if fit.ready else []
     bits = _bits(dtype, target) or (fit.bits if target.has_float64 else 32)
-    with plain_arithmetic(source, lasting=True), plain_arithmetic(target, lasting=True):
-        for model in solved if bits == 32 else ():
-            _require_float32_range(source, model)
+    for model in solved if bits == 32 else ():
+        _require_float32_range(source, model)
+    if not source.same_place(target):  # Only one device can be current at a time.
+        solved = [model.map(host_float64) for model in solved]
+    with computing_on(target), outside_inference_mode():
         wanted = target.xp.float32 if bits == 32 else target.wide
         solved = [model.to(target, wanted) for model in solved]
         if moments and not (source.has_float64 and target.has_float64):
@@ -36,9 +38,8 @@ def transfer(fit: Fit, target: Backend, dtype: Any = None) -> Fit:
 def _bits(dtype: Any, target: Backend) -> int | None:
     if dtype is None:
         return None
-    if "float32" in str(
-        dtype
-    ):  # each library has its own objects, but all use the name
+    # Each library has its own objects, but all use the same names.
+    if "float32" in str(dtype):
         return 32
     if not ("float64" in str(dtype) and target.has_float64):
         floats = "float32 or float64" if target.has_float64 else "float32"

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
-from .._platform.ambient import plain_arithmetic
 from .._platform.backend import cast, namespace
 from .._platform.buffers import compact
 from .._platform.standard import Array
@@ -94,18 +93,17 @@ class RowMap(NamedTuple):
             result = cast((sparing if spares else function)(rows), result_type)
             return layout.expanded(result, math.nan) if self.gives == "data" else result
 
-        with plain_arithmetic(backend):
-            model = model.astype(dtype)
-            function, mean = self.prepare(model, holes), model.mean[..., None, :]
-            if direct and self.gives != "data":
-                cut = Cut(ROWS, dtype, min(LEAST_ROWS, part.shape[ROWS] // 16))
-            else:
-                cut = Cut(ROWS, dtype, dense_width=layout.width)
-            result = part.map(kernel, cut)
-            # A cell that is not finite shows in the result, which is the smaller array.
-            finite = xp.isfinite(xp.sum(result[..., : self.checked]))
-            if (result.shape[-1] == 0 or fails(finite)) and 0 not in part.shape:
-                column_sizes(without_empty_rows(part) if skips else part, holes=holes)
+        model = model.astype(dtype)
+        function, mean = self.prepare(model, holes), model.mean[..., None, :]
+        if direct and self.gives != "data":
+            cut = Cut(ROWS, dtype, min(LEAST_ROWS, part.shape[ROWS] // 16))
+        else:
+            cut = Cut(ROWS, dtype, dense_width=layout.width)
+        result = part.map(kernel, cut)
+        # A cell that is not finite shows in the result, which is the smaller array.
+        finite = xp.isfinite(xp.sum(result[..., : self.checked]))
+        if (result.shape[-1] == 0 or fails(finite)) and 0 not in part.shape:
+            column_sizes(without_empty_rows(part) if skips else part, holes=holes)
         return result
 
 
@@ -125,9 +123,8 @@ def matrix(fit: Fit, function: Callable[[Model], Array]) -> Array:
     """A d×d function of the model, computed in the widest float."""
     backend, model, layout = fit.backend, fit.model, fit.layout
     require_square_fits(layout.width)
-    with plain_arithmetic(backend):
-        result = cast(function(model.astype(backend.wide)), model.mean.dtype)
-        return layout.expanded(layout.expanded(result, 0.0), 0.0, ROWS)
+    result = cast(function(model.astype(backend.wide)), model.mean.dtype)
+    return layout.expanded(layout.expanded(result, 0.0), 0.0, ROWS)
 
 
 def affine(fit: Fit) -> tuple[Array, Array]:
@@ -135,16 +132,13 @@ def affine(fit: Fit) -> tuple[Array, Array]:
     zca = model.whiten == "zca"
     if zca:
         require_square_fits(layout.width)
-    with plain_arithmetic(backend):
-        wide = model.astype(backend.wide)
-        weight = wide.finished(wide.scaled_down(wide.components).mT)
-        bias = -(
-            wide.mean[..., None, :] @ weight + wide.mean_low[..., None, :] @ weight
-        )
-        if zca:
-            weight, bias = layout.expanded(weight, 0.0), layout.expanded(bias, 0.0)
-        weight, dtype = layout.expanded(weight.mT, 0.0), model.mean.dtype
-        return compact(weight, dtype), compact(bias[..., 0, :], dtype)
+    wide = model.astype(backend.wide)
+    weight = wide.finished(wide.scaled_down(wide.components).mT)
+    bias = -(wide.mean[..., None, :] @ weight + wide.mean_low[..., None, :] @ weight)
+    if zca:
+        weight, bias = layout.expanded(weight, 0.0), layout.expanded(bias, 0.0)
+    weight, dtype = layout.expanded(weight.mT, 0.0), model.mean.dtype
+    return compact(weight, dtype), compact(bias[..., 0, :], dtype)
 
 
 def _filling(model: Model, holes: bool) -> OfRows:
@@ -198,8 +192,7 @@ def against_limits(fit: Fit, alpha: float, *, pvalues: bool = False) -> RowMap:
 
 def flags(fit: Fit, found: Any) -> Any:
     """Whether either distance is beyond its limit."""
-    with plain_arithmetic(fit.backend):
-        return (found[..., 0] > found[..., 2]) | (found[..., 1] > found[..., 3])
+    return (found[..., 0] > found[..., 2]) | (found[..., 1] > found[..., 3])
 
 
 def transform(fit: Fit, X: Any, weights: Any = None) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from .._platform.ambient import plain_arithmetic
+from .._platform.ambient import outside_inference_mode
 from .._platform.backend import Backend, backend_of, cast, is_array
 from .._platform.standard import Array
 from .._platform.tracing import (
@@ -89,8 +89,7 @@ class Fit:
         model = self.whole_model
         if self.layout.kept is None:
             return model
-        with plain_arithmetic(self.backend):
-            return model._replace(components=self.layout.compressed(model.components))
+        return model._replace(components=self.layout.compressed(model.components))
 
     @property
     def whole_model(self) -> Model:
@@ -106,7 +105,7 @@ class Fit:
             )
         with (
             outside_any_trace(self.backend, self._mean),
-            plain_arithmetic(self.backend, lasting=True),
+            outside_inference_mode(),
         ):
             roots = self.layout.roots_on(backend_of(self._mean))
             model = Model.of(*solve(self.moments, self.settings, roots), self.settings)
@@ -149,7 +148,7 @@ class Fit:
         layout = self.layout.joined(other.layout)
         gate.require_same_place(other.backend, self.backend)
         backend, home = self.backend, None
-        with plain_arithmetic(backend, lasting=True):
+        with outside_inference_mode():
             if not (
                 backend.has_float64
                 or (is_recorded(ours.mean) and is_recorded(theirs.mean))
@@ -160,7 +159,7 @@ class Fit:
 
     def unshared(self) -> Fit:
         """A copy whose components can be flipped on their own."""
-        with plain_arithmetic(self.backend, lasting=True):
+        with outside_inference_mode():
             return replace(self, solved=[model.unshared() for model in self.solved])
 
     def with_components(self, components: Any) -> Fit:
@@ -179,14 +178,14 @@ class Fit:
                 str(tuple(own.shape)),
             )
         real = self.backend.xp.isdtype(components.dtype, ("real floating", "integral"))
-        with plain_arithmetic(self.backend, lasting=True):
+        with outside_inference_mode():
             if not real or fails(self.backend.xp.isfinite(components)):
                 raise ValueError("components_ must hold finite real numbers.")
             model = self.whole_model._replace(components=cast(components, own.dtype))
         return replace(self, solved=[model]).unshared()
 
     def truncate(self, count: int) -> Fit:
-        with plain_arithmetic(self.backend, lasting=True):
+        with outside_inference_mode():
             settings = replace(self.settings, n_components=count)
             return Fit.of(settings, self.layout, None, self.model.truncate(count))
 

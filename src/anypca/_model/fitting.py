@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from .._platform.ambient import plain_arithmetic
+from .._platform.ambient import outside_inference_mode
 from .._platform.backend import is_array
 from .._platform.tracing import is_recorded, stop_gradient, untraceable
 from .._solve import gradients
@@ -36,7 +36,7 @@ def fit_at_once(settings: Settings, feature_weight: Any, X: Any, weights: Any) -
     gate.require_training_shape(rows.source.shape, batched=settings.batched)
     _require_suited(settings, rows.source, X)
     boundary.require_positional(X, rows, weights, feature_weight)
-    with plain_arithmetic(rows.source.backend, lasting=True):
+    with outside_inference_mode():
         layout = rows.layout.with_weights(feature_weight)
         source, layout = _counted_cells(settings, rows.weighted(weights), layout)
         if settings.missing == "skip" and layout.empty is None:
@@ -77,9 +77,8 @@ def counted_rows(fit: Fit, X: Any, weights: Any) -> Table:
     gate.require_training_shape(rows.source.shape, batched=False)
     gate.require_same_place(rows.source.backend, fit.backend)
     _require_suited(replace(fit.settings, differentiable=False), rows.source, X)
-    with plain_arithmetic(fit.backend):
-        source, _ = _counted_cells(fit.settings, rows.weighted(weights), fit.layout)
-        return source.counted() if isinstance(source, DaskSource) else _constant(source)
+    source, _ = _counted_cells(fit.settings, rows.weighted(weights), fit.layout)
+    return source.counted() if isinstance(source, DaskSource) else _constant(source)
 
 
 def fit_further(
@@ -107,7 +106,7 @@ def fit_further(
     gate.require_training_shape(rows.source.shape, batched=False)
 
     backend, home = rows.source.backend, None
-    with plain_arithmetic(backend, lasting=True):
+    with outside_inference_mode():
         source, layout = _counted_cells(settings, rows.weighted(weights), layout)
         width, source = source.shape[COLUMNS], _constant(source)
         if isinstance(settings.n_components, int) and settings.n_components > width:

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from .._platform.ambient import plain_arithmetic
 from .._platform.backend import backend_of, cast
 from .._platform.host import to_host
 from .._sources.cells import as_array, computed, float_type_on
@@ -24,14 +23,13 @@ def label(
     values = as_array(computed(values), "values")
     backend, shape = backend_of(values), tuple(values.shape)
     axis = _feature_axis(shape, layout.width, axis)
-    with plain_arithmetic(backend):
-        if layout.kept is not None:
-            floats = cast(values, float_type_on(backend, values.dtype, "values"))
-            last = axis - len(shape)
-            values = layout.expanded(layout.compressed(floats, last), np.nan, last)
-        values = rearranged(
-            values, None, (*shape[:axis], *layout.shape, *shape[axis + 1 :])
-        )
+    if layout.kept is not None:
+        floats = cast(values, float_type_on(backend, values.dtype, "values"))
+        last = axis - len(shape)
+        values = layout.expanded(layout.compressed(floats, last), np.nan, last)
+    values = rearranged(
+        values, None, (*shape[:axis], *layout.shape, *shape[axis + 1 :])
+    )
 
     others = [i for i in range(len(shape)) if i != axis]
     of_components = next((i for i in others if shape[i] == len(components)), None)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from .._platform.ambient import plain_arithmetic
+from .._platform.ambient import outside_inference_mode
 from .._platform.backend import backend_of, widen
 from .._platform.host import to_host
 from .._solve.covariance import Formed
@@ -32,7 +32,7 @@ def refit(fit: Fit, settings: Settings, layout: Layout) -> Fit:
         settings.scale,
         False,
     )
-    with plain_arithmetic(fit.backend, lasting=True):
+    with outside_inference_mode():
         count = _count_among_kept(fit, settings) if same_axes and fit.solved else None
         if count is not None:
             model = fit.model.truncate(count)

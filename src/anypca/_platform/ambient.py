@@ -1,52 +1,67 @@
-"""Keeping ambient settings out of the arithmetic, without changing a global one."""
+"""Keeping the caller's settings out of the arithmetic, and leaving them as found."""
 
 from __future__ import annotations
 
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from importlib import import_module
 
 import numpy as np
 
-from .backend import NUMPY, Backend, made_current
+from .backend import NUMPY, Backend
 
 
-def plain_arithmetic(
-    backend: Backend, *, lasting: bool = False
-) -> AbstractContextManager[None]:
-    """Switch off autocast, reduced precision and numpy's warnings, for this thread.
+def computing_on(backend: Backend) -> AbstractContextManager[object]:
+    """Make the device current, with no autocast or reduced precision, in this thread.
 
-    `lasting` is for arrays that a model keeps, which must stay usable in autograd.
+    numpy's warnings are off too. Overflow and NaN are read from the results, which is
+    cheaper than a pass to look for them.
     """
-    # Overflow and NaN are read from the results, which is cheaper than a pass to ask.
-    return np.errstate(all="ignore") if backend is NUMPY else _plain(backend, lasting)
+    return np.errstate(all="ignore") if backend is NUMPY else _computing_on(backend)
 
 
 @contextmanager
-def _plain(backend: Backend, lasting: bool) -> Iterator[None]:
+def _computing_on(backend: Backend) -> Iterator[None]:
     with np.errstate(all="ignore"), ExitStack() as stack:
         library = backend.library
         if library == "torch":
             torch, kind = sys.modules["torch"], backend.device.type
-            if torch.amp.is_autocast_available(kind):
+            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(
+                kind
+            ):
                 stack.enter_context(torch.autocast(kind, enabled=False))
-            if lasting and torch.is_inference_mode_enabled():
-                stack.enter_context(torch.inference_mode(False))
-                stack.enter_context(torch.no_grad())
         elif library == "jax":
             stack.enter_context(sys.modules["jax"].default_matmul_precision("highest"))
         elif library == "cupy":
+            # CuPy computes and allocates on the current device, wherever operands are.
+            stack.enter_context(sys.modules["cupy"].cuda.Device(backend.device.id))
             stack.enter_context(import_module("cupyx").errstate(linalg="raise"))
-        stack.enter_context(made_current(backend.device))
+        yield
+
+
+def outside_inference_mode() -> AbstractContextManager[object]:
+    """For making the arrays that a model keeps, which autograd may need later."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.is_inference_mode_enabled():
+        return nullcontext()
+    return _without_gradients()
+
+
+@contextmanager
+def _without_gradients() -> Iterator[None]:
+    with sys.modules["torch"].inference_mode(False), sys.modules["torch"].no_grad():
         yield
 
 
 def float32_products_lowered(backend: Backend) -> bool:
     """Whether a process-wide flag, which is not ours to write, rounds products."""
-    if backend.library == "torch":
-        engines = sys.modules["torch"].backends
-        engine = engines.cuda if backend.device.type == "cuda" else engines.mkldnn
-        return engine.matmul.fp32_precision not in ("none", "ieee")
-    return backend.library == "cupy" and os.environ.get("CUPY_TF32", "0") != "0"
+    if backend.library != "torch":
+        return backend.library == "cupy" and os.environ.get("CUPY_TF32", "0") != "0"
+    torch = sys.modules["torch"]
+    if torch.__version__ < "2.9":  # From then on, each engine has a flag of its own.
+        return bool(torch.get_float32_matmul_precision() != "highest")
+    on_cuda = backend.device.type == "cuda"
+    engine = torch.backends.cuda if on_cuda else torch.backends.mkldnn
+    return engine.matmul.fp32_precision not in ("none", "ieee")

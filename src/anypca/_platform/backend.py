@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import sys
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import partial
-from types import ModuleType
+from functools import cache
 from typing import Any, TypeGuard
 
 import array_api_compat as compat
 import numpy as np
 
-from .standard import Array, DType, Namespace, Shape, lacking
+from .namespaces import namespace as namespace
+from .standard import Array, DType, Namespace, Shape
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,30 +61,9 @@ class Backend:
         return self.xp.arange(count, dtype=self.wide, device=self.device)[:, None]
 
 
-def _full(shape: Shape, value: float, *, dtype: Any, device: object) -> Any:
-    (array := np.empty(shape, dtype)).fill(value)
-    return array
-
-
-def _direct_numpy() -> Any:
-    """numpy less its Python wrappers, which take most of a small call's time."""
-    module, array = ModuleType("numpy"), np.ndarray
-    reductions = {"sum": np.add, "max": np.maximum, "min": np.minimum}
-    vars(module).update(
-        vars(np),
-        **{name: partial(f.reduce, axis=None) for name, f in reductions.items()},
-        astype=lambda x, dtype, copy=True: x.astype(dtype, copy=copy),
-        reshape=lambda x, shape: x.reshape(shape),
-        take=array.take,
-        full=_full,
-        argsort=array.argsort,
-    )
-    return module
-
-
-NUMPY_TYPES = (np.ndarray, np.generic)
+_probe: Any = np.empty(0)
 NUMPY = Backend(
-    _direct_numpy(), "cpu", np.dtype(np.float64), serial=True, syrk=True, mutable=True
+    namespace(_probe), "cpu", _probe.dtype, serial=True, syrk=True, mutable=True
 )
 
 
@@ -102,40 +80,41 @@ def is_array(x: object) -> TypeGuard[Array]:
     return bool(compat.is_array_api_obj(x))
 
 
-_namespaces: dict[type, Namespace] = {np.ndarray: NUMPY.xp}
-
-
-def namespace(x: Array) -> Namespace:
-    if (kind := type(x)) not in _namespaces:
-        numpy = issubclass(kind, NUMPY_TYPES)
-        xp = NUMPY.xp if numpy else compat.array_namespace(x)
-        if missing := lacking(xp):
-            raise TypeError(
-                f"{xp.__name__} lacks {', '.join(missing)} of the Array API standard. "
-                "Convert the data to numpy."
-            )
-        _namespaces[kind] = xp
-    return _namespaces[kind]
-
-
 def backend_of(x: Array) -> Backend:
     if (xp := namespace(x)) is NUMPY.xp:
         return NUMPY
     device, cupy = compat.device(x), compat.is_cupy_array(x)
     if hasattr(device, "device_set"):
         device = None  # a JAX sharding, which suits this array's shape only
-    info = xp.__array_namespace_info__()  # type: ignore[attr-defined]
-    floats = info.dtypes(device=device, kind="real floating")
+    has_float64 = (
+        _torch_has_float64(device) if is_tensor(x) else _has_float64(xp, device)
+    )
     kind = getattr(device, "type", None) or getattr(device, "platform", "cpu")
     return Backend(
         xp,
         device,
-        xp.float64 if "float64" in floats else xp.float32,
+        xp.float64 if has_float64 else xp.float32,
         accelerated=cupy or kind != "cpu",
         mutable=cupy or is_tensor(x),
         strided=not cupy,
         compiles=compat.is_jax_array(x),
     )
+
+
+def _has_float64(xp: Any, device: Any) -> bool:
+    info = xp.__array_namespace_info__()
+    return "float64" in info.dtypes(device=device, kind="real floating")
+
+
+@cache
+def _torch_has_float64(device: Any) -> bool:
+    """array-api-compat's probe would take a Ctrl-C for the answer no."""
+    torch = sys.modules["torch"]
+    try:
+        torch.empty(0, dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError):
+        return False
+    return True
 
 
 def backend_named(module: Any, device: Any) -> Backend:
@@ -147,15 +126,24 @@ def backend_named(module: Any, device: Any) -> Backend:
             f"namespace must be an array module, such as numpy or torch; got "
             f"{module!r}."
         )
+    if module.__name__.endswith("cupy"):  # Its creation functions ignore `device`.
+        with _cupy_device(device):
+            return backend_of(module.zeros(1))
     xp = namespace(module.zeros(1))
-    with made_current(device):
-        return backend_of(xp.full((1,), 0.0, dtype=xp.float32, device=device))
+    return backend_of(xp.full((1,), 0.0, dtype=xp.float32, device=device))
 
 
-def made_current(device: Any) -> AbstractContextManager[object]:
-    """CuPy computes on the current device, wherever its operands are."""
-    scoped = hasattr(device, "__enter__") and not instance_of(device, "torch", "device")
-    return device if scoped else nullcontext()
+def _cupy_device(given: Any) -> Any:
+    cuda = sys.modules["cupy"].cuda
+    if given is None or str(given) == "cuda":
+        return cuda.Device()
+    number = str(getattr(given, "id", given)).removeprefix("cuda:")
+    if not (number.isdecimal() and int(number) < cuda.runtime.getDeviceCount()):
+        raise ValueError(
+            "For cupy, device must be a number, a name such as 'cuda:0' or a "
+            f"cupy.cuda.Device, of a GPU that is there; got {given!r}."
+        )
+    return cuda.Device(int(number))
 
 
 def cast(x: Array, dtype: DType) -> Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,6 @@ from numpy.typing import NDArray
 
 from .backend import (
     NUMPY,
-    NUMPY_TYPES,
     Backend,
     backend_of,
     cast,
@@ -19,8 +19,15 @@ from .backend import (
     is_tensor,
     namespace,
 )
+from .namespaces import NUMPY_TYPES
 from .standard import Array, DType, Linalg, Shape
 from .tracing import is_recorded, untraceable, value
+
+DLPACK_CPU = 1
+
+# cuSOLVER's solvers for stacks fail on long ones, and their workspace grows with the
+# length, so a GPU is given at most this many matrices at a time.
+LONGEST_STACK, STACK_SOLVERS = 2**14, ("eigh", "eigvalsh", "svd")
 
 
 def to_host(x: Any) -> NDArray[Any]:
@@ -33,9 +40,11 @@ def to_host(x: Any) -> NDArray[Any]:
         return np.asarray(x.get())
     if isinstance(x, NUMPY_TYPES) or instance_of(x, "jax", "Array"):
         return np.asarray(x)
-    return (
-        np.from_dlpack(x, device="cpu") if hasattr(x, "__dlpack__") else np.asarray(x)
-    )
+    if not hasattr(x, "__dlpack__"):
+        return np.asarray(x)
+    # Some libraries cannot be asked for a device, so ask only where there is a need.
+    on_host = x.__dlpack_device__()[0] == DLPACK_CPU
+    return np.from_dlpack(x, device=None if on_host else "cpu")
 
 
 def values(row: Array) -> list[float]:
@@ -76,7 +85,10 @@ def add_at(shape: Shape, indices: Array, values: Array) -> Array:
     """Zeros of this shape, with each value added at its index into the flat array."""
     backend, size = backend_of(values), math.prod(shape)
     flat = [backend.xp.reshape(x, (-1,)) for x in (indices, values)]
-    if count := getattr(backend.xp, "bincount", None):  # not in the standard
+    if is_tensor(values):  # Its `bincount` has no deterministic form on CUDA.
+        zeros: Any = backend.full((size,), 0.0, values.dtype)
+        sums = zeros.index_add_(0, *flat)
+    elif count := getattr(backend.xp, "bincount", None):  # not in the standard
         sums = count(flat[0], weights=flat[1], minlength=size)
     else:
         sums = np.bincount(to_host(flat[0]), to_host(flat[1]), size)
@@ -84,31 +96,58 @@ def add_at(shape: Shape, indices: Array, values: Array) -> Array:
 
 
 class _Linalg:
-    """The library's own `linalg`, or numpy's for a function that it lacks."""
+    """The library's own `linalg`, or numpy's where the device cannot do the job."""
 
     def __getattr__(self, name: str) -> Any:
-        return partial(self._call, name)
-
-    @staticmethod
-    def _call(name: str, *matrices: Array) -> Any:
-        first = matrices[0]
-        try:
-            # The whole extension is an optional part of the standard.
-            if own := getattr(getattr(namespace(first), "linalg", None), name, None):
-                return own(*matrices)
-        except NotImplementedError:  # as `eigh` on Apple's GPUs
-            pass
-        except Exception as error:
-            if "LinAlgError" not in type(error).__name__:  # each library has its own
-                raise
-            raise ValueError(
-                f"{backend_of(first).library}'s {name} did not converge or failed on a "
-                f"matrix of shape {tuple(first.shape)} ({error}). Try float64 data, "
-                "scale=True or another library."
-            ) from error
-        result = getattr(np.linalg, name)(*(to_host(m).astype(float) for m in matrices))
-        back = partial(move, backend=backend_of(first), dtype=first.dtype)
-        return tuple(map(back, result)) if isinstance(result, tuple) else back(result)
+        return partial(_factorised, name)
 
 
 linalg: Linalg = _Linalg()
+
+
+def _factorised(name: str, *matrices: Array) -> Any:
+    first = matrices[0]
+    long = name in STACK_SOLVERS and math.prod(first.shape[:-2]) > LONGEST_STACK
+    if long and backend_of(first).accelerated:
+        return _in_chunks(name, first)
+    # The whole extension is an optional part of the standard.
+    own = getattr(getattr(namespace(first), "linalg", None), name, None)
+    # Apple's GPUs would allocate the whole d×d factor of a thin matrix.
+    if own is None or (
+        name == "qr" and str(backend_of(first).device).startswith("mps")
+    ):
+        return _on_host(name, *matrices)
+    try:
+        return own(*matrices)
+    except NotImplementedError:  # as `eigh` on Apple's GPUs
+        return _on_host(name, *matrices)
+    except Exception as error:
+        if "LinAlgError" not in type(error).__name__:  # each library has its own
+            raise
+        raise ValueError(
+            f"{backend_of(first).library}'s {name} did not converge or failed on a "
+            f"matrix of shape {tuple(first.shape)} ({error}). Try float64 data, "
+            "scale=True or another library."
+        ) from error
+
+
+def _on_host(name: str, *matrices: Array) -> Any:
+    result = getattr(np.linalg, name)(*(to_host(m).astype(float) for m in matrices))
+    back = partial(move, backend=backend_of(matrices[0]), dtype=matrices[0].dtype)
+    return tuple(map(back, result)) if isinstance(result, tuple) else back(result)
+
+
+def _in_chunks(name: str, stack: Array) -> Any:
+    xp, (*leading, rows, columns) = namespace(stack), stack.shape
+    flat = xp.reshape(stack, (count := math.prod(leading), rows, columns))
+    results = [
+        _factorised(name, flat[start : min(start + LONGEST_STACK, count), ...])
+        for start in range(0, count, LONGEST_STACK)
+    ]
+
+    def joined(chunks: Sequence[Array]) -> Array:
+        return xp.reshape(xp.concat(chunks, axis=0), (*leading, *chunks[0].shape[1:]))
+
+    if isinstance(results[0], tuple):
+        return tuple(map(joined, zip(*results, strict=True)))
+    return joined(results)

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .._platform.backend import namespace
+from .._platform.backend import backend_of, namespace
+from .._platform.host import to_host
 from .._platform.standard import Shape
 from .._solve.source import COLUMNS
 from . import gate
@@ -56,6 +57,8 @@ class Rows:
                 f"sample_weight has shape {tuple(weights.shape)}, and the sample axes "
                 f"of X have {self.shape}."
             )
+        if not backend_of(weights).same_place(self.source.backend):
+            weights = to_host(weights)  # Its own device is not the current one.
         flat = (math.prod(self.shape),) if weights.ndim else ()
         return self.source.weighted(rearranged(weights, None, flat))
 

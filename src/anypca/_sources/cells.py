@@ -6,7 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from .._platform.backend import NUMPY, Backend, instance_of, is_array, is_tensor
+from .._platform.backend import (
+    NUMPY,
+    Backend,
+    backend_of,
+    cast,
+    instance_of,
+    is_array,
+    is_tensor,
+    namespace,
+)
 from .._platform.standard import DType
 
 FLOAT32 = np.dtype(np.float32)
@@ -32,6 +41,8 @@ def as_array(given: Any, name: str, *, holes: bool = False) -> Any:
         values, seen = given.get_data(), given.get_mask()
         _require_unmasked(name, holes or bool(seen.all()))
         return (values * 1.0).masked_fill(~seen, np.nan)
+    if type(given).__name__ == "MArray":  # marray makes the class anew for each library
+        return _with_nan_under_mask(given, name, holes)
     if is_tensor(given) and str(given.layout) != "torch.strided":
         raise TypeError(
             f"{name} is a sparse tensor. Pass a dense one, or a scipy.sparse matrix."
@@ -62,6 +73,15 @@ def as_array(given: Any, name: str, *, holes: bool = False) -> Any:
         array = np.where(np.ma.getmask(array), np.nan, floats)
     array = np.asarray(array)
     return _from_objects(array, name) if array.dtype.kind == "O" else array
+
+
+def _with_nan_under_mask(given: Any, name: str, holes: bool) -> Any:
+    values, mask, xp = given.data, given.mask, namespace(given.data)
+    if not xp.any(mask):
+        return given
+    _require_unmasked(name, holes)
+    floats = cast(values, float_type_on(backend_of(values), values.dtype, name))
+    return type(given)(xp.where(mask, np.nan, floats))
 
 
 def _keeping_masks(given: Any) -> Any:

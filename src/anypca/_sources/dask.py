@@ -14,7 +14,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from .._platform.ambient import plain_arithmetic
+from .._platform.ambient import computing_on
 from .._platform.backend import instance_of
 from .._platform.host import to_host
 from .._platform.standard import Array, Shape
@@ -182,7 +182,7 @@ def _on_part(
     part.names, part.stored_epsilons, part.first_column = names, epsilons, first_column
     part.describe = describe
     part.most_workers = 1  # Dask supplies the threads
-    with plain_arithmetic(part.backend):
+    with computing_on(part.backend):  # A worker is outside the caller's context.
         return kernel(part)
 
 

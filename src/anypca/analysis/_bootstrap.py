@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._model.entry import entry_point
 from .._model.fitting import counted_rows
 from .._model.limits import checked_level
 from .._model.parameters import is_count, refuse, seed_from
 from .._pca import PCA
-from .._platform.ambient import plain_arithmetic
 from ._resamples import Numbers, whole_and_resamples
 from ._tables import beside_model, by_feature, single_fit
 
@@ -32,6 +32,7 @@ class Bootstrap(NamedTuple):
     loadings: Interval
 
 
+@entry_point
 def bootstrap(
     pca: PCA,
     X: Any,
@@ -70,8 +71,7 @@ def bootstrap(
     with np.errstate(all="ignore"):
         odds = _reflected(*(x / (1 - np.minimum(x, 1)) for x in (whole.ratios, ratios)))
     names = pca._score_names(pca.n_components_)
-    with plain_arithmetic(fit.backend):
-        ends = [fit.layout.expanded(beside_model(fit, x), 0.0).mT for x in loadings]
+    ends = [fit.layout.expanded(beside_model(fit, x), 0.0).mT for x in loadings]
     return Bootstrap(
         Interval(*(beside_model(fit, x) for x in variances)),
         Interval(*(beside_model(fit, 1 - 1 / (1 + x)) for x in odds)),

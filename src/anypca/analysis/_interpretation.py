@@ -6,10 +6,10 @@ import math
 from typing import Any
 
 from .._model import apply
+from .._model.entry import entry_point
 from .._model.labels import frame
 from .._model.model import Model
 from .._pca import PCA
-from .._platform.ambient import plain_arithmetic
 from .._platform.backend import cast, namespace, widen
 from .._platform.buffers import compact
 from .._platform.host import move, to_host
@@ -31,15 +31,16 @@ from .._sources.table import Table
 from ._tables import by_feature, index_of, rows_by_columns, single_fit
 
 
+@entry_point
 def feature_contributions(pca: PCA) -> Any:
     """Each feature's share of each component, shape (d, k). Columns sum to 1."""
     fit = single_fit(pca, "feature_contributions")
-    with plain_arithmetic(fit.backend):
-        shares = fit.whole_model.components.mT**2
-        shares = compact(shares, shares.dtype)
+    shares = fit.whole_model.components.mT**2
+    shares = compact(shares, shares.dtype)
     return by_feature(fit, shares, pca._score_names(pca.n_components_))
 
 
+@entry_point
 def cos2(pca: PCA, X: Any) -> Any:
     """The share of each row's squared length along each component, shape (rows, k).
 
@@ -59,6 +60,7 @@ def _shares(model: Model, holes: bool) -> apply.OfRows:
     return of_rows
 
 
+@entry_point
 def correlations(pca: PCA, X: Any, extra: Any) -> Any:
     """Other variables against the scores of X, shape (columns of `extra`, k).
 
@@ -78,15 +80,12 @@ def correlations(pca: PCA, X: Any, extra: Any) -> Any:
     source = in_memory(extra)
     samples = tuple(scores.shape[:-1]) if rows.shape is None else rows.shape
 
-    with plain_arithmetic(backend):
-        others = move(_as_columns(source, samples), backend, backend.wide)
-        flat = widen(backend.xp.reshape(scores, (math.prod(samples), k)))
-        counted = ~backend.xp.any(backend.xp.isnan(flat), axis=-1, keepdims=True)
-        varies = ones_where(fit.model.deviations > 0)
-        table = (
-            _unit_columns(others, counted).mT @ _unit_columns(flat, counted) * varies
-        )
-        table = cast(backend.xp.clip(table, min=-1.0, max=1.0), scores.dtype)
+    others = move(_as_columns(source, samples), backend, backend.wide)
+    flat = widen(backend.xp.reshape(scores, (math.prod(samples), k)))
+    counted = ~backend.xp.any(backend.xp.isnan(flat), axis=-1, keepdims=True)
+    varies = ones_where(fit.model.deviations > 0)
+    table = _unit_columns(others, counted).mT @ _unit_columns(flat, counted) * varies
+    table = cast(backend.xp.clip(table, min=-1.0, max=1.0), scores.dtype)
 
     names = pca._score_names(k)
     if by_name:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from .._model import apply
+from .._model.entry import entry_point
 from .._model.holes import Seen, with_holes
 from .._model.model import Model
 from .._pca import PCA
@@ -36,6 +37,7 @@ class Blame(NamedTuple):
     q: Any
 
 
+@entry_point
 def monitor(pca: PCA, X: Any, alpha: float = 0.01) -> Monitoring:
     """Each row's T² and Q, with their limits and p-values. Needs scipy.
 
@@ -64,6 +66,7 @@ def _in_units_of_q(prepare: Any, model: Model, holes: bool) -> apply.OfRows:
     return of_rows
 
 
+@entry_point
 def blame(pca: PCA, X: Any) -> Blame:
     """How far each statistic would fall if one feature alone were corrected.
 

@@ -13,7 +13,6 @@ from .._model.fit import Fit
 from .._model.fitting import model_of
 from .._model.model import Model
 from .._platform import threads
-from .._platform.ambient import plain_arithmetic
 from .._platform.host import to_host
 from .._solve.source import ROWS
 from .._solve.weights import Mass
@@ -53,8 +52,7 @@ def whole_and_resamples(
 
     def fitted(rows: Table, k: int = k) -> Fitted:
         own = replace(settings, n_components=k, batched=len(rows.shape) > 2)
-        with plain_arithmetic(backend):
-            return _aligned(model_of(rows, own, fit.layout)[0], axes)
+        return _aligned(model_of(rows, own, fit.layout)[0], axes)
 
     yield fitted(source)
     rng, group = np.random.default_rng(seed), CELLS_AT_ONCE // (draws * d)
@@ -65,8 +63,7 @@ def whole_and_resamples(
                 draws, np.ones(n) / n if shares is None else shares
             )
             distinct = int(np.count_nonzero(counts))
-            with plain_arithmetic(backend):
-                rows = source.weighted(counts)
+            rows = source.weighted(counts)
             yield fitted(
                 rows.counted() if isinstance(rows, DaskSource) else rows,
                 min(k, distinct),
@@ -74,9 +71,8 @@ def whole_and_resamples(
         return
 
     def stack(chosen: Any) -> list[Fitted]:
-        with plain_arithmetic(backend):
-            cells = columns_of(source.cells, chosen.ravel(), ROWS)
-            cells = backend.xp.reshape(cells, (*chosen.shape, d))
+        cells = columns_of(source.cells, chosen.ravel(), ROWS)
+        cells = backend.xp.reshape(cells, (*chosen.shape, d))
         return [fitted(replace(source, cells=cells, weights=None), min(k, draws))]
 
     workers = threads.allowed_threads() if backend.serial else 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from copy import copy
 from functools import partial
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._model import apply
-from .._model.fit import Fit
+from .._model.entry import entry_point
 from .._model.model import Model
 from .._model.parameters import one_of, refuse
 from .._pca import PCA
@@ -38,6 +39,7 @@ class Rotation(NamedTuple):
     transform: Callable[[Any], Any]
 
 
+@entry_point
 def rotate(pca: PCA, method: Method = "varimax", normalize: bool = True) -> Rotation:
     """Rotate the kept components, keeping the space that they span.
 
@@ -73,11 +75,14 @@ def rotate(pca: PCA, method: Method = "varimax", normalize: bool = True) -> Rota
         by_feature(fit, beside_model(fit, to_host(pca.loadings_) @ rotation), names),
         beside_model(fit, squares[order] * deviations[0] ** 2),
         beside_model(fit, rotation),
-        partial(_transform, fit.unshared(), np.linalg.inv(rotation).T, names),
+        partial(_transform, copy(pca), turn=np.linalg.inv(rotation).T, names=names),
     )
 
 
-def _transform(fit: Fit, turn: Matrix, names: list[str], X: Any) -> Any:
+@entry_point
+def _transform(pca: PCA, X: Any, *, turn: Matrix, names: list[str]) -> Any:
+    fit = pca._fit
+
     def prepare(model: Model, holes: bool) -> apply.OfRows:
         scores = apply.scores.prepare(model._replace(whiten=True, ridge=0.0), holes)
         own = move(turn, backend_of(model.mean), model.mean.dtype)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._model import apply
+from .._model.entry import entry_point
 from .._model.summary import feature_label
 from .._pca import PCA
 from .._platform.host import to_host
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
+@entry_point
 def loadings(
     pca: PCA, *, component: int = 0, top: int = 20, ax: Axes | None = None
 ) -> Axes:
@@ -36,6 +38,7 @@ def loadings(
     return ax
 
 
+@entry_point
 def biplot(
     pca: PCA,
     X: Any,
@@ -60,14 +63,17 @@ def biplot(
         stretch = 0.8 / (np.abs(arrows[shown] / reach).max() or 1)
         _arrows(ax, arrows[shown] * stretch, _names(pca, shown), reach, len(arrows))
         scale = (lambda score: score / stretch, lambda loading: loading * stretch)
-        ax.secondary_xaxis("top", scale)
-        ax.secondary_yaxis("right", scale).set_ylabel("Loading, for the arrows")
+        ax.secondary_xaxis("top", functions=scale)
+        ax.secondary_yaxis("right", functions=scale).set_ylabel(
+            "Loading, for the arrows"
+        )
         if legend := ax.get_legend():
             legend.set_bbox_to_anchor((0.5, 1.05))
 
     return draw_rows(pca, X, components, labels, names, ellipses, ax, add_arrows)
 
 
+@entry_point
 def correlation_circle(
     pca: PCA,
     X: Any = None,

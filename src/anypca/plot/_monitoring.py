@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._model import apply
+from .._model.entry import entry_point
 from .._model.limits import Laws
 from .._pca import PCA
 from .._platform.host import to_host
@@ -19,12 +20,13 @@ if TYPE_CHECKING:
 MOST_NAMED = 5
 
 
+@entry_point
 def outliers(pca: PCA, X: Any, *, alpha: float = 0.01, ax: Axes | None = None) -> Axes:
     """T² against Q with their limits. The oddest rows show their index or position.
 
     A row with holes has limits of its own, and is drawn in proportion to those.
     """
-    share, model = canvas.shares(pca).sum(), pca._fit.model
+    share, model = canvas.shares(pca).sum(), pca.to(np)._fit.model
     multiples, index = _multiples_of_limits(pca, X, alpha)
     limits = Laws.of(model).limits(alpha)[0]
     limits[1] *= float(to_host(model.noise_variance)) or 1
@@ -47,6 +49,7 @@ def outliers(pca: PCA, X: Any, *, alpha: float = 0.01, ax: Axes | None = None) -
     return ax
 
 
+@entry_point
 def control_chart(
     pca: PCA, X: Any, *, alpha: float = 0.01, ax: Axes | None = None
 ) -> Axes:
@@ -90,6 +93,7 @@ def control_chart(
 
 
 def _multiples_of_limits(pca: PCA, X: Any, alpha: float) -> tuple[Numbers, Numbers]:
+    pca = canvas.beside(pca, X)
     found, index = canvas.on_rows(pca, apply.against_limits(pca._fit, alpha), X)
     return found[:, :2] / found[:, 2:], index
 

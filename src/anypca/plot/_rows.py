@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._model import apply
+from .._model.entry import entry_point
 from .._model.limits import checked_level
 from .._model.parameters import refuse
 from .._pca import PCA
@@ -22,6 +23,7 @@ MOST_GROUPS = 10  # that colours can tell apart
 ALL_NAMED = 60  # rows. With more, a name that would cover another is left out
 
 
+@entry_point
 def scores(
     pca: PCA,
     X: Any,
@@ -143,10 +145,13 @@ def _scatter(ax: Axes, points: Numbers, groups: Numbers, kinds: list[Any]) -> No
         for i in range(max(len(kinds), 1))
     ]
     if kinds:
-        texts = map(canvas.as_text, kinds)
-        legend = ax.legend(handles, texts, ncols=min(len(kinds), 4), **canvas.ABOVE)
-        for handle in legend.legend_handles:
+        blanks = [" "] * len(kinds)  # Old releases drop a label that starts with "_".
+        legend = ax.legend(handles, blanks, ncols=min(len(kinds), 4), **canvas.ABOVE)
+        for handle, text, kind in zip(
+            legend.legend_handles, legend.texts, kinds, strict=True
+        ):
             handle.set(alpha=1, sizes=[25])
+            text.set_text(canvas.as_text(kind))
 
 
 def _ellipse(ax: Axes, points: Numbers, level: float, colour: str) -> None:

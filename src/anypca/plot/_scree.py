@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from .._model.entry import entry_point
 from .._model.parameters import refuse
 from .._pca import PCA
 from ..analysis import Bootstrap
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
+@entry_point
 def scree(
     pca: PCA, *, intervals: Bootstrap | None = None, ax: Axes | None = None
 ) -> Axes:

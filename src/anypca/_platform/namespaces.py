@@ -1,0 +1,97 @@
+"""Each library's Array API namespace, with what is slow or faulty in it replaced."""
+
+from __future__ import annotations
+
+import sys
+from functools import cache, partial
+from types import ModuleType
+from typing import Any
+
+import array_api_compat as compat
+import numpy as np
+
+from .standard import Array, Namespace, Shape, lacking
+
+NUMPY_TYPES = (np.ndarray, np.generic)
+
+_by_array_type: dict[type, Namespace] = {}
+
+
+def namespace(x: Array) -> Namespace:
+    if (kind := type(x)) not in _by_array_type:
+        module = np if issubclass(kind, NUMPY_TYPES) else compat.array_namespace(x)
+        if missing := lacking(module):
+            raise TypeError(
+                f"{module.__name__} lacks {', '.join(missing)} of the Array API "
+                "standard. Convert the data to numpy."
+            )
+        adapt = _ADAPTERS.get(module.__name__)
+        _by_array_type[kind] = module if adapt is None else adapt()
+    return _by_array_type[kind]
+
+
+def _replacing(module: ModuleType, **functions: Any) -> Any:
+    adapted = ModuleType(module.__name__)
+    vars(adapted).update(vars(module), **functions)
+    return adapted
+
+
+@cache
+def _numpy() -> Any:
+    """numpy less its Python wrappers, which take most of a small call's time."""
+
+    def full(shape: Shape, value: float, *, dtype: Any, device: object) -> Any:
+        (array := np.empty(shape, dtype)).fill(value)
+        return array
+
+    reductions = {"sum": np.add, "max": np.maximum, "min": np.minimum}
+    return _replacing(
+        np,
+        **{name: partial(f.reduce, axis=None) for name, f in reductions.items()},
+        astype=lambda x, dtype, copy=True: x.astype(dtype, copy=copy),
+        reshape=lambda x, shape: x.reshape(shape),
+        take=np.ndarray.take,
+        full=full,
+        argsort=np.ndarray.argsort,
+    )
+
+
+@cache
+def _cupy() -> Any:
+    """array-api-compat's `clip` waits for the device twice for each bound."""
+    return _replacing(
+        sys.modules["array_api_compat.cupy"],
+        clip=lambda x, min=None, max=None: x.clip(min, max),
+    )
+
+
+@cache
+def _torch() -> Any:
+    torch, standard = sys.modules["torch"], sys.modules["array_api_compat.torch"]
+
+    def cumulative_sum(x: Any, **options: Any) -> Any:
+        # Before torch 2.6, CUDA has no deterministic form of it. Ours are of spectra,
+        # which are small enough for the host.
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        if deterministic and x.device.type == "cuda" and torch.__version__ < "2.6":
+            sums = standard.cumulative_sum(x.cpu(), **options)
+            return torch.as_tensor(sums, device=x.device)
+        return standard.cumulative_sum(x, **options)
+
+    return _replacing(
+        standard,
+        cumulative_sum=cumulative_sum,
+        # Under vmap, old releases can batch a stable sort but not a stable argsort.
+        argsort=lambda x, axis, stable: torch.sort(x, dim=axis, stable=stable).indices,
+        # No index here is negative, which saves three launches on each of these. Old
+        # releases need int64 indices under vmap.
+        take=lambda x, indices, axis: torch.index_select(x, axis, indices.long()),
+        take_along_axis=lambda x, indices, axis: torch.take_along_dim(x, indices, axis),
+    )
+
+
+_ADAPTERS = {
+    "numpy": _numpy,
+    "array_api_compat.cupy": _cupy,
+    "array_api_compat.torch": _torch,
+}
