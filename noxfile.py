@@ -14,6 +14,9 @@ nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 
 ROOT = Path(__file__).parent
+sys.path.insert(0, str(ROOT))
+from tests.emulated_cupy import why_unavailable as why_no_emulator  # noqa: E402
+
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 
 # The checks share one environment, and each adds to it what it needs.
@@ -62,6 +65,12 @@ def conform(session, packages, backend, *options, **env):
     run(session, *command, *options, *session.posargs, **env)
 
 
+def pytest(session, *arguments):
+    """In a session's own environment."""
+    command = ["python", "-m", "pytest", "-q", *PARALLEL, *arguments, *session.posargs]
+    session.run(*command, env=ENV)
+
+
 def asked_by_name(session):
     words = " ".join([*sys.argv, os.environ.get("NOXSESSION", "")])
     return session.name.split("(")[0] in re.split(r"[\s,=(]", words)
@@ -85,6 +94,12 @@ def cuda_release(session):
             return 12 if "CUDA Version: 12" in found.stdout else 13
     stop = session.error if asked_by_name(session) else session.skip
     return stop("no NVIDIA GPU was found")
+
+
+def cupy_for_this_gpu(session):
+    return PROJECT["project"]["optional-dependencies"][f"cuda{cuda_release(session)}"][
+        0
+    ]
 
 
 @check
@@ -132,7 +147,22 @@ def stand_in(session, device):
 @check
 def cupy(session):
     """The conformance suite on CuPy."""
-    conform(session, [f"cupy-cuda{cuda_release(session)}x>=14"], "cupy", "-n", "0")
+    conform(session, [cupy_for_this_gpu(session)], "cupy", "-n", "0")
+
+
+@nox.session(name="cupy-emulated")
+def cupy_emulated(session):
+    """The main path on real CuPy over an emulator of two GPUs. By name, the suite."""
+    if reason := why_no_emulator():
+        required = asked_by_name(session) or os.environ.get("REQUIRE_EMULATOR")
+        (session.error if required else session.skip)(reason)
+    # Other libraries look for CuPy, so it stays out of the shared environment.
+    session.install("--no-compile", "-e.", *group("conformance", "emulator"))
+    emulated = partial(pytest, session, "-p", "tests.emulated_cupy.plugin")
+    emulated("tests/emulated_cupy")
+    part = [] if asked_by_name(session) else MAIN_PATH
+    for device in ("0", "1"):  # Device 0 is the current one.
+        emulated("conformance", "--backend", "cupy", "--device", device, *part)
 
 
 @check
@@ -188,6 +218,27 @@ def wheel(session):
 
 
 @nox.session(default=False)
+def oldest(session):
+    """The main path and the integrations on the lower bounds in pyproject.toml."""
+    extras = PROJECT["project"]["optional-dependencies"]
+    bounds = [*PROJECT["project"]["dependencies"]]
+    bounds += [
+        x for name in extras if not name.startswith("cuda") for x in extras[name]
+    ]
+    pins = {bound.replace(">=", "==") for bound in bounds}
+    # The first pandas for numpy 2, since an old Dask does not know the newest.
+    others = [*group("conformance"), STRICT, "pandas==2.2.2", "polars", "pyarrow"]
+    others += ["dask[dataframe,distributed]", "h5py", "zarr"]
+    session.install("--no-compile", "-e.", *pins, *others)
+    for backend in ("numpy", "torch"):
+        pytest(session, "conformance", "--backend", backend, *MAIN_PATH)
+    users = ["dask", "frames", "plot", "sparse", "threads", "torch"]
+    # Old releases call what the newest of their own dependencies have deprecated.
+    lenient = ["-W", "ignore::DeprecationWarning"]
+    pytest(session, *lenient, *(f"tests/test_{name}.py" for name in users))
+
+
+@nox.session(default=False)
 def iris(session):
     """Run the iris example."""
     session.install("-e", ".[plot]", "scikit-learn")
@@ -203,13 +254,15 @@ def bench(session):
     """Time, error and memory beside the peers. Try `-- --help`."""
     session.install("-e", ".", *group("bench"))
     if "cupy" in session.posargs:
-        session.install(f"cupy-cuda{cuda_release(session)}x>=14")
+        session.install(cupy_for_this_gpu(session))
+    elif not why_no_emulator():
+        session.install(*group("emulator"))
     session.run("python", "-m", "tests.benchmarks", *session.posargs)
 
 
 @nox.session(default=False)
 def gpu(session):
     """The suite on torch-CUDA and CuPy, and a short benchmark, into gpu-report.md."""
-    cupy = f"cupy-cuda{cuda_release(session)}x>=14"
+    cupy = cupy_for_this_gpu(session)
     session.install("-e", ".", cupy, "matplotlib", *group("conformance", "torch"))
     session.run("python", "-m", "tests.benchmarks.gpu_report", *session.posargs)
