@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg.lapack import dgejsv
 
 
 class Bounds(NamedTuple):
@@ -27,7 +28,7 @@ class SVD:
     """The reference PCA. It works in units of the largest centred cell."""
 
     def __init__(self, X, weights=None, *, center=True, scale=False):
-        epsilon, X = np.finfo(X.dtype).eps, X.astype(np.float64)
+        dtype, X = X.dtype, X.astype(np.float64)
         w = np.ones(len(X)) if weights is None else np.asarray(weights, dtype=float)
         X, w = X[w > 0], w[w > 0, None]
         self.shape = X.shape
@@ -39,7 +40,9 @@ class SVD:
         A = centred * np.sqrt(w / divisor)
         self.scale = np.ones(X.shape[1])
         if scale:
-            constant = abs(A).max(axis=0) <= epsilon * abs(self.mean)
+            spacing = np.spacing(abs(self.mean).astype(dtype)).astype(float)
+            with np.errstate(all="ignore"):
+                constant = center & (np.sum((A / spacing) ** 2, axis=0) <= 0.5)
             A = np.where(constant, 0, A)
             sizes = np.where(A.any(axis=0), abs(A).max(axis=0), 1)
             self.scale = np.where(A.any(axis=0), np.linalg.norm(A / sizes, axis=0), 1)
@@ -54,6 +57,16 @@ class SVD:
     @property
     def variances(self):
         return (self.deviations * self.unit) ** 2
+
+    def by_jacobi(self):
+        """Variances and axes whose errors scale with each column's own size."""
+        padded = np.pad(self.A, [(0, max(self.shape[1] - self.shape[0], 0)), (0, 0)])
+        sizes, _, axes, scaling, _, status = dgejsv(
+            padded, joba=0, jobu=0, jobv=0, jobr=0, jobp=0
+        )
+        assert status == 0
+        count, sizes = min(self.shape), sizes * scaling[1] / scaling[0]
+        return (sizes[:count] * self.unit) ** 2, axes.T[:count]
 
 
 def assert_accurate(pca, X, weights=None, *, lib=None):
@@ -97,19 +110,34 @@ def assert_accurate(pca, X, weights=None, *, lib=None):
 
 
 def assert_one_read_accurate(pca, X, weights=None, *, lib=None):
-    """The promise for streams, merges and Dask: 1e-8 λ + 1e-13 λ₁, then rounded."""
+    """For streams, merges and Dask: 1e-8 λ + 1e-13 min(λ₁, (Σ|v|σ)²), then rounded."""
     if lib and not lib.has_float64:
         return assert_accurate(pca, X, weights, lib=lib)
     host = lib.host if lib else np.asarray
     svd = SVD(X, weights, center=pca.center, scale=pca.scale)
     V = _checked_components(pca, svd, bounds_for(X.dtype), host)
     found, (k, d) = host(pca.explained_variance_), V.shape
-    expected, top, epsilon = svd.variances[:k], svd.variances[0], np.finfo(X.dtype).eps
+    (variances, axes), epsilon = svd.by_jacobi(), np.finfo(X.dtype).eps
+    expected, top = variances[:k], variances[0]
+    reach = (abs(axes) @ np.linalg.norm(svd.A, axis=0) * svd.unit) ** 2
+    floors = 1e-13 * np.minimum(top, reach)
     assert found.dtype == X.dtype
     found, relative, floor = found.astype(float), 1e-8 + float(epsilon), 1e-13 * top
-    assert_close(found, expected, rtol=relative, atol=floor)
-    # The cut must lie a little under the floor, or a null would miss the bound.
-    assert np.all((found == 0) | (found > 0.9 * floor)), "not null"
+    # A null comes last, after the quiet columns that have less than its own rounding.
+    rounding = (4 * epsilon * abs(axes) @ svd.cell_sizes * svd.unit) ** 2
+    may_be_null = variances <= np.maximum(floors, rounding)
+    unmatched = list(found[found > 0])
+    for variance, own_floor, null in zip(variances, floors, may_be_null, strict=True):
+        near = (
+            unmatched
+            and abs(unmatched[0] - variance) <= relative * variance + own_floor
+        )
+        # The cut must lie a little under the floor, or a null would miss the bound.
+        if near and unmatched[0] > 0.9 * own_floor:
+            del unmatched[0]
+        else:
+            assert null or (not unmatched and found.all()), (found, variances)
+    assert not unmatched, "not null"
     residuals = V @ svd.A.T @ svd.A * svd.unit**2 - found[:, None] * V
     allowed = 1e-8 * expected + floor + 2 * epsilon * top
     assert np.all(np.linalg.norm(residuals, axis=1) <= allowed)
@@ -120,8 +148,12 @@ def assert_one_read_accurate(pca, X, weights=None, *, lib=None):
     ratios = host(pca.explained_variance_ratio_)
     assert_close(ratios, found / (svd.variances.sum() or 1.0), rtol=2 * relative)
 
-    noise = svd.variances[k:].sum() / max(d - k, 1)
-    assert_close(host(pca.noise_variance_), noise, rtol=relative, atol=floor)
+    discarded = np.argsort(may_be_null, kind="stable")[k:]
+    noise = variances[discarded].sum() / max(d - k, 1)
+    slack = np.where(may_be_null, np.maximum(floors, variances), floors)[discarded]
+    assert_close(
+        host(pca.noise_variance_), noise, rtol=relative, atol=max(slack, default=0)
+    )
     assert_close(host(pca.mean_), svd.mean, rtol=4 * epsilon, atol=1e-12 * svd.unit)
     assert_close(host(pca.scale_), svd.scale, rtol=relative)
     return svd

@@ -10,7 +10,7 @@ from .._platform.ambient import outside_inference_mode
 from .._platform.backend import backend_of, widen
 from .._platform.host import to_host
 from .._solve.covariance import Formed
-from .._solve.dense import by_eigh
+from .._solve.dense import by_eigh, refine
 from .._solve.judge import Verdict, judge
 from .._solve.moments import Moments
 from .._solve.precision import precision_of_moments
@@ -94,7 +94,10 @@ def _require_digits(moments: Moments, settings: Settings, layout: Layout) -> Non
     operator = Formed(
         precision, standardise(moments, settings, layout.roots_on(backend))
     )
-    if judge(operator, by_eigh(operator), settings) is Verdict.COARSE:
+    if (
+        judge(operator, refine(operator, by_eigh(operator), settings), settings)
+        is Verdict.COARSE
+    ):
         raise ValueError(
             "refit lacks the digits for these components: fit took float32 products, "
             "which served its own. Fit again with these parameters, or use "

@@ -94,7 +94,7 @@ class Covariance(Formed):
         return self._pass(vectors, self.precision.products, inner=False)[0]
 
     def projected(self, vectors: Array) -> tuple[Array, Array]:
-        image, inner, mean = self._pass(vectors, vectors.dtype, inner=True)
+        image, mean, inner = self._pass(vectors, vectors.dtype, inner=True)
         # The error in the data's mean would otherwise pass for variance.
         return image, inner - mean.mT * mean if self.data.centred else inner
 
@@ -119,14 +119,13 @@ class Covariance(Formed):
 
     def _pass(self, vectors: Array, dtype: DType, inner: bool) -> list[Array]:
         data, count = self.data, vectors.shape[-2]
-        origin, axes, offset = _for_shifted_rows(data, vectors, dtype)
+        origin, offset, axes, along = _for_shifted_rows(data, vectors, dtype)
         mass = data.moments.mass
-        kernel = partial(
-            _products, origin, data.moments.unit, mass, axes, offset, inner
-        )
+        kernel = partial(_products, origin, data.moments.unit, mass, axes, along, inner)
         cut = Cut(ROWS, dtype, LINES_PER_VECTOR * count, count * self.order)
-        image, *others = total(self.source, kernel, cut)
-        return [image * (data.factor / mass.rows), *(x / mass.rows for x in others)]
+        image, sums, *others = total(self.source, kernel, cut)
+        image = (image - sums.mT * offset) * (data.factor / mass.rows)
+        return [image, *(x / mass.rows for x in (sums, *others))]
 
 
 @stage
@@ -136,9 +135,12 @@ def _exposure(data: Standardised) -> Array:
 
 @stage
 def _for_shifted_rows(data: Standardised, vectors: Array, dtype: DType) -> list[Array]:
-    """Such that `(X - origin) @ axes - offset` is `A @ vectors.mT`."""
+    """An origin, what it leaves of the mean, the axes, and that offset along them.
+
+    With those, `(X - origin) @ axes - offset @ axes` is `A @ vectors.mT`.
+    """
     (origin, offset), axes = data.origin(dtype), (vectors * data.factor).mT
-    return [origin, compact(axes, dtype), cast(offset @ axes, dtype)]
+    return [origin, offset, compact(axes, dtype), cast(offset @ axes, dtype)]
 
 
 @stage
@@ -155,11 +157,8 @@ def _products(
     weighted = scores = subtract_row(shifted @ axes, offset)
     if block.weights is not None:
         weighted = scores * cast(mass.relative(block.weights), scores.dtype)
-    # The scores sum to 0, so the offset drops out of this product.
-    image = block.product(weighted, shifted)
-    if inner:
-        return [image, product_over_rows(weighted, scores), sum_down(weighted)]
-    return [image]
+    sums = [block.product(weighted, shifted), sum_down(weighted)]
+    return [*sums, product_over_rows(weighted, scores)] if inner else sums
 
 
 def _residuals(

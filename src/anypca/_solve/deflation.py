@@ -74,6 +74,6 @@ def _polished(
     xp = backend_of(pairs.values).xp
     count = int(value(xp.count_nonzero(pairs.values > least * pairs.values[:1, :]), 0))
     values, vectors = pairs.leading(count)
-    vectors = orthonormal(deflated.outside(deflated.times(vectors) / values))
+    vectors = orthonormal(deflated.outside(deflated.times(vectors) / values), values)
     values, rotation = eigh(operator.projected(vectors)[1])
     return without_rounding(operator, Pairs(values, rotation @ vectors), 0.0)

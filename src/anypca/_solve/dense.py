@@ -7,6 +7,7 @@ from .._platform.stages import stage
 from .._platform.standard import Array
 from .._platform.tracing import Tally, counted, fails, tally, value
 from .arithmetic import divide, ones_where, sum_down
+from .graded import graded_pairs
 from .operators import Operator
 from .pairs import Found, Pairs, eigh
 from .precision import Precision
@@ -46,23 +47,16 @@ def refine(operator: Operator, found: Found, settings: Settings) -> Found:
     `eigh` errs by epsilon times its largest value. Projecting the data on the
     vectors of the small values gives a matrix whose largest value is small too.
     """
-    pairs, start, floor = found.pairs, 0, operator.precision.floor
+    pairs, start, precision = found.pairs, 0, operator.precision
+    floor, facts = precision.floor, (precision, settings)
     while start < operator.order:
-        start = int(
-            value(
-                _first_blurred(
-                    pairs.values,
-                    operator.data.rank,
-                    start,
-                    operator.precision,
-                    settings,
-                ),
-                -1,
-            )
-        )
-        if start < 0:  # tracing: there is no telling what to refine
+        first = _first_blurred(pairs.values, operator.data.rank, start, *facts)
+        start = int(value(first, -1))  # While tracing, there is no telling.
+        if start < operator.order and precision.scatter_only:
+            pairs, start = graded_pairs(operator.matrix), operator.order
+        elif start < 0:
             pairs, start = singular_pairs(operator, pairs.vectors), operator.order
-            floor = max(floor, operator.precision.svd_floor)
+            floor = max(floor, precision.svd_floor)
         elif start < operator.order:
             pairs = _solve_again_from(operator, pairs, start)
     return found._replace(pairs=without_rounding(operator, pairs, floor))
@@ -112,19 +106,28 @@ def _resolved(pairs: Pairs, image: Array, inner: Array) -> Pairs:
 def without_rounding(operator: Operator, pairs: Pairs, floor: float) -> Pairs:
     """Set each variance that is only rounding to 0, and move it to the end."""
     rank, highest = operator.data.rank, operator.highest_rounding()
-    cleared, clear = _above(pairs, rank, floor, 0.0 * rank, highest)
+    facts = (pairs, rank, floor, operator.precision.coarse)
+    cleared, clear = _above(*facts, 0.0 * rank, highest)
     if counted(clear, hidden=0):
         return cleared
-    return _above(pairs, rank, floor, operator.rounding(pairs.vectors), highest)[0]
+    return _above(*facts, operator.rounding(pairs.vectors), highest)[0]
 
 
 @stage
 def _above(
-    pairs: Pairs, rank: Array, floor: float, rounding: Array, highest: Array
+    pairs: Pairs,
+    rank: Array,
+    floor: float,
+    coarse: bool,
+    rounding: Array,
+    highest: Array,
 ) -> tuple[Pairs, Tally]:
     """Also says if those that are left stand above even the highest rounding."""
     (values, vectors), backend = pairs, backend_of(rank)
-    null = values <= backend.xp.maximum(floor * values[..., :1, :], rounding)
+    # Float32 products scatter discarded nulls to both sides of 0. To clear only the
+    # negative ones would raise the noise variance.
+    sizes = backend.xp.abs(values) if coarse else values
+    null = sizes <= backend.xp.maximum(floor * values[..., :1, :], rounding)
     null = null | (backend.positions(values.shape[-2]) >= rank)
     cleared = Pairs(backend.xp.where(null, 0.0, values), vectors).sorted()
-    return cleared, tally(null | (values > highest))
+    return cleared, tally(null | (sizes > highest))

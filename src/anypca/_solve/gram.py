@@ -22,6 +22,7 @@ from .arithmetic import (
     root,
     sum_across,
 )
+from .dither import OFFSET_SHARE, gram_exposure, pattern
 from .measure import ROWS_PER_COLUMN
 from .operators import LINES_PER_VECTOR, highest_stored_rounding, rounding_variance
 from .orthonormal import orthonormal, with_nulls_filled
@@ -37,11 +38,14 @@ class Reader(NamedTuple):
     origin: Array
     unit: Array | None
     factor: Array | None
+    row_factors: Array | None = None  # a dither, which the caller undoes
 
     def __call__(self, block: Block) -> Array:
         columns = block.shifted(self.origin, self.unit)
         if self.factor is not None:
             columns *= block.own(self.factor)
+        if self.row_factors is not None:
+            columns *= self.row_factors
         return columns
 
 
@@ -68,15 +72,17 @@ class Gram:
     def matrix(self) -> Array:
         dtype, order = self.precision.products, self.order
         cut = Cut(COLUMNS, dtype, ROWS_PER_COLUMN * order, order**2)
-        (matrix,) = total(self.source, partial(_square, self._reader(dtype)), cut)
-        return self._from_data(self._from_data(matrix).mT)
+        read, gains = self._dithered_reader(dtype)
+        (matrix,) = total(self.source, partial(_square, read), cut)
+        return self._centred(self._centred(matrix * gains).mT * gains)
 
     def diagonal(self) -> Array:
         if self.formed:
             return diagonal(self.matrix)
         return self.roots**2 * sum_across(self.data.variances)
 
-    exposure = diagonal
+    def exposure(self) -> Array:
+        return gram_exposure(self.diagonal(), self.data.variances)
 
     def times(self, vectors: Array) -> Array:
         if self.formed:
@@ -97,7 +103,7 @@ class Gram:
 
     def rounding(self, vectors: Array) -> Array:
         dtype, data = self.precision.products, self.data
-        mixes = self._to_data(vectors, dtype)
+        mixes = self._to_data(vectors, dtype, self.gains)
         kernel = partial(_norms, self._reader(dtype), mixes, data.rounding)
         lengths, squares, sizes = total(self.source, kernel, Cut(COLUMNS, dtype))
         typical, aligned = root(divide(squares, lengths)), divide(sizes, root(lengths))
@@ -108,39 +114,49 @@ class Gram:
 
     def axes(self, pairs: Pairs) -> Array:
         dtype, count = self.precision.products, pairs.values.shape[-2]
-        mixes = self._to_data(divide(pairs.vectors, root(pairs.values)), dtype)
+        mixes = self._to_data(
+            divide(pairs.vectors, root(pairs.values)), dtype, self.gains
+        )
         kernel = partial(_mixed, self._reader(dtype), mixes)
         cut = Cut(COLUMNS, dtype, 2 * count, count * self.data.moments.width)
         axes = self.source.map(kernel, cut)
-        return orthonormal(with_nulls_filled(axes, pairs.values)) if count else axes
+        if count == 0:
+            return axes
+        return orthonormal(with_nulls_filled(axes, pairs.values), pairs.values)
 
     def iterating(self, vectors: int) -> AbstractContextManager[None]:
         cut = Cut(COLUMNS, self.precision.products, 1, vectors * self.order)
         return nullcontext() if self.formed else self.source.passes(cut)
 
     def _pass(self, vectors: Array, dtype: DType, inner: bool) -> list[Array]:
-        count, mixes = vectors.shape[-2], self._to_data(vectors, dtype)
-        kernel = partial(_products, self._reader(dtype), mixes, inner)
+        count, (read, gains) = vectors.shape[-2], self._dithered_reader(dtype)
+        kernel = partial(_products, read, self._to_data(vectors, dtype, gains), inner)
         cut = Cut(COLUMNS, dtype, LINES_PER_VECTOR * count, count * self.order)
         image, *others = total(self.source, kernel, cut)
-        return [self._from_data(image), *others]
+        return [self._centred(image * gains), *others]
 
     def _reader(self, dtype: DType) -> Reader:
         factor = None if self.uniform else cast(self.data.factor, dtype)
-        return Reader(self.data.origin(dtype)[0], self.data.moments.unit, factor)
+        # Only centring takes a shift of the columns out again.
+        origin, _ = self.data.origin(dtype, dithered=self.data.centred)
+        return Reader(origin, self.data.moments.unit, factor)
+
+    def _dithered_reader(self, dtype: DType) -> tuple[Reader, Array]:
+        """And the gains that turn its rows into those of A."""
+        backend, read = self.source.backend, self._reader(dtype)
+        if dtype != backend.xp.float32:
+            return read, self.gains
+        factors = cast(1 + OFFSET_SHARE * pattern(backend, self.order), dtype)
+        return read._replace(row_factors=factors), self.gains / widen(factors).mT
 
     def _centred(self, vectors: Array) -> Array:
         if not self.data.centred:
             return vectors
         return vectors - (vectors @ self.roots.mT) * self.roots
 
-    def _to_data(self, vectors: Array, dtype: DType) -> Array:
+    def _to_data(self, vectors: Array, dtype: DType, gains: Array) -> Array:
         """The (n, m) mixes of a reader's rows that equal `vectors @ A`."""
-        return compact((self._centred(vectors) * self.gains).mT, dtype)
-
-    def _from_data(self, products: Array) -> Array:
-        """Turn products with a reader's rows into products with the rows of A."""
-        return self._centred(products * self.gains)
+        return compact((self._centred(vectors) * gains).mT, dtype)
 
 
 @stage

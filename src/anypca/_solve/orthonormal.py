@@ -30,16 +30,19 @@ def with_nulls_filled(axes: Array, variances: Array) -> Array:
     return xp.concat([axes[..., :first, :], last], axis=-2)
 
 
-def orthonormal(axes: Array) -> Array:
+def orthonormal(axes: Array, variances: Array) -> Array:
     """Gram-Schmidt by Cholesky, so that weak axes yield to strong ones."""
     backend, xp, count = backend_of(axes), namespace(axes), axes.shape[-2]
-    if count > 8 * PROBES and _probes_find_no_error(axes):
+    strengths = divide(variances, variances[..., :1, :])
+    if count > 8 * PROBES and _probes_find_no_error(axes, strengths):
         return axes
     identity, epsilon = backend.identity(count), backend.epsilon(axes.dtype)
     for _ in range(MOST_ROUNDS):
-        columns = axes.mT
-        overlaps = widen(product_over_rows(columns, columns))
-        if surely(xp.abs(overlaps - identity) < 16 * epsilon):
+        columns = widen(axes).mT
+        overlaps = product_over_rows(columns, columns)
+        errors = xp.abs(overlaps - identity)
+        leaks = sum_across((errors * strengths.mT) ** 2)
+        if surely((errors < 16 * epsilon) & (leaks < _allowed_leak(strengths) ** 2)):
             break
         lengths = xp.sqrt(diagonal(overlaps))
         cosines = overlaps / lengths / lengths.mT
@@ -53,14 +56,24 @@ def orthonormal(axes: Array) -> Array:
     return axes
 
 
-def _probes_find_no_error(axes: Array) -> bool:
+def _allowed_leak(strengths: Array) -> Array:
+    """Half the residual that float32 data is promised, over λ₁.
+
+    An axis that overlaps another by δ has a residual of δ times the other's variance.
+    """
+    return 5e-7 + 5e-5 * strengths
+
+
+def _probes_find_no_error(axes: Array, strengths: Array) -> bool:
     """Random mixes show the length of each row of the error, at less cost."""
     backend = backend_of(axes)
     probes = gaussian(backend, (axes.shape[-2], PROBES), seed=0)
+    probes = backend.xp.concat([probes * strengths**0, probes * strengths], axis=-1)
     mixed = cast(probes, axes.dtype).mT @ axes
-    errors = widen(product_over_rows(axes.mT, mixed.mT)) - probes
-    allowed = PROBES * (20 * backend.epsilon(axes.dtype)) ** 2
-    return surely(sum_across(errors**2) < allowed)
+    squares = (widen(product_over_rows(axes.mT, mixed.mT)) - probes) ** 2 / PROBES
+    errors, leaks = sum_across(squares[..., :PROBES]), sum_across(squares[..., PROBES:])
+    orthogonal = errors < (20 * backend.epsilon(axes.dtype)) ** 2
+    return surely(orthogonal & (leaks < _allowed_leak(strengths) ** 2))
 
 
 def orthonormal_beyond(basis: Array, block: Array) -> Array:

@@ -29,6 +29,7 @@ class Precision:
     blurred_below: float  # one `eigh` resolves variances down to this share of its top
     floor: float  # the share of λ₁ below which no further pass can see
     svd_floor: float  # likewise for one SVD of a square root
+    scatter_only: bool = False  # there is no data or square root to solve again from
 
 
 def precision_for(backend: Backend, data: DType, products: DType) -> Precision:
@@ -42,11 +43,12 @@ def precision_for(backend: Backend, data: DType, products: DType) -> Precision:
 
 
 def precision_of_moments(backend: Backend) -> Precision:
-    """A scatter holds no more digits than one `eigh` in float64 finds."""
+    """For rows that cannot be read again, where no error may scale with λ₁."""
     precision = precision_for(backend, backend.wide, backend.wide)
     if not backend.has_float64:  # these moments have a square root
         return precision
-    return replace(precision, blurred_below=0.0, floor=0.95e-13)
+    epsilon = backend.epsilon(backend.wide)
+    return replace(precision, absolute=epsilon, floor=0.0, scatter_only=True)
 
 
 def products_for(source: Source, dtype: DType) -> DType:

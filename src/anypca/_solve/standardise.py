@@ -4,16 +4,21 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from .._platform.backend import cast, namespace, widen
+from .._platform.backend import backend_of, cast, namespace, widen
 from .._platform.stages import stage
 from .._platform.standard import Array, DType
 from .arithmetic import divide, max_across, ones_where, sum_across
+from .dither import offsets
 from .moments import Moments
 from .settings import Settings
 
 # A stored cell is off by up to half an epsilon of its size. Cells that were computed
 # from others, such as totals, collect a few such errors.
 SPREAD_ROUNDINGS = 4.0
+
+# A column counts as constant if its deviation is at most this many spacings of the
+# floats at its mean. Rounding a constant up or down gives at most a half.
+CONSTANT_BELOW = 0.5**0.5
 
 
 class Standardised(NamedTuple):
@@ -36,9 +41,12 @@ class Standardised(NamedTuple):
     rank: Array  # (..., 1, 1): at most this many directions have any variance
     freedom: Array | float  # n - 1, or its equivalent under weights
 
-    def origin(self, dtype: DType) -> tuple[Array, Array]:
-        """The mean in `dtype`, to shift blocks by, and what that leaves of it."""
-        rounded = cast(self.mean, dtype)
+    def origin(self, dtype: DType, dithered: bool = True) -> tuple[Array, Array]:
+        """A point near the mean, to shift blocks by, and the mean's offset from it."""
+        backend, near = backend_of(self.mean), self.mean
+        if dithered and dtype == backend.xp.float32:
+            near = near + offsets(backend.xp.sqrt(self.moments.squares))
+        rounded = cast(near, dtype)
         return rounded, (self.mean - widen(rounded)) + self.mean_low
 
     def root(self) -> Array:
@@ -68,11 +76,11 @@ def standardise(
     freedom, spread = moments.mass.freedom, xp.sqrt(squares)
     deviation = spread * (1 + 1 / (freedom + 1e-30)) ** 0.5  # a lone row has no freedom
     deviation = deviation if moments.unit is None else deviation * moments.unit
-    grain = moments.epsilon * xp.abs(mean)
+    spacing = moments.epsilon * 2.0 ** xp.floor(xp.log2(xp.abs(mean)))
+    varies = spread > CONSTANT_BELOW * spacing
 
     scale = own_scale = None
     if settings.scale:
-        varies = spread > grain
         scale, deviation = xp.where(varies, deviation, 1.0), ones_where(varies)
     if roots is not None:
         own_scale = xp.ones_like(deviation) if scale is None else scale
@@ -81,9 +89,9 @@ def standardise(
     relative = divide(deviation, working_unit)
     factor = divide(relative, spread)
 
-    rounding = grain + SPREAD_ROUNDINGS * moments.epsilon * spread
-    # However large its mean, a column has no more rounding than it has spread.
-    rounding = xp.minimum(rounding, 2 * spread) * factor
+    rounding = moments.epsilon * (xp.abs(mean) + SPREAD_ROUNDINGS * spread)
+    # A constant column is all rounding, and one that varies must stand above its own.
+    rounding = xp.where(varies, xp.minimum(rounding, spread / 2), 2 * spread) * factor
     live = sum_across(ones_where(relative > 0))
     most = moments.mass.rows - float(settings.center)
     return Standardised(
