@@ -184,3 +184,12 @@ def test_a_steep_spectrum_wastes_no_pass(power, k, floats):
     source = counting_source(X)
     assert_accurate(PCA(k).fit(source), X)
     assert set(source.floats) == set(map(np.dtype, floats))
+
+
+@pytest.mark.parametrize("d", [8, 100], ids=["whole covariance", "factors"])
+def test_em_raises_rather_than_stop_short(monkeypatch, d):
+    monkeypatch.setattr("anypca._solve.missing.squarem.MOST_ROUNDS", 3)
+    X = datasets.planted(500, d, 2, 0.1)
+    X[X[:, 0] < 1, d // 2 :] = np.nan
+    with pytest.raises(ValueError, match="did not converge in 3 rounds"):
+        PCA(2, missing="impute").fit(X)

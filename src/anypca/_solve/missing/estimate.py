@@ -66,7 +66,8 @@ def estimate(
             f"is past the limit of {LARGEST_ORDER:,}². Ask for fewer components."
         )
 
-    factors, complete = fit_factors(source, observed, p - 1, settings.seed)
+    factors = fit_factors(source, observed, p - 1, k, settings.seed)
+    posterior, complete = factors.posterior(), factors.completed
     moments = observed.moments(source, complete.mean, complete.squares)
     data = standardise(moments, settings, roots)
     gain = observed.spread * data.factor  # from EM's columns to those of A
@@ -74,10 +75,10 @@ def estimate(
 
     def filled(block: Block) -> Array:
         cells, seen, _ = observed.read(block)
-        guesses = factors.scores(cells, seen)[0][:, :, 0] @ factors.loadings.mT
+        guesses = posterior.scores(cells, seen)[0][:, :, 0] @ factors.loadings.mT
         return cast((cells + (1 - seen) * guesses) * gain + offset, source.dtype)
 
-    rows = holding(source.map_parts(lambda part: part.map(filled, factors.cut())))
+    rows = holding(source.map_parts(lambda part: part.map(filled, posterior.cut())))
     plain, spectrum = solve(rows, of_filled(settings, n, d))
     del rows
     # That fit has applied the divisor's correction, which `factor` holds too.
@@ -137,20 +138,18 @@ def _left_in_holes(
 ) -> tuple[Array, Array]:
     """The covariance that uncertain scores leave, among the axes and by column."""
     xp, (d, p), count = namespace(axes), factors.loadings.shape, axes.shape[0]
-    loadings = factors.loadings * gain.mT
+    loadings, posterior = factors.loadings * gain.mT, factors.posterior()
     along = xp.reshape(axes.mT[:, :, None] * loadings[:, None, :], (d, -1))
 
     def sums(block: Block) -> list[Array]:
         cells, seen, weights = observed.read(block)
-        holes, covariances = (
-            1 - seen,
-            factors.scores(cells, seen)[1] * weights[:, :, None],
-        )
+        holes = 1 - seen
+        covariances = posterior.scores(cells, seen)[1] * weights[:, :, None]
         reach = xp.reshape(holes @ along, (-1, count, p))
         by_column = holes.mT @ xp.reshape(covariances, (-1, p * p))
         return [xp.sum(reach @ covariances @ reach.mT, axis=0), by_column]
 
-    among, by_column = total(source, sums, factors.cut())
+    among, by_column = total(source, sums, posterior.cut())
     left = (
         loadings[:, None, :] @ xp.reshape(by_column, (d, p, p)) @ loadings[:, :, None]
     )

@@ -1,9 +1,12 @@
 """Variational EM for a few factors and a noise for each column (Ilin and Raiko).
 
-It needs no d×d matrix. Scores z and loadings w each have a Gaussian posterior, and a
-prior that is learnt, so factors beyond the rank fade. The first score is held at 1,
-which makes the first loading the mean. Being first, its huge precision is pivoted out
-before it can swamp the others.
+It needs no d×d matrix. Scores z and loadings w each have a Gaussian posterior. The
+loadings' prior is learnt, so factors beyond the rank fade. After each round the scores
+are brought back to mean 0 and covariance I, which speeds EM up and keeps its matrices
+well conditioned (parameter expansion).
+
+The first score is held at 1, which makes the first loading the mean. Being first, its
+huge precision is pivoted out before it can swamp the others.
 """
 
 from __future__ import annotations
@@ -15,45 +18,46 @@ from ..._platform.backend import backend_of, namespace
 from ..._platform.host import gaussian, linalg
 from ..._platform.standard import Array
 from ..._platform.tracing import surely
-from ..arithmetic import divide, ones_where, root, sum_across, sum_down
+from ..arithmetic import divide, max_across, ones_where, root, sum_across, sum_down
 from ..pairs import eigh
 from ..source import ROWS, Block, Cut, Source, total
-from .observed import Observed, leniencies, not_settled
+from .observed import Observed
+from .squarem import fixed_point
 
 POWER_STEPS = 3
 PRIOR_ROWS = 2.0  # that draw each column's noise toward the typical one
 FLOOR, CERTAIN = 1e-12, 1e30
-SETTLED = 7e-4  # the mean change in the log noise, which is the likelihood's per cell
+
+# EM stops within these distances of its limit: in the columns' means and variances, in
+# the kept factors' variances as far as they are imputed, and in the noise. All are
+# relative, and those of the columns are averages.
+MOMENT_TOLERANCE, FACTOR_TOLERANCE, NOISE_TOLERANCE = 1e-3, 2e-3, 5e-3
+
+# A noise below this is compared by its difference, since its ratio is rounding.
+SMALL_NOISE = 1e-9
 
 
-class Factors(NamedTuple):
-    """With p factors, the mean among them. Columns run down, and p×p is flattened."""
+class Posterior(NamedTuple):
+    """What it takes to find a row's scores, with p factors and the mean among them."""
 
-    loadings: Array  # (d, p)
-    noise: Array  # (d, 1)
-    weighted_squares: Array  # (d, p²), E[wwᵀ] over the noise
-    loading_prior: Array  # (p, p), as precisions
-    score_prior: Array
-    score_pull: Array  # (1, p), toward a first score of 1
+    precisions: (
+        Array  # (d, p²): what each column adds to their precision, if it is seen
+    )
+    gains: Array  # (d, p), the loadings over the noise
 
     def scores(self, cells: Array, seen: Array) -> tuple[Array, Array]:
         """The mean (m, p, 1) and the covariance (m, p, p) of each row's scores."""
-        xp, p = namespace(cells), self.loadings.shape[-1]
-        precisions = xp.reshape(seen @ self.weighted_squares, (-1, p, p))
-        precisions += self.score_prior
+        backend, p = backend_of(cells), self.gains.shape[-1]
+        identity = backend.identity(p)
+        toward_one = CERTAIN * identity[:1, :]
+        precisions = backend.xp.reshape(seen @ self.precisions, (-1, p, p))
+        precisions += identity * (1 + toward_one)
         covariances = linalg.inv(precisions)
-        pulls = cells @ (self.loadings / self.noise) + self.score_pull
-        return covariances @ pulls[:, :, None], covariances
-
-    def have_room(self) -> bool:
-        """Whether some factor has faded below the noise, so that none is lacking."""
-        spread = linalg.cholesky(linalg.inv(self.score_prior[1:, 1:]))
-        loadings = self.loadings[:, 1:] @ spread
-        return surely(eigh(loadings.mT @ (loadings / self.noise)).values[-1, 0] < 1)
+        return covariances @ (cells @ self.gains + toward_one)[:, :, None], covariances
 
     def cut(self) -> Cut:
-        d, p = self.loadings.shape
-        return Cut(ROWS, self.loadings.dtype, 64, d * p * p, max(d, p * p))
+        d, p = self.gains.shape
+        return Cut(ROWS, self.gains.dtype, 64, d * p * p, max(d, p * p))
 
 
 class Completed(NamedTuple):
@@ -64,24 +68,80 @@ class Completed(NamedTuple):
     own_variance: Array  # the part of `squares` in the holes that no factor shares
 
 
+class Factors(NamedTuple):
+    """An estimate, with a row for each column of the data."""
+
+    loadings: Array  # (d, p)
+    noise: Array  # (d, 1)
+    uncertainty: Array  # (d, p, p), the covariance of each column's loadings
+    completed: Completed
+    kept: int  # how many of the factors become components
+    share_missing: float
+
+    def posterior(self) -> Posterior:
+        squares = self.loadings[:, :, None] * self.loadings[:, None, :]
+        squares += self.uncertainty
+        squares = namespace(squares).reshape(squares, (squares.shape[0], -1))
+        squares /= self.noise
+        return Posterior(squares, self.loadings / self.noise)
+
+    def strengths(self) -> Array:
+        """Each factor's variance over the noise, largest first."""
+        loadings = self.loadings[:, 1:]
+        return eigh(loadings.mT @ (loadings / (self.noise + SMALL_NOISE))).values
+
+    def have_room(self) -> bool:
+        """Whether some factor has faded below the noise, so that none is lacking."""
+        return surely(self.strengths()[-1, 0] < 1)
+
+    def coordinates(self) -> Array:
+        xp = namespace(self.noise)
+        columns = xp.concat([self.loadings, xp.sqrt(self.noise)], axis=-1)
+        return xp.reshape(columns, (1, -1))
+
+    def moved_to(self, coordinates: Array) -> Factors:
+        xp = namespace(coordinates)
+        columns = xp.reshape(coordinates, (self.noise.shape[0], -1))
+        noise = xp.clip(columns[:, -1:] ** 2, min=FLOOR)
+        return self._replace(loadings=columns[:, :-1], noise=noise)
+
+    def distance_to(self, other: Factors) -> Array:
+        xp, ours, theirs = namespace(self.noise), self.completed, other.completed
+        size = xp.clip(ours.squares, min=1.0)
+        moments = (ours.mean - theirs.mean) ** 2 / size
+        moments = moments + ((ours.squares - theirs.squares) / size) ** 2
+        noise = xp.log((self.noise + SMALL_NOISE) / (other.noise + SMALL_NOISE))
+        factors = xp.log(
+            (1 + root(self.strengths()) ** 2) / (1 + root(other.strengths()) ** 2)
+        )
+        factors = factors[: max(self.kept, 1), :] * self.share_missing
+        distances = [
+            xp.sqrt(xp.mean(moments)) / MOMENT_TOLERANCE,
+            xp.max(xp.abs(factors)) / FACTOR_TOLERANCE,
+            xp.mean(xp.abs(noise)) / NOISE_TOLERANCE,
+        ]
+        return max_across(xp.stack(distances)[None, :])
+
+
 def fit_factors(
+    source: Source, observed: Observed, count: int, kept: int, seed: int
+) -> Factors:
+    def em_step(now: Factors) -> Factors:
+        posterior = now.posterior()
+        sums = total(source, partial(_score_sums, observed, posterior), posterior.cut())
+        return _updated(observed, trend, now, *sums)
+
+    trend, (loadings, noise) = _trend(observed), _start(source, observed, count, seed)
+    zeros, certain = 0 * noise.mT, source.backend.full((1, 1, 1), 0.0)
+    completed = Completed(zeros, zeros, zeros)
+    start = Factors(loadings, noise, certain, completed, kept, 1 - observed.share_seen)
+    return fixed_point(em_step, start, least_slowness=4 / observed.share_seen**2)
+
+
+def _start(
     source: Source, observed: Observed, count: int, seed: int
-) -> tuple[Factors, Completed]:
-    factors, xp = _start(source, observed, count, seed), source.backend.xp
-    trend = _trend(observed)
-    for leniency in leniencies():
-        sums = total(source, partial(_score_sums, observed, factors), factors.cut())
-        earlier = factors.noise
-        factors = _updated(observed, trend, factors, *sums)
-        if surely(
-            xp.mean(xp.abs(xp.log(factors.noise / earlier))) < SETTLED * leniency
-        ):
-            return factors, _completed(observed, factors, *sums[:2])
-    raise not_settled()
-
-
-def _start(source: Source, observed: Observed, count: int, seed: int) -> Factors:
-    """The leading components of the data with 0 in its holes, roughly."""
+) -> tuple[Array, Array]:
+    """Loadings and noise: roughly, the PCA of the data with 0 in its holes."""
     backend, d = source.backend, source.shape[-1]
     xp, axes = backend.xp, gaussian(backend, (d, count), seed)
 
@@ -95,13 +155,7 @@ def _start(source: Source, observed: Observed, count: int, seed: int) -> Factors
     values, rotation = eigh(axes.mT @ axes)
     loadings = divide(axes @ rotation.mT, root(root(values.mT) * observed.rows))
     loadings = xp.concat([backend.full((d, 1), 0.0), loadings], axis=-1)
-    noise = xp.clip(1 - sum_across(loadings**2), min=0.01)
-    squares = xp.reshape(loadings[:, :, None] * loadings[:, None, :], (d, -1))
-    identity = backend.identity(count + 1)
-    pull = CERTAIN * identity[:1, :]
-    return Factors(
-        loadings, noise, squares / noise, identity, identity * (1 + pull), pull
-    )
+    return loadings, xp.clip(1 - sum_across(loadings**2), min=0.01)
 
 
 def _trend(observed: Observed) -> Array:
@@ -117,10 +171,10 @@ def _trend(observed: Observed) -> Array:
     return xp.concat([level, slope / xp.sqrt(sum_down(slope**2) + 1)], axis=-1)
 
 
-def _score_sums(observed: Observed, factors: Factors, block: Block) -> list[Array]:
+def _score_sums(observed: Observed, posterior: Posterior, block: Block) -> list[Array]:
     """E[zzᵀ] over each column's seen rows and over all rows, and the cells times z."""
     cells, seen, weights = observed.read(block)
-    means, squares = factors.scores(cells, seen)
+    means, squares = posterior.scores(cells, seen)
     squares += means * means.mT
     squares = namespace(cells).reshape(squares, (cells.shape[0], -1)) * weights
     return [seen.mT @ squares, sum_down(squares), cells.mT @ (means[:, :, 0] * weights)]
@@ -134,48 +188,49 @@ def _updated(
     overall: Array,
     products: Array,
 ) -> Factors:
-    """Each column's regression on the scores."""
+    """Each column's regression on the scores, which are then standardised."""
     backend, (d, p) = backend_of(seen), factors.loadings.shape
-    xp, counts, live = (
-        backend.xp,
-        observed.counts.mT,
-        ones_where(observed.spread.mT > 0),
-    )
-    squares = xp.reshape(seen / factors.noise, (d, p, p))
-    squares += factors.loading_prior
-    squares = linalg.inv(squares)
-    loadings = squares @ (products / factors.noise)[:, :, None]
-    squares += loadings * loadings.mT
-    squares, loadings = xp.reshape(squares, (d, -1)), loadings[:, :, 0]
+    xp, counts, identity = backend.xp, observed.counts.mT, backend.identity(p)
+    seen, overall = xp.reshape(seen, (d, p, p)), xp.reshape(overall, (p, p))
+    prior = factors.loadings.mT @ factors.loadings + xp.sum(factors.uncertainty, axis=0)
+    # The start has no spread to learn the prior from.
+    prior = prior / d + (FLOOR if factors.uncertainty.size > 1 else 1.0) * identity
+    uncertainty = seen / factors.noise[:, :, None]
+    uncertainty += linalg.inv(prior)
+    uncertainty = linalg.inv(uncertainty)
+    loadings = (uncertainty @ (products / factors.noise)[:, :, None])[:, :, 0]
 
-    explained = (seen[:, None, :] @ squares[:, :, None])[:, :, 0]
+    explained = sum_across((seen @ loadings[:, :, None])[:, :, 0] * loadings)
+    doubt = xp.reshape(seen, (d, 1, -1)) @ xp.reshape(uncertainty, (d, -1, 1))
+    live = ones_where(observed.spread.mT > 0)
     errors = counts * live - 2 * sum_across(loadings * products) + explained
+    errors = errors + doubt[:, :, 0]
     logs = xp.log(xp.clip(errors / counts, min=FLOOR))
     typical = live * xp.exp(trend @ (trend.mT @ logs))
     noise = xp.clip((errors + PRIOR_ROWS * typical) / (counts + PRIOR_ROWS), min=FLOOR)
 
-    spreads = xp.concat([sum_down(squares) / d, overall / observed.rows], axis=0)
-    identity = backend.identity(p)
-    priors = linalg.inv(xp.reshape(spreads, (2, p, p)) + FLOOR * identity)
-    held = priors[1, ...] + factors.score_pull * identity
-    fields = (
-        loadings,
-        noise,
-        squares / noise,
-        priors[0, ...],
-        held,
-        factors.score_pull,
+    completed = _completed(observed, loadings, noise, overall - seen)
+    lower = linalg.cholesky((overall + overall.mT) / (2 * observed.rows))
+    return factors._replace(
+        loadings=loadings @ lower,
+        noise=noise,
+        uncertainty=lower.mT @ uncertainty @ lower,
+        completed=completed,
     )
-    return Factors(*fields)
 
 
 def _completed(
-    observed: Observed, factors: Factors, seen: Array, overall: Array
+    observed: Observed, loadings: Array, noise: Array, in_holes: Array
 ) -> Completed:
-    """The loadings' uncertainty is left out, as it is no part of the noise."""
-    xp, (d, p), n = namespace(seen), factors.loadings.shape, observed.rows
-    loadings, counts = factors.loadings, observed.counts.mT
-    holes = xp.reshape(overall - seen, (d, p, p)) @ loadings[:, :, None]
+    """`in_holes` is E[zzᵀ], summed over the rows that lack each column.
+
+    The loadings' uncertainty is left out, as it is no part of the noise.
+    """
+    n, counts, holes = (
+        observed.rows,
+        observed.counts.mT,
+        in_holes @ loadings[:, :, None],
+    )
     shared, mean = sum_across(holes[:, :, 0] * loadings), holes[:, 0, :] / n
-    own = (1 - counts / n) * factors.noise
+    own = (1 - counts / n) * noise
     return Completed(mean.mT, ((counts + shared) / n + own - mean**2).mT, own.mT)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..._platform.backend import cast, namespace
@@ -12,8 +11,6 @@ from ..measure import column_sizes
 from ..moments import Moments
 from ..source import ROWS, Block, Cut, Source, total
 from ..weights import Mass
-
-MOST_ROUNDS = 1000
 
 
 class Observed(NamedTuple):
@@ -76,18 +73,3 @@ class Observed(NamedTuple):
             source.epsilons(),
             self.unit,
         )
-
-
-def leniencies() -> Iterator[float]:
-    """A factor on the tolerance for each round.
-
-    What still moves after many rounds is what the cells hardly determine.
-    """
-    return (1 + done / 10 for done in range(MOST_ROUNDS))
-
-
-def not_settled() -> ValueError:
-    return ValueError(
-        f"The missing cells did not converge in {MOST_ROUNDS} rounds. Drop the "
-        "emptiest rows and columns."
-    )
