@@ -10,7 +10,7 @@ import pytest
 from anypca import PCA
 
 from . import datasets
-from .oracle import assert_accurate, assert_close, slack
+from .oracle import SVD, assert_accurate, assert_close, slack
 
 SHAPES = {
     "components_": (3, 8),
@@ -90,8 +90,35 @@ def test_a_fitted_model_ignores_later_parameters(lib):
     X = lib.array(DATA, np.float32)
     pca = PCA(3).fit(X)
     before = lib.host(pca.transform(X))
-    pca.set_params(n_components=1, whiten=True, scale=True, missing="nonsense")
+    pca.set_params(n_components=1, scale=True, missing="nonsense")
     assert np.array_equal(lib.host(pca.transform(X)), before)
+
+
+@pytest.mark.parametrize("how", ["fit", "partial_fit"])
+def test_whitening_can_be_changed_on_a_fitted_model(lib, how):
+    X, svd = lib.array(DATA, np.float32), SVD(DATA)
+    pca = getattr(PCA(whiten=True), how)(X)
+    white, pca.whiten = pca.transform(X), False
+    zca = svd.standardised @ (svd.axes.T / np.sqrt(svd.variances)) @ svd.axes
+    assert_close(lib.host(pca.inverse_transform(white)) - svd.mean, zca, atol=1e-4)
+    pca.set_params(whiten="zca")
+    assert_close(lib.host(pca.transform(X)), zca, atol=1e-4)
+    scores = lib.host(pca.set_params(whiten=True, whiten_ridge=1.0).transform(X))
+    shares = svd.variances / (svd.variances + svd.variances[0])
+    assert_close(scores.var(axis=0, ddof=1), shares, rtol=1e-4)
+    with pytest.raises(ValueError, match="whiten must be"):
+        pca.set_params(whiten="yes").transform(X)
+
+
+def test_threads_that_share_a_stream_lose_no_rows(lib, request):
+    if request.config.getoption("--stand-in"):
+        pytest.skip("the stand-in is a torch mode, which holds for one thread only")
+    X = datasets.decaying(12_000, 8).astype(np.float32)
+    batches, pca = [lib.array(batch) for batch in np.split(X, 200)], PCA(3)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(pca.fit_batches, [batches[i::4] for i in range(4)]))
+    assert pca.n_samples_ == len(X)
+    assert_close(lib.host(pca.explained_variance_), SVD(X).variances[:3], rtol=1e-4)
 
 
 def test_one_model_serves_many_threads(lib, request):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from scipy import linalg, optimize, stats
+from sklearn.datasets import load_wine
 
 from anypca import PCA, analysis
 
@@ -113,8 +114,14 @@ def varimax_by_search(loadings, normalize):
     return loadings @ turn(min(runs, key=lambda run: run.fun).x)
 
 
-def in_order(loadings):
-    return signed(loadings.T[np.argsort(-np.sum(loadings**2, axis=0))]).T
+def accounted_for(loadings, plain):
+    """Each column's covariances with the features, times its loadings on them."""
+    inverse = np.linalg.pinv(loadings)
+    return np.diag(inverse @ plain @ plain.T @ loadings)
+
+
+def in_order(loadings, plain):
+    return signed(loadings.T[np.argsort(-accounted_for(loadings, plain))]).T
 
 
 @pytest.mark.parametrize("normalize", [False, True])
@@ -127,12 +134,13 @@ def test_rotation(lib, dtype, method, normalize):
     if method == "promax":
         mix = np.linalg.pinv(expected) @ (expected**4 * np.sign(expected))
         expected = expected @ mix * np.sqrt(np.diag(np.linalg.inv(mix.T @ mix)))
-    expected, close = in_order(expected), {"atol": max(10 * slack(dtype), 2e-5)}
+    expected, close = in_order(expected, plain), {"atol": max(10 * slack(dtype), 2e-5)}
 
     found = analysis.rotate(pca, method, normalize)
     assert_close(lib.host(found.loadings), expected, **close)
     assert_close(plain @ lib.host(found.rotation), expected, **close)
-    assert_close(lib.host(found.variances), np.sum(expected**2, axis=0), **close)
+    assert_close(lib.host(found.variances), accounted_for(expected, plain), **close)
+    assert_close(lib.host(found.variances).sum(), svd.variances[:3].sum(), **close)
     scores = lib.host(found.transform(lib.array(X, dtype)))
     assert_close(scores.var(axis=0, ddof=1), 1, **close)
     rebuilt = svd.standardised @ svd.axes[:3].T @ svd.axes[:3]
@@ -180,13 +188,76 @@ def test_bootstrap_intervals_cover_the_truth(lib):
         found = analysis.bootstrap(pca, X, 200, 0.8, random_state=seed)
         ends = [map(lib.host, interval) for interval in found]
         covered += [
-            [np.mean((a < x) & (x < b)) for (a, b), x in zip(ends, truths, strict=True)]
+            [
+                np.mean(~((x < a) | (b < x)))
+                for (a, b), x in zip(ends, truths, strict=True)
+            ]
         ]
     assert_close(np.mean(covered, axis=0), 0.8, atol=0.08)
 
 
+@pytest.mark.parametrize("mean_weight", [1, 20])
+def test_a_bootstrap_with_a_surveys_weights_keeps_its_level(lib, mean_weight):
+    variances, covered = np.array([9, 3, 1, 0.3]), []
+    for seed in range(60):
+        X = lib.array(datasets.noise(200, 4, seed=seed) * variances**0.5, np.float32)
+        weights = mean_weight * np.exp(datasets.noise(200, seed=seed + 100) - 0.5)
+        pca = PCA(3).fit(X, sample_weight=weights)
+        found = analysis.bootstrap(
+            pca, X, 200, random_state=seed, sample_weight=weights
+        )
+        low, high = map(lib.host, found.explained_variance)
+        covered.append((low < variances[:3]) & (variances[:3] < high))
+    assert 0.88 <= np.mean(covered) < 0.99
+
+
+@pytest.mark.parametrize("variances", [[5, 4.5, 4, 1, 0.5, 0.25], [1] * 6])
+def test_loadings_that_the_data_cannot_fix_get_no_interval(lib, variances):
+    truth, missed = np.diag(np.sqrt(variances))[:, :4], []
+    for seed in range(30):
+        X = lib.array(datasets.noise(100, 6, seed=seed) * np.sqrt(variances), "f4")
+        pca = PCA(4).fit(X)
+        low, high = map(lib.host, analysis.bootstrap(pca, X, 200).loadings)
+        signed_truth = truth * np.sign(np.diag(lib.host(pca.components_)))
+        missed.append((signed_truth < low) | (high < signed_truth))
+        assert variances[3] == variances[0] or seed > 0 or np.isfinite(low[:, 3]).all()
+    assert np.mean(missed, axis=(0, 1)).max() < 0.12
+
+
+def test_a_bootstrap_refuses_other_rows_and_ambiguous_weights(lib):
+    X, weights = lib.array(DATA, np.float32), np.arange(60) % 4
+    plain, weighted = PCA(2).fit(X), PCA(2).fit(X, sample_weight=weights)
+    for pca, rows in [(plain, DATA[::2]), (plain, DATA[:, ::-1]), (weighted, DATA)]:
+        with pytest.raises(ValueError, match="does not reproduce"):
+            analysis.bootstrap(pca, lib.array(rows, np.float32), 9)
+    with pytest.raises(ValueError, match="frequency_weights=True"):
+        analysis.bootstrap(weighted, X, 9, sample_weight=weights)
+
+
+@pytest.mark.parametrize("how", ["fit", "partial_fit"])
+def test_correlations_after_a_weighted_fit(lib, dtype, how):
+    X, weights = lib.array(DATA, dtype), np.arange(60) % 4
+    pca = getattr(PCA(2, scale=True), how)(X, sample_weight=weights).truncate()
+    repeated = np.repeat(DATA, weights, axis=0)
+    svd = SVD(repeated, scale=True)
+    scores = (DATA - svd.mean) / svd.scale @ signed(svd.axes[:2]).T
+    for given, counts in [(weights, weights), (1, 1)]:
+        expected = np.corrcoef(np.repeat(np.c_[DATA, scores], counts, axis=0).T)[:8, 8:]
+        found = analysis.correlations(pca, X, X, sample_weight=given)
+        assert_close(lib.host(found), expected, atol=10 * slack(dtype))
+    with pytest.raises(ValueError, match="fitted with weights"):
+        analysis.correlations(pca, X, X)
+
+
+def test_parallel_analysis_advises_scaling_where_units_hide_everything(lib):
+    with pytest.raises(ValueError, match="scale=True"):
+        PCA("parallel").fit(lib.array(load_wine().data, np.float32))
+    noise = lib.array(datasets.noise(178, 13), np.float32)
+    assert PCA("parallel").fit(noise).n_components_ == 0
+
+
 def test_a_bootstrap_is_seeded_and_follows_flips(lib, dtype):
-    X = lib.array(DATA, dtype)
+    X = lib.array(datasets.spread(60, 8, [9, 3, 1]), dtype)
     pca = PCA(2, scale=True).fit(X)
     first = analysis.bootstrap(pca, X, 30, random_state=1)
     other = analysis.bootstrap(pca, X, 30, random_state=2)

@@ -214,3 +214,22 @@ def test_a_column_of_totals_is_null_after_merging_fits(lib, dtype):
     X[:, -1] = X[:, :-1].sum(axis=1)
     pca = reduce(PCA.merge, (PCA().fit(lib.array(x)) for x in np.split(X, 2)))
     assert list(lib.host(pca.explained_variance_) > 0) == [True] * 7 + [False]
+
+
+def test_a_list_of_tables_of_unequal_length_is_no_pair_of_inputs_and_labels(lib):
+    X = lib.array(datasets.decaying(60, 8), np.float32)
+    with pytest.raises(ValueError, match="10 and 50 rows"):
+        PCA(2).fit_batches([[X[:10, :], X[10:, :]]])
+    assert PCA(2).fit_batches([[X, X]]).n_samples_ == 60
+
+
+def test_a_merge_takes_the_first_models_count_and_whitening(lib):
+    data = datasets.decaying(120, 8).astype(np.float32)
+    a, b = lib.array(data[:60]), lib.array(data[60:])
+    for first, rows in [
+        (PCA(3, whiten=True).fit(a), data),
+        (PCA(3, whiten=True), data[60:]),
+    ]:
+        merged = first.merge(PCA(1).fit(b))
+        scores = lib.host(merged.transform(lib.array(rows)))
+        assert_close(np.cov(scores.T), np.eye(3), atol=1e-4)

@@ -96,17 +96,18 @@ def test_a_bootstrap_by_weights_matches_the_normal_theory(form):
     assert_close((high - low) / 2, np.array([9, 4]) * (2 / 2000) ** 0.5, rtol=0.25)
 
 
-def test_whole_weights_narrow_a_bootstrap_as_repeated_rows_do():
-    pca, weights = PCA(2).fit(DATA), np.full(80, 9)
-    plain, heavy = (
-        analysis.bootstrap(pca, DATA, 400, sample_weight=w).explained_variance
-        for w in (None, weights)
-    )
-    assert_close((plain.high - plain.low) / (heavy.high - heavy.low), 3, rtol=0.25)
+@pytest.mark.parametrize(("frequencies", "narrowing"), [(True, 3), (False, 1)])
+def test_only_frequency_weights_narrow_a_bootstrap(frequencies, narrowing):
+    options = {"sample_weight": np.full(80, 9), "frequency_weights": frequencies}
+    pca = PCA(2).fit(DATA, sample_weight=9)
+    heavy = analysis.bootstrap(pca, DATA, 400, **options).explained_variance
+    plain = analysis.bootstrap(PLAIN, DATA, 400).explained_variance
+    found = (plain.high - plain.low) / (heavy.high - heavy.low)
+    assert_close(found, narrowing, rtol=0.25)
 
 
 def test_a_bootstrap_holds_only_the_tails_and_can_show_a_bar(capsys):
-    X = datasets.planted(12, 2500, 2, 0.5)
+    X = datasets.exact(12, 2500, [30, 5]) + 0.002 * datasets.noise(12, 2500)
     pca = PCA(2).fit(X)
     analysis.bootstrap(pca, X, 2, progress=True)  # so that imports are not counted
     with allocating_less_than(2000 * pca.loadings_.nbytes * 0.7):

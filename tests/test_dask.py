@@ -16,7 +16,12 @@ from scipy import sparse
 
 from anypca import PCA
 from conformance import datasets
-from conformance.oracle import assert_accurate, assert_close, assert_one_read_accurate
+from conformance.oracle import (
+    SVD,
+    assert_accurate,
+    assert_close,
+    assert_one_read_accurate,
+)
 
 from .counting import allocating_less_than, counting_dask
 
@@ -263,3 +268,10 @@ def test_rows_of_weight_zero_may_hold_nan_in_a_lazy_fit_transform():
     scores = pca.fit_transform(lazy, sample_weight=mask).compute()
     assert_one_read_accurate(pca, X[mask])
     assert np.array_equal(np.isnan(scores).any(axis=1), ~mask)
+
+
+def test_quiet_columns_beside_timestamps():
+    rng = np.random.default_rng(0)
+    X = np.c_[1.7e9 + rng.uniform(0, 3e7, 5000), rng.normal(size=(5000, 2)) / [1, 2]]
+    found = PCA().fit(da.from_array(X, (700, 3))).explained_variance_
+    assert_close(found, SVD(X).variances, rtol=1e-8)

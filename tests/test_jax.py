@@ -210,3 +210,10 @@ def test_a_model_passes_into_and_out_of_jit():
     assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(models))
     whitened = project(models[0].refit(whiten=True), images)
     assert_close(np.asarray(whitened).std(axis=0, ddof=1), 1, rtol=1e-4)
+
+
+def test_an_unfitted_model_is_a_pytree_without_leaves():
+    PCA(2).fit(jax.numpy.asarray(datasets.decaying(60, 8)))
+    leaves, structure = jax.tree.flatten(PCA(2))
+    assert leaves == []
+    assert jax.tree.unflatten(structure, leaves).n_components == 2

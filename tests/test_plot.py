@@ -11,6 +11,7 @@ import pandas as pd
 import polars as pl
 import pytest
 import torch
+from sklearn.datasets import load_breast_cancer
 
 from anypca import PCA, analysis, plot
 from conformance import datasets
@@ -166,8 +167,11 @@ def test_an_ellipse_holds_its_share_of_a_group():
     groups = np.arange(4000) % 2
     X = datasets.noise(4000, 2) @ [[2, 1], [0, 0.5]] + groups[:, None] * [0, 6]
     ax = plot.scores(PCA(2).fit(X), X, labels=groups, ellipses=0.8)
-    for ellipse, dots in zip(ax.patches, ax.collections, strict=True):
-        inside = ellipse.contains_points(ax.transData.transform(dots.get_offsets()), 0)
+    scores = PCA(2).fit_transform(X)
+    assert len(ax.patches) == 2
+    for group, ellipse in enumerate(ax.patches):
+        places = ax.transData.transform(scores[groups == group])
+        inside = ellipse.contains_points(places, 0)
         assert_close(inside.mean(), 0.8, atol=0.02)
 
 
@@ -217,3 +221,58 @@ def test_intervals_on_the_scree_plot():
     )
     with pytest.raises(ValueError, match="number of intervals"):
         plot.scree(pca.truncate(2), intervals=intervals)
+
+
+CANCER = load_breast_cancer(as_frame=True).data
+
+
+def test_a_biplot_has_equal_axes_and_names_clear_of_its_arrows():
+    ax = plot.biplot(PCA(2).fit(CANCER), CANCER)
+    ax.figure.canvas.draw()
+    across, up = np.diff(ax.transData.transform([[0, 0], [1, 1]]), axis=0)[0]
+    assert_close(across, up, rtol=1e-6)
+    names = [text for text in ax.texts if hasattr(text, "xy") and text.get_text()]
+    tips = ax.transData.transform([name.xy for name in names])
+    assert len(names) == 15
+    assert not any(plt.Text.get_window_extent(x).count_contains(tips) for x in names)
+
+
+def test_forty_names_of_rows_do_not_collide():
+    X = CANCER[:41].set_axis([f"Competitor {i}" for i in range(41)])
+    ax = plot.scores(PCA(2, scale=True).fit(X), X, names=True)
+    ax.figure.canvas.draw()
+    boxes = [plt.Text.get_window_extent(name) for name in ax.texts]
+    assert len(boxes) == 41
+    assert not any(a.overlaps(b) for a, b in combinations(boxes, 2))
+
+
+def test_twenty_groups_get_a_legend_and_are_drawn_mixed():
+    labels = np.repeat([f"type {i:02}" for i in range(20)], 15)
+    pca = PCA(2).fit(DATA)
+    ax = plot.scores(pca, DATA, labels=labels, ellipses=True)
+    legend, dots = ax.get_legend(), ax.collections[0]
+    keys = zip(legend.texts, legend.legend_handles, strict=True)
+    colours = {text.get_text(): tuple(key.get_color()[:3]) for text, key in keys}
+    assert len(set(colours.values())) == len(ax.patches) == 20
+    rows = [list(pca.transform(DATA)[:, 0]).index(x) for x in dots.get_offsets()[:, 0]]
+    assert_close(dots.get_facecolors()[:, :3], [colours[x] for x in labels[rows]])
+    assert len(set(labels[rows[-15:]])) > 5
+    with pytest.raises(ValueError, match="300 groups"):
+        plot.scores(pca, DATA, labels=list(map(str, range(300))))
+
+
+def test_a_scree_plot_of_200_features_is_not_flat():
+    ax = plot.scree(PCA().fit(datasets.planted(1000, 200, 8, 4)))
+    assert ax.patches[0].get_height() > 0.9 * ax.get_ylim()[1]
+
+
+def test_the_circle_of_a_weighted_fit():
+    weights = np.arange(40) % 4
+    pca = PCA(2).fit(FRAME, sample_weight=weights)
+    ax = plot.correlation_circle(pca, FRAME, sample_weight=weights)
+    tips = {text.get_text(): text.xy for text in ax.texts}
+    repeated = np.repeat(np.c_[FRAME, pca.transform(FRAME)], weights, axis=0)
+    expected = np.corrcoef(repeated.T)[:5, 5:]
+    assert_close([tips[name] for name in "abcde"], expected, atol=1e-9)
+    with pytest.raises(ValueError, match="fitted with weights"):
+        plot.correlation_circle(pca, FRAME)

@@ -91,7 +91,7 @@ def test_a_version_1_stack_opens_whole():
 def test_a_version_1_krylov_fit_opens_whole():
     """Rows 1 ± diag(0.9 ** j), truncated, and then given other parameters."""
     pca, steps = PCA.load(FIXTURES / "version_1_krylov.npz"), 0.9 ** np.arange(80)
-    assert pca.get_params() == PCA(5, whiten="no", svd_solver="krylov").get_params()
+    assert pca.get_params() == PCA(5, svd_solver="krylov").get_params()
     assert (pca.solver_, pca.n_components_) == ("krylov", 2)
     rows = 1 + np.r_[np.diag(steps), -np.diag(steps)]
     assert_accurate(pca.set_params(n_components=2, whiten=False), rows)
@@ -135,6 +135,7 @@ def test_saving_a_loaded_file_loses_nothing(old, path):
             total = now["heaviest"] + now["others"]
             typical = (now["heaviest"] + now["other_squares"]) * now["heaviest"] / total
             assert_close([now["rows"], total, typical], list(was.values()), rtol=1e-15)
+        old["parameters"]["whiten"] = old["settings"]["whiten"]
         for key, held in old.items():
             kept = (
                 {name: new[key][name] for name in held}
@@ -185,11 +186,11 @@ def test_a_truncated_model_whose_deviations_overflow_round_trips(path):
 
 
 def test_parameters_set_after_the_fit_are_judged_by_the_next_fit(path):
-    changed = {"n_components": 99, "whiten": "no", "tol": [-1], "random_state": -1}
+    changed = {"n_components": 99, "scale": "no", "tol": [-1], "random_state": -1}
     PCA(2).fit(X).set_params(**changed).save(path)
     pca = PCA.load(path)
     assert pca.get_params() == PCA(**changed).get_params()
-    with pytest.raises(ValueError, match="whiten must be"):
+    with pytest.raises(ValueError, match="scale must be"):
         pca.fit(X)
     svd = SVD(X)
     assert_close(pca.transform(X), svd.standardised @ signed(svd.axes[:2]).T, atol=1e-9)

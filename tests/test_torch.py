@@ -409,3 +409,14 @@ def test_float32_gradients_across_a_narrow_gap(k):
         PCA(k, differentiable=True).fit(X).components_[0, 1].backward()
         gradients.append(X.grad.abs().max().item())
     assert_close(gradients, 1 / (2 * (1.0001**2 - 1)), rtol=1e-3)
+
+
+@pytest.mark.parametrize("with_labels", [False, True])
+def test_columns_that_a_loader_collated_are_not_taken_for_rows(with_labels):
+    X = datasets.decaying(120, 60)
+    rows = [(row, 0) for row in X.tolist()] if with_labels else X.tolist()
+    loader, pca = torch.utils.data.DataLoader(rows, 60), PCA(2)
+    with pytest.raises(ValueError, match=r"torch.stack\(batch, dim=1\)"):
+        pca.fit_batches(loader)
+    pca.fit_batches(torch.stack(x[0] if with_labels else x, dim=1) for x in loader)
+    assert_close(pca.explained_variance_.numpy(), SVD(X).variances[:2], rtol=1e-9)

@@ -44,12 +44,14 @@ class FittedAttributes:
 
     @property
     def _fit(self) -> Fit:
+        """The fit, with the whitening that the parameters now ask for."""
         if self._state is None:
             raise NotFittedError(
                 "This PCA is not fitted yet. Call fit, or partial_fit with at least 2 "
                 "rows in all, first."
             )
-        return self._state
+        whiten = getattr(self, "whiten", False)
+        return self._state.with_whitening(whiten, getattr(self, "whiten_ridge", 0.0))
 
     def __sklearn_is_fitted__(self) -> bool:
         return self._state is not None and self._state.ready

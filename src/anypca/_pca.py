@@ -17,7 +17,7 @@ from ._interop.transfer import transfer
 from ._model import apply, likelihood
 from ._model.entry import entry_point, entry_points
 from ._model.fit import Fit
-from ._model.fitting import fit_at_once, fit_further
+from ._model.fitting import fit_at_once, fit_of_batch
 from ._model.labels import label
 from ._model.parameters import (
     Normalizer,
@@ -31,6 +31,7 @@ from ._model.parameters import (
 from ._model.refit import CHANGEABLE, refit
 from ._model.summary import Summary, summarise
 from ._platform.backend import backend_named, is_tensor, namespace, widen
+from ._platform.threads import ModelLock
 from ._platform.tracing import python_float
 from ._solve.settings import Missing, Rule, Settings, Whiten
 from ._sources.batches import unpacked, with_progress
@@ -67,9 +68,11 @@ class PCA(FittedAttributes, Transformer):
         (Minka), ``"gavish-donoho"`` and ``"parallel"`` (Horn) estimate how many stand
         above the noise.
     whiten : bool or "zca"
-        Give the scores unit variance. A component without variance scores 0.
+        Give the scores unit variance. A component without variance scores 0, unless
+        there is a ridge.
         ``"zca"`` then turns them back to the feature axes, so that `transform` gives
-        the layout and names of its input.
+        the layout and names of its input. Changing this or `whiten_ridge` takes effect
+        on a fitted model; the other parameters wait for the next fit.
     whiten_ridge : float
         Whitening divides by √(λ + ridge · λ₁), which keeps faint components faint.
     center : bool
@@ -177,14 +180,19 @@ class PCA(FittedAttributes, Transformer):
         """Add a batch of rows. The result does not depend on how rows are split.
 
         This only accumulates; the solve happens when a result is first read.
-        Parameters freeze at the first batch.
+        Parameters other than the whitening freeze at the first batch. Several threads
+        may add batches to one model.
 
         >>> PCA().partial_fit([[1.0, 2.0]]).partial_fit([[3.0, 6.0]]).mean_
         array([2., 4.])
         """
         fit = self._state
         settings = fit.settings if fit else self._settings()
-        self._state = fit_further(fit, settings, self._feature_weight, X, sample_weight)
+        batch = fit_of_batch(fit, settings, self._feature_weight, X, sample_weight)
+        if batch is not None:
+            # Other threads may have added batches while this one was measured.
+            with vars(self).setdefault("_lock", ModelLock()):
+                self._state = self._state.merge(batch) if self._state else batch
         return self
 
     def fit_batches(self, iterable: Iterable[Any], progress: bool = False) -> Self:
@@ -199,15 +207,20 @@ class PCA(FittedAttributes, Transformer):
         return self
 
     def merge(self, other: PCA) -> Self:
-        """A new PCA of the rows of both models, which must have equal parameters."""
+        """A new PCA of the rows of both models, with this one's parameters.
+
+        Only `n_components` and the whitening may differ between the two.
+        """
         if not isinstance(other, PCA):
             raise TypeError(f"merge takes another PCA; got {type(other).__name__}.")
         if self._state and other._state:
             return self._holding(self._state.merge(other._state))
         # A model that has seen no rows, such as an empty shard's, adds nothing.
-        fit, empty = (self._state, other) if self._state else (other._fit, self)
-        fit.require_mergeable_with(empty._settings())
-        return self._holding(fit.unshared())
+        if self._state:
+            self._state.require_mergeable_with(other._settings())
+            return self._holding(self._state.unshared())
+        other._fit.require_mergeable_with(settings := self._settings())
+        return self._holding(replace(other._fit, settings=settings, solved=[]))
 
     def truncate(self, k: int | None = None) -> Self:
         """A new PCA of the first k components (default: all), without the moments."""
@@ -262,6 +275,7 @@ class PCA(FittedAttributes, Transformer):
     def _holding(self, fit: Fit | None) -> Self:
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
+        vars(twin).pop("_lock", None)
         twin._state = fit
         return twin
 
@@ -432,6 +446,9 @@ class PCA(FittedAttributes, Transformer):
         from ._interop import saved
 
         fit, parameters, output = saved.read(path, cls)
+        parameters.update(
+            whiten=fit.settings.whiten, whiten_ridge=fit.settings.whiten_ridge
+        )
         taken = defaults_of(cls).keys() & parameters.keys()
         pca = cls(**{name: parameters.pop(name) for name in taken})
         vars(pca).update(parameters, _held=fit, _output=output)

@@ -28,8 +28,7 @@ class Static:
 def register(cls: Any) -> None:
     @entry_point  # It may solve a stream.
     def flatten(pca: Any) -> tuple[tuple[Any, ...], Static]:
-        attributes, fit = dict(vars(pca)), pca._state
-        del attributes["_held"]
+        attributes, fit = vars(pca) | {"_held": None}, pca._state and pca._fit
         key: tuple[Any, ...] = (repr(pca), pca._output)
         if fit is None:
             return (), Static(key, attributes, None)

@@ -35,7 +35,7 @@ def write(path: npz.Target, cls: type, saved: Saved) -> None:
         parameters = {**parameters, "random_state": fit.settings.seed}
     parameters = parameters | _plain_weights(parameters["feature_weight"])
     layout, of_layout = _from_layout(fit.layout)
-    model, of_model = _from_model(fit.solved[0]) if fit.solved else (None, {})
+    model, of_model = _from_model(fit.whole_model) if fit.solved else (None, {})
     moments, of_moments = _from_moments(fit.moments) if fit.moments else (None, {})
     header = {
         "parameters": parameters,

@@ -41,7 +41,7 @@ class Transformer:
         return {name: getattr(self, name) for name in defaults_of(type(self))}
 
     def set_params(self, **params: Any) -> Self:
-        """Change parameters for the next `fit`. A fitted model is not affected."""
+        """Change parameters. All but the whitening wait for the next `fit`."""
         for name in params:
             one_of("A parameter's name", name, defaults_of(type(self)))
         vars(self).update(params)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .._platform.ambient import outside_inference_mode
@@ -21,13 +21,16 @@ from .._solve.solve import solve
 from .._sources import gate
 from .._sources.layout import Layout
 from .model import Model
-from .parameters import refuse, require_streamable
+from .parameters import checked_size, checked_whiten, refuse, require_streamable
 
 WHO_HAS_MOMENTS = (
     f"A stream has them. fit keeps them only for up to {KEPT_WIDTH} features and at "
     "least as many rows, and not when it imputes or is batched or differentiable. "
     "truncate drops them, and so does passing through JAX as a pytree."
 )
+
+# These only say how the moments are read, so the first model's values stand.
+MAY_DIFFER_IN_A_MERGE = ("n_components", "whiten", "whiten_ridge", "seed")
 
 
 class NotFittedError(ValueError, AttributeError):
@@ -45,12 +48,25 @@ class Fit:
     solved: list[Model] = field(default_factory=list)
     # An array on a device without float64, whose moments wait on the host.
     home: Array | None = None
+    weighted: bool = False  # whether any of its rows came with `sample_weight`
 
     @classmethod
     def of(
-        cls, settings: Settings, layout: Layout, moments: Moments | None, model: Model
+        cls,
+        settings: Settings,
+        layout: Layout,
+        moments: Moments | None,
+        model: Model,
+        weighted: bool,
     ) -> Fit:
-        return cls(settings, layout, moments, [_with_all_features(model, layout)])
+        return cls(
+            settings,
+            layout,
+            moments,
+            [_with_all_features(model, layout)],
+            None,
+            weighted,
+        )
 
     @property
     def _mean(self) -> Array:
@@ -95,7 +111,10 @@ class Fit:
     def whole_model(self) -> Model:
         """With the very array of components that users see, which has all features."""
         if self.solved:
-            return self.solved[0]
+            model, settings = self.solved[0], self.settings
+            if model.whiten == settings.whiten and model.ridge == settings.whiten_ridge:
+                return model
+            return model._replace(whiten=settings.whiten, ridge=settings.whiten_ridge)
         if self.moments is None or not self.ready:
             needed = max(self.settings.rows_needed(self.width), self.count + 1)
             raise NotFittedError(
@@ -121,6 +140,17 @@ class Fit:
         solved = [model.map(stop_gradient) for model in self.solved]
         return {**vars(self), "solved": solved}
 
+    def with_whitening(self, whiten: object, ridge: object) -> Fit:
+        """Whitening changes no fitted array, so the two fits share their model."""
+        if whiten is self.settings.whiten and ridge == self.settings.whiten_ridge:
+            return self
+        settings = replace(
+            self.settings,
+            whiten=checked_whiten(whiten),
+            whiten_ridge=checked_size("whiten_ridge", ridge),
+        )
+        return replace(self, settings=settings)
+
     def require_moments(self) -> Moments:
         require_streamable(self.settings)
         if self.moments is None:
@@ -132,13 +162,12 @@ class Fit:
         return self.moments
 
     def require_mergeable_with(self, settings: Settings) -> Moments:
-        if self.settings != settings:
-            ours, theirs = asdict(self.settings), asdict(settings)
-            differences = ", ".join(
-                f"{name}={ours[name]!r} and {theirs[name]!r}"
-                for name in ours
-                if ours[name] != theirs[name] and name != "seed"
-            )
+        ours, theirs = vars(self.settings), vars(settings)
+        if differences := ", ".join(
+            f"{name}={ours[name]!r} and {theirs[name]!r}"
+            for name in ours
+            if ours[name] != theirs[name] and name not in MAY_DIFFER_IN_A_MERGE
+        ):
             raise ValueError(f"merge needs equal parameters; got {differences}.")
         return self.require_moments()
 
@@ -155,7 +184,8 @@ class Fit:
             ):
                 ours, theirs, home = on_host(ours), on_host(theirs), home_on(backend)
             moments = ours.merge(theirs)
-        return Fit(self.settings, layout, moments, home=home)
+        weighted = self.weighted or other.weighted
+        return Fit(self.settings, layout, moments, home=home, weighted=weighted)
 
     def unshared(self) -> Fit:
         """A copy whose components can be flipped on their own."""
@@ -187,7 +217,8 @@ class Fit:
     def truncate(self, count: int) -> Fit:
         with outside_inference_mode():
             settings = replace(self.settings, n_components=count)
-            return Fit.of(settings, self.layout, None, self.model.truncate(count))
+            model = self.model.truncate(count)
+            return Fit.of(settings, self.layout, None, model, self.weighted)
 
 
 def _with_all_features(model: Model, layout: Layout) -> Model:

@@ -19,6 +19,7 @@ from .._solve.solve import solve
 from .._solve.source import COLUMNS, Block
 from .._sources import boundary, gate
 from .._sources.arrays import ArraySource
+from .._sources.batches import require_not_collated
 from .._sources.dask import DaskSource
 from .._sources.gathered import Gathered
 from .._sources.layout import Layout
@@ -46,7 +47,7 @@ def fit_at_once(settings: Settings, feature_weight: Any, X: Any, weights: Any) -
         if isinstance(source, Gathered) and settings.differentiable:
             source = source.whole()
         model, moments = model_of(source, settings, layout)
-        return Fit.of(settings, layout, moments, model)
+        return Fit.of(settings, layout, moments, model, weights is not None)
 
 
 def model_of(
@@ -81,16 +82,17 @@ def counted_rows(fit: Fit, X: Any, weights: Any) -> Table:
     return source.counted() if isinstance(source, DaskSource) else _constant(source)
 
 
-def fit_further(
+def fit_of_batch(
     fit: Fit | None, settings: Settings, feature_weight: Any, X: Any, weights: Any
 ) -> Fit | None:
-    """The stream after one more batch."""
+    """The moments of a batch for the stream `fit`, or None if it has no rows."""
     require_streamable(settings)
     holes = settings.missing == "skip"
     if fit is not None:
         fit.require_moments()
     if isinstance(X, list | tuple) and not X:
-        return fit
+        return None
+    require_not_collated(X)
     if fit is None:
         rows = boundary.first_rows(X, settings.sample_axes, holes)
         layout = rows.layout.with_weights(feature_weight)
@@ -102,7 +104,7 @@ def fit_further(
             layout = replace(layout, grid=layout.grid.completed_by(X))
     boundary.require_positional(X, rows, weights, None if fit else feature_weight)
     if rows.source.shape[0] == 0:
-        return fit
+        return None
     gate.require_training_shape(rows.source.shape, batched=False)
 
     backend, home = rows.source.backend, None
@@ -120,9 +122,9 @@ def fit_further(
         if not isinstance(moments.mass.total, float):
             raise untraceable("A weighted stream")
         if moments.mass.rows == 0:
-            return fit
-        batch = Fit(settings, layout, lasting(source, moments, settings), home=home)
-    return batch if fit is None else fit.merge(batch)
+            return None
+        moments = lasting(source, moments, settings)
+    return Fit(settings, layout, moments, home=home, weighted=weights is not None)
 
 
 def _counted_cells(

@@ -11,7 +11,7 @@ from typing import Any, Literal, NoReturn, TypeAlias, TypeVar, get_args
 
 import numpy as np
 
-from .._solve.settings import Missing, Rule, Settings
+from .._solve.settings import Missing, Rule, Settings, Whiten
 
 Solver: TypeAlias = Literal[
     "auto", "covariance_eigh", "gram_eigh", "krylov", "full", "arpack", "randomized"
@@ -58,20 +58,26 @@ def _remembered(names: tuple[str, ...], *values: Any) -> Settings:
     return _checked(dict(zip(names, values, strict=True)))
 
 
+def checked_whiten(given: object) -> Whiten:
+    if isinstance(given, str) and given == "zca":
+        return "zca"
+    if not isinstance(given, (bool, np.bool_)):
+        refuse("whiten", given, "True, False or 'zca'")
+    return bool(given)
+
+
+def checked_size(name: str, given: object) -> float:
+    if not (isinstance(given, (float, Real)) and 0 <= float(given) < math.inf):
+        refuse(name, given, "a number of at least 0")
+    return float(given)
+
+
 def _checked(given: Mapping[str, Any]) -> Settings:
-    whiten, ridge = given["whiten"], given["whiten_ridge"]
-    zca = isinstance(whiten, str) and whiten == "zca"
-    if not (zca or isinstance(whiten, (bool, np.bool_))):
-        refuse("whiten", whiten, "True, False or 'zca'")
     flags = ("center", "scale", "batched", "differentiable")
     for name in (*flags, "copy"):
         if not isinstance(given[name], (bool, np.bool_)):
             refuse(name, given[name], "True or False")
-    for name in ("tol", "whiten_ridge"):
-        size = given[name]
-        if not (isinstance(size, (float, Real)) and 0 <= float(size) < math.inf):
-            refuse(name, size, "a number of at least 0")
-    tol, power = given["tol"], given["iterated_power"]
+    power = given["iterated_power"]
     if not is_count(given["n_oversamples"], least=1):
         refuse("n_oversamples", given["n_oversamples"], "an int of at least 1")
     if not (is_count(power) or (isinstance(power, str) and power == "auto")):
@@ -83,11 +89,11 @@ def _checked(given: Mapping[str, Any]) -> Settings:
     settings = Settings(
         n_components=_n_components(given["n_components"]),
         missing=one_of("missing", given["missing"], MISSING),
-        whiten="zca" if zca else bool(whiten),
-        whiten_ridge=float(ridge),
+        whiten=checked_whiten(given["whiten"]),
+        whiten_ridge=checked_size("whiten_ridge", given["whiten_ridge"]),
         sample_axes=_sample_axes(given["sample_axes"]),
         svd_solver=SYNONYMS.get(solver, solver),
-        tol=float(tol),
+        tol=checked_size("tol", given["tol"]),
         n_oversamples=int(given["n_oversamples"]),
         seed=seed_from(given["random_state"]),
         **{name: bool(given[name]) for name in flags},

@@ -37,9 +37,9 @@ def refit(fit: Fit, settings: Settings, layout: Layout) -> Fit:
         if count is not None:
             model = fit.model.truncate(count)
             axes = signed(model.components, widen(fit.model.ratios)[..., None])
-            whitening = {"whiten": settings.whiten, "ridge": settings.whiten_ridge}
-            model = model._replace(components=axes, **whitening)  # type: ignore[arg-type]
-            return replace(Fit.of(settings, layout, fit.moments, model), home=fit.home)
+            model = model._replace(components=axes)
+            kept = Fit.of(settings, layout, fit.moments, model, fit.weighted)
+            return replace(kept, home=fit.home)
 
         if fit.moments is None:
             lacks = "more components" if same_axes else "another centring or scaling"
@@ -51,7 +51,7 @@ def refit(fit: Fit, settings: Settings, layout: Layout) -> Fit:
         moments = _of_features(fit.moments, fit.layout, layout)
         settings.require_fittable(moments.mass.rows, moments.width)
         _require_digits(moments, settings, layout)
-    return Fit(settings, layout, moments, home=fit.home)
+    return Fit(settings, layout, moments, home=fit.home, weighted=fit.weighted)
 
 
 def _count_among_kept(fit: Fit, settings: Settings) -> int | None:

@@ -132,3 +132,19 @@ def fold(
             return reduce(combine, (job.result() for job in jobs), fold_share(first))
         finally:
             abandoned.set()  # after an interrupt, workers stop at their next block
+
+
+class ModelLock:
+    """A lock that a model can hold, since a pickle or a copy of it is a new lock."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *error: object) -> None:
+        self._lock.release()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return ModelLock, ()

@@ -32,6 +32,17 @@ def chance_variances(variances: Array, freedom: int, scaled: bool, seed: int) ->
     return xp.flip(ranked[math.ceil(PERCENTILE * (draws + 1)) - 1, :])
 
 
+def are_clearly_unequal(variances: Array, freedom: int) -> bool:
+    """Whether the largest is over twice the lower quartile, beyond sampling error."""
+    xp = backend_of(variances).xp
+    d = int(float(xp.sum(ones_where(variances > 0))))
+    ranked = xp.sort(variances[0, :], axis=0)[-d:]
+    # The largest of d Gaussians is about √(2 log d) deviations out, and the logarithm
+    # of a variance has the deviation √(2 / freedom). Three more cover the quartile.
+    by_chance = math.exp((math.sqrt(2 * math.log(d)) + 3) * math.sqrt(2 / freedom))
+    return bool(ranked[-1] > 2 * by_chance * ranked[(d - 1) // 4])
+
+
 def _drawn(
     count: int, variances: Array, freedom: int, scaled: bool, seed: tuple[int, int]
 ) -> Array:

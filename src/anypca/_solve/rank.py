@@ -8,7 +8,7 @@ from .._platform.backend import backend_of, namespace
 from .._platform.host import host_float64
 from .._platform.standard import Array
 from .._platform.tracing import needed_value
-from .parallel import chance_variances
+from .parallel import are_clearly_unequal, chance_variances
 from .settings import Settings
 from .standardise import Standardised
 
@@ -65,7 +65,13 @@ def _above_chance(variances: Array, data: Standardised, settings: Settings) -> i
     chance = chance_variances(columns, freedom, settings.scale, settings.seed)
     count = min(found.shape[0], chance.shape[0])
     beaten = (float(found[i]) <= (1 + TIE) * float(chance[i]) for i in range(count))
-    return next((i for i, fails in enumerate(beaten) if fails), count)
+    kept = next((i for i, fails in enumerate(beaten) if fails), count)
+    if kept == 0 and not settings.scale and are_clearly_unequal(columns, freedom):
+        raise ValueError(
+            'n_components="parallel" is for columns on one scale, and these have very '
+            "unequal variances, which hide any correlation from it. Pass scale=True."
+        )
+    return kept
 
 
 def _gavish_donoho_factor(aspect: float) -> float:

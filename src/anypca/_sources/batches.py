@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from .._platform.backend import is_tensor
+from .._platform.standard import Shape
+
 
 def unpacked(batch: Any) -> tuple[Any, Any]:
     """Rows and weights: of a mapping, of an (inputs, labels) pair, or of rows alone."""
@@ -16,8 +19,35 @@ def unpacked(batch: Any) -> tuple[Any, Any]:
             )
         return batch["X"], batch.get("sample_weight")
     if isinstance(batch, tuple | list) and batch and _is_table(batch[0]):
-        return batch[0], None
+        inputs, *others = batch
+        for other in others:
+            _require_no_more_rows(_shape(inputs), _shape(other))
+        return inputs, None
     return batch, None
+
+
+def require_not_collated(batch: Any) -> None:
+    if isinstance(batch, tuple | list) and is_tensor(batch[0]) and batch[0].ndim == 1:
+        raise ValueError(
+            "The batch is a list of 1-D tensors, which could be rows or columns. A "
+            "DataLoader collates lists of numbers into columns: pass "
+            "torch.stack(batch, dim=1) for those, and torch.stack(batch) for rows."
+        )
+
+
+def _require_no_more_rows(inputs: Shape, other: Shape) -> None:
+    if len(other) > 1 and other[1:] == inputs[1:] and other[0] != inputs[0]:
+        raise ValueError(
+            f"A batch is a list of tables with {inputs[0]} and {other[0]} rows, which "
+            "cannot be inputs and their labels. Concatenate them, or pass each as a "
+            "batch of its own."
+        )
+
+
+def _shape(item: Any) -> Shape:
+    if isinstance(item, tuple | list):
+        return (len(item), *_shape(item[0])) if item else (0,)
+    return tuple(getattr(item, "shape", ()))
 
 
 def _is_table(item: Any) -> bool:

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import math
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._model.entry import entry_point
+from .._model.fit import Fit
 from .._model.fitting import counted_rows
 from .._model.limits import checked_level
 from .._model.parameters import is_count, refuse, seed_from
 from .._pca import PCA
-from ._resamples import Numbers, whole_and_resamples
+from .._platform.host import to_host
+from .._sources.table import Table
+from ._resamples import Fitted, Numbers, Resampling, fitted, resamples
 from ._tables import beside_model, by_feature, single_fit
 
 
@@ -41,35 +45,75 @@ def bootstrap(
     random_state: int | np.random.RandomState | np.random.Generator | None = None,
     *,
     sample_weight: Any = None,
+    frequency_weights: bool | None = None,
     progress: bool = False,
 ) -> Bootstrap:
     """Confidence intervals from refitting resamples of X, the fitted rows. Needs scipy.
 
-    Each resample's components are matched to the fit's, in order and in sign. The rows
-    must be independent. Pass the fit's `sample_weight` again, if it had any. With
-    `progress`, show a tqdm bar. A `random_state` of None is the same as 0.
+    The rows must be independent. Each resample's components are matched to the fit's,
+    in order and in sign. A component whose variance the data cannot tell from a
+    neighbour's, at this level, has no direction of its own: its loadings' ends are NaN.
+
+    Parameters
+    ----------
+    pca : PCA
+    X : shape (n, d)
+        The fitted rows. Others are refused.
+    n_resamples : int
+    level : float
+        The share of samples in which an interval should hold the truth.
+    random_state : int, numpy generator or None
+        None is the same as 0.
+    sample_weight : shape (n,), optional
+        The fit's weights. Each drawn row keeps its weight, as in a survey.
+    frequency_weights : bool, optional
+        With True, a weight counts repeated rows instead, and larger weights narrow the
+        intervals. Whole weights above 1 could be either, and need it said.
+    progress : bool
+        Show a tqdm bar.
+
+    Returns
+    -------
+    Bootstrap
     """
-    fit, share = single_fit(pca, "bootstrap"), (1 - checked_level(level, "level")) / 2
+    fit, level = single_fit(pca, "bootstrap"), checked_level(level, "level")
     if not is_count(n_resamples, least=2):
         refuse("n_resamples", n_resamples, "an int of at least 2")
     if pca.n_components_ == 0:
         raise ValueError("bootstrap needs at least 1 component, and this PCA has none.")
-    source = counted_rows(fit, X, sample_weight)
-    groups = whole_and_resamples(fit, source, n_resamples, seed_from(random_state))
-    whole, tails = next(groups), [_Tails(n_resamples, share) for _ in range(3)]
+    if not isinstance(frequency_weights, bool | np.bool_ | None):
+        refuse("frequency_weights", frequency_weights, "True, False or None")
+    source, k = counted_rows(fit, X, sample_weight), pca.n_components_
+    plan = Resampling.of(source, frequency_weights)
+    whole, axes = _fit_of_all_rows(fit, source, int(np.count_nonzero(plan.chances)))
+
+    share = _tail_share(level, plan)
+    tails, covariances = [_Tails(n_resamples, share) for _ in range(3)], []
+    seed = seed_from(random_state)
     with _bar(n_resamples) if progress else nullcontext() as bar:
-        for group in groups:
-            for each, values in zip(tails, group, strict=True):
-                each.add(values)
+        for group in resamples(fit, source, plan, axes, n_resamples, seed):
+            for each, values in zip(tails, group, strict=False):
+                each.add(values[:, :k])
+            covariances.append(
+                [group.covariance.diagonal(i, 1, 2).copy() for i in (0, 1)]
+            )
             if bar is not None:
                 bar.update(len(group.ratios))
+    tied = _tied(
+        whole.variances[0],
+        *map(np.concatenate, zip(*covariances, strict=True)),
+        level=level,
+    )
 
     # Resamples are biased as the sample is, so the variances' intervals are reflected
     # about the estimate, on a scale that has no bounds (the basic bootstrap).
     variances, ratios, loadings = (each.quantiles() for each in tails)
-    variances = _reflected(whole.variances, variances)
+    variances = _reflected(whole.variances[:, :k], variances)
+    loadings[:, tied[:k]] = np.nan
     with np.errstate(all="ignore"):
-        odds = _reflected(*(x / (1 - np.minimum(x, 1)) for x in (whole.ratios, ratios)))
+        odds = _reflected(
+            *(x / (1 - np.minimum(x, 1)) for x in (whole.ratios[:, :k], ratios))
+        )
     names = pca._score_names(pca.n_components_)
     ends = [fit.layout.expanded(beside_model(fit, x), 0.0).mT for x in loadings]
     return Bootstrap(
@@ -77,6 +121,55 @@ def bootstrap(
         Interval(*(beside_model(fit, 1 - 1 / (1 + x)) for x in odds)),
         Interval(*(by_feature(fit, end, names) for end in ends)),
     )
+
+
+def _fit_of_all_rows(fit: Fit, source: Table, n: int) -> tuple[Fitted, Numbers]:
+    """And its axes: the model's own, then the next, which the last one may mix with."""
+    kept, settings = to_host(fit.model.components).astype(float), fit.settings
+    k, d = kept.shape
+    replace(settings, n_components=k).require_fittable(n, d)
+    model = fitted(fit, source, min(k + 2, n, d))
+    axes = np.r_[kept, to_host(model.components)[k : k + 1]]
+    whole, variances = Fitted.of(model, axes), to_host(fit.model.variances)
+
+    # Imputing with more components gives a slightly different estimate.
+    tolerance = 0.1 if settings.missing == "impute" else max(1e-3, settings.tol)
+    errors = abs(whole.covariance[0].diagonal()[:k] - variances)
+    if np.any(errors > tolerance * variances + 1e-5 * variances[0]):
+        raise ValueError(
+            "X does not reproduce this fit, so its intervals would be for another. "
+            "Pass the rows that were fitted, with their sample_weight if they had any."
+        )
+    return whole, axes
+
+
+def _tied(
+    estimates: Numbers, variances: Numbers, covariances: Numbers, *, level: float
+) -> Any:
+    """Flags for the components whose gap to a neighbour could be chance.
+
+    If two variances are equal, the gap in a sample is that of a 2×2 matrix of sampling
+    errors. The resamples give those errors (Beran and Srivastava, 1985).
+    """
+    errors = (x - x.mean(axis=0) for x in (np.diff(variances), 2 * covariances))
+    by_chance = np.quantile(np.hypot(*errors), level, axis=0)
+    close = (-np.diff(estimates) <= by_chance) & (estimates[1:] > 0)
+    return np.r_[close, False] | np.r_[False, close]
+
+
+def _tail_share(level: float, plan: Resampling) -> float:
+    """What each end leaves out. With weights, less than the level alone would give.
+
+    A few heavy rows make the resamples' spread itself uncertain. So the normal quantile
+    gives way to Student's, with Satterthwaite's degrees of freedom.
+    """
+    from scipy import stats
+
+    if plan.attached is None:
+        return (1 - level) / 2
+    squares = (plan.attached / plan.attached.max()) ** 2
+    dof = squares.sum() ** 2 / (squares @ squares)
+    return float(stats.norm.cdf(stats.t.ppf((1 - level) / 2, dof)))
 
 
 def _bar(total: int) -> Any:

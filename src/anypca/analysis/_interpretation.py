@@ -24,10 +24,12 @@ from .._solve.arithmetic import (
     sum_down,
 )
 from .._sources.cells import computed
+from .._sources.dask import DaskSource
 from .._sources.frames import frame_library, is_frame
 from .._sources.grid import COMPONENT, along, is_labelled, labelled
 from .._sources.memory import in_memory
 from .._sources.table import Table
+from .._sources.weights import require_spread
 from ._tables import by_feature, index_of, rows_by_columns, single_fit
 
 
@@ -61,14 +63,20 @@ def _shares(model: Model, holes: bool) -> apply.OfRows:
 
 
 @entry_point
-def correlations(pca: PCA, X: Any, extra: Any) -> Any:
+def correlations(pca: PCA, X: Any, extra: Any, *, sample_weight: Any = None) -> Any:
     """Other variables against the scores of X, shape (columns of `extra`, k).
 
     `extra` has a value, or a row of values, for each row of X. Whatever does not vary
-    correlates 0, and a variable with a NaN gives NaN.
+    correlates 0, and a variable with a NaN gives NaN. After a weighted fit,
+    `sample_weight` is needed: pass 1 to count all rows of X alike.
     """
     fit = single_fit(pca, "correlations")
-    scores, rows = apply.scores.flat(fit, X)
+    if fit.weighted and sample_weight is None:
+        raise ValueError(
+            "This PCA was fitted with weights. Pass sample_weight for the rows of X, "
+            "or sample_weight=1 for unweighted correlations."
+        )
+    scores, rows = apply.scores.flat(fit, X, sample_weight)
     backend, k, scores = fit.backend, pca.n_components_, computed(scores)
     extra = extra.to_frame() if hasattr(extra, "to_frame") else extra
     extra = extra if is_labelled(extra) else computed(extra)
@@ -83,8 +91,15 @@ def correlations(pca: PCA, X: Any, extra: Any) -> Any:
     others = move(_as_columns(source, samples), backend, backend.wide)
     flat = widen(backend.xp.reshape(scores, (math.prod(samples), k)))
     counted = ~backend.xp.any(backend.xp.isnan(flat), axis=-1, keepdims=True)
+    weights = ones_where(counted)
+    if sample_weight is not None:
+        given = rows.weighted(sample_weight)
+        given = given.counted() if isinstance(given, DaskSource) else given
+        column = backend.xp.broadcast_to(given.weights, (*scores.shape[:-1], 1))  # type: ignore[arg-type]
+        weights = weights * backend.xp.reshape(column, (-1, 1))
+        require_spread(weights)
     varies = ones_where(fit.model.deviations > 0)
-    table = _unit_columns(others, counted).mT @ _unit_columns(flat, counted) * varies
+    table = _unit_columns(others, weights).mT @ _unit_columns(flat, weights) * varies
     table = cast(backend.xp.clip(table, min=-1.0, max=1.0), scores.dtype)
 
     names = pca._score_names(k)
@@ -113,12 +128,12 @@ def _as_columns(source: Table, samples: tuple[int, ...]) -> Any:
     )
 
 
-def _unit_columns(cells: Array, counted: Array) -> Array:
-    """Centred over the counted rows, and of length 1. A NaN spoils its own column."""
-    xp, shares = namespace(cells), ones_where(counted) / sum_down(ones_where(counted))
+def _unit_columns(cells: Array, weights: Array) -> Array:
+    """Centred, weighted and of length 1. A NaN spoils its own column."""
+    xp, shares, counted = namespace(cells), weights / sum_down(weights), weights > 0
     for _ in range(2):  # the second step leaves a constant column exactly 0
         cells = xp.where(counted, cells, 0.0)
         cells = cells - shares.mT @ cells
-    cells = xp.where(counted, cells, 0.0)
+    cells = xp.where(counted, cells, 0.0) * xp.sqrt(shares)
     cells = divide(cells, max_down(xp.abs(cells)))
     return divide(cells, root(sum_down(cells * cells)))

@@ -24,92 +24,114 @@ from .._sources.table import Table
 Numbers = NDArray[np.float64]
 
 CELLS_AT_ONCE = 2**20  # of resampled rows: enough that the calls cost little
-SPARE_COMPONENTS = 2  # since the last kept one may swap places with the next
 
 
 class Fitted(NamedTuple):
-    """Of some resamples, along the first axis."""
+    """Of some resamples, along the first axis, matched to the m reference axes."""
 
-    variances: Numbers  # (b, k)
+    variances: Numbers  # (b, m)
     ratios: Numbers
-    loadings: Numbers  # (b, k, d), of the features that are not skipped
+    loadings: Numbers  # (b, m, d), of the features that are not skipped
+    covariance: Numbers  # (b, m, m), of the scores on the reference axes
+
+    @classmethod
+    def of(cls, model: Model, axes: Numbers) -> Fitted:
+        """Give each axis its closest component, with the same sign."""
+        from scipy.optimize import linear_sum_assignment
+
+        (m, d), found = axes.shape, model.components.shape[-2]
+        variances, ratios, components, loadings = (
+            # A resample with few distinct rows has fewer components. The rest are null.
+            np.pad(
+                to_host(x).reshape(-1, found, width),
+                [(0, 0), (0, max(m - found, 0)), (0, 0)],
+            )
+            for x, width in [
+                (model.variances, 1),
+                (model.ratios, 1),
+                (model.components, d),
+                (model.loadings(), d),
+            ]
+        )
+        cosines = axes @ components.mT
+        # What lies outside the components has at most the least of their variances.
+        least = variances[:, -1:]
+        covariance = cosines @ ((variances - least) * cosines.mT) + least * np.eye(m)
+
+        order = abs(cosines).argmax(axis=-1)
+        # Two axes can share a match only if one's squared cosine is at most a half.
+        for index in np.flatnonzero(np.max(cosines**2, axis=-1).min(axis=-1) <= 0.5):
+            order[index] = linear_sum_assignment(-(cosines[index] ** 2))[1]
+        signs = np.where(np.take_along_axis(cosines, order[..., None], -1) < 0, -1, 1)
+        variances, ratios, loadings = (
+            np.take_along_axis(x, order[..., None], 1)
+            for x in (variances, ratios, loadings)
+        )
+        return cls(variances[..., 0], ratios[..., 0], loadings * signs, covariance)
 
 
-def whole_and_resamples(
-    fit: Fit, source: Table, count: int, seed: int
+class Resampling(NamedTuple):
+    """How rows are drawn."""
+
+    draws: int
+    chances: Numbers  # of each row, in one draw
+    attached: Numbers | None  # the weight that each row takes with it
+
+    @classmethod
+    def of(cls, source: Table, frequency_weights: bool | None) -> Resampling:
+        n, given = source.shape[ROWS], source.row_weights()
+        if given is None:
+            return cls(n, np.full(n, 1 / n), None)
+        weights, mass = to_host(given)[:, 0].astype(float), Mass.of(given, n)
+        if frequency_weights:
+            return cls(round(float(mass.freedom)) + 1, weights / weights.sum(), None)
+        if frequency_weights is None and weights.max() > 1 and not np.any(weights % 1):
+            raise ValueError(
+                "sample_weight holds whole numbers, which can mean two things. Pass "
+                "frequency_weights=True if they count repeated rows, or "
+                "frequency_weights=False if they are a survey's weights."
+            )
+        return cls(
+            mass.rows, (weights > 0) / mass.rows, weights / float(mass.row_weight)
+        )
+
+
+def fitted(fit: Fit, rows: Table, count: int) -> Model:
+    """A fit like this one, of other rows or of a stack of them."""
+    stacked = len(rows.shape) > 2
+    settings = replace(
+        fit.settings, n_components=count, differentiable=False, batched=stacked
+    )
+    return model_of(rows, settings, fit.layout)[0]
+
+
+def resamples(
+    fit: Fit, source: Table, plan: Resampling, axes: Numbers, count: int, seed: int
 ) -> Iterator[Fitted]:
-    """The fit of all rows, then groups of resamples. All are aligned with `fit`."""
-    (n, d), backend, axes = source.shape, source.backend, to_host(fit.model.components)
-    weights, shares = source.row_weights(), None
-    mass = Mass.of(weights, n)
-    if weights is not None:
-        shares = to_host(weights)[:, 0].astype(float)
-        shares /= shares.sum()
-    draws = round(float(mass.freedom)) + 1
-    replace(fit.settings, n_components=len(axes)).require_fittable(mass.rows, d)
-    k = min(len(axes) + SPARE_COMPONENTS, mass.rows, d)
-    settings = replace(fit.settings, n_components=k, differentiable=False)
-
-    def fitted(rows: Table, k: int = k) -> Fitted:
-        own = replace(settings, n_components=k, batched=len(rows.shape) > 2)
-        return _aligned(model_of(rows, own, fit.layout)[0], axes)
-
-    yield fitted(source)
-    rng, group = np.random.default_rng(seed), CELLS_AT_ONCE // (draws * d)
-    small = type(source) is ArraySource and group > 1 and settings.missing != "impute"
-    if not small:
+    """Groups of resamples, each fitted with one more component than there are axes."""
+    (n, d), backend, rng = source.shape, source.backend, np.random.default_rng(seed)
+    draws, chances, attached = plan
+    k, group = min(len(axes) + 1, d), CELLS_AT_ONCE // (draws * d)
+    small = type(source) is ArraySource and group > 1
+    if not small or fit.settings.missing == "impute":
         for _ in range(count):
-            counts = rng.multinomial(
-                draws, np.ones(n) / n if shares is None else shares
-            )
+            counts = rng.multinomial(draws, chances)
+            rows = source.weighted(counts if attached is None else counts * attached)
+            rows = rows.counted() if isinstance(rows, DaskSource) else rows
             distinct = int(np.count_nonzero(counts))
-            rows = source.weighted(counts)
-            yield fitted(
-                rows.counted() if isinstance(rows, DaskSource) else rows,
-                min(k, distinct),
-            )
+            yield Fitted.of(fitted(fit, rows, min(k, distinct)), axes)
         return
 
     def stack(chosen: Any) -> list[Fitted]:
         cells = columns_of(source.cells, chosen.ravel(), ROWS)
-        cells = backend.xp.reshape(cells, (*chosen.shape, d))
-        return [fitted(replace(source, cells=cells, weights=None), min(k, draws))]
+        rows = replace(source, cells=backend.xp.reshape(cells, (*chosen.shape, d)))
+        rows = rows.weighted(None if attached is None else attached[chosen])
+        return [Fitted.of(fitted(fit, rows, min(k, draws)), axes)]
 
     workers = threads.allowed_threads() if backend.serial else 1
     sizes = [min(group, count - start) for start in range(0, count, group)]
     for start in range(0, len(sizes), 4 * workers):
         chosen = [
-            rng.choice(n, (b, draws), p=shares) for b in sizes[start:][: 4 * workers]
+            rng.choice(n, (b, draws), p=chances) for b in sizes[start:][: 4 * workers]
         ]
         yield from threads.fold(stack, chosen, list.__add__, min(workers, len(chosen)))
-
-
-def _aligned(model: Model, axes: Numbers) -> Fitted:
-    """Give each of the fit's components its closest match, with the same sign."""
-    from scipy.optimize import linear_sum_assignment
-
-    k, d = axes.shape
-    arrays = (model.variances, model.ratios, model.components, model.loadings())
-    shapes = [(1,), (1,), (d,), (d,)]
-    found = model.components.shape[-2]
-    variances, ratios, components, loadings = (
-        # A resample with few distinct rows has fewer components: the rest are null.
-        np.pad(
-            to_host(x).reshape(-1, found, *shape),
-            [(0, 0), (0, max(k - found, 0)), (0, 0)],
-        )
-        for x, shape in zip(arrays, shapes, strict=True)
-    )
-    cosines = axes @ components.mT
-    order = abs(cosines).argmax(axis=-1)
-    clear = np.all(
-        np.max(cosines**2, axis=-1) > 0.5, axis=-1
-    )  # so no two share a match
-    for index in np.flatnonzero(~clear):
-        order[index] = linear_sum_assignment(-(cosines[index] ** 2))[1]
-    signs = np.where(np.take_along_axis(cosines, order[..., None], -1) < 0, -1, 1)
-    variances, ratios, loadings = (
-        np.take_along_axis(x, order[..., None], 1)
-        for x in (variances, ratios, loadings)
-    )
-    return Fitted(variances[..., 0], ratios[..., 0], loadings * signs)

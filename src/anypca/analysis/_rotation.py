@@ -31,7 +31,8 @@ class Rotation(NamedTuple):
 
     #: Shape (d, k), equal to ``pca.loadings_ @ rotation``. The largest come first.
     loadings: Any
-    #: Each column's sum of squared loadings, shape (k,).
+    #: The variance that each column accounts for, shape (k,). They add up to the kept
+    #: variance.
     variances: Any
     #: Shape (k, k). It is orthogonal for varimax.
     rotation: Any
@@ -67,7 +68,8 @@ def rotate(pca: PCA, method: Method = "varimax", normalize: bool = True) -> Rota
         rotation = rotation @ _promax(loadings @ rotation)
 
     turned = loadings @ rotation
-    squares = np.sum(turned**2, axis=0)
+    # With correlated scores that is diag(Φ LᵀL), where Φ holds their correlations.
+    squares = np.diag(np.linalg.solve(rotation.T @ rotation, turned.T @ turned))
     signs = np.sign(turned[abs(turned).argmax(axis=0), np.arange(k)])
     order = np.argsort(-squares, kind="stable")
     rotation, names = (rotation * signs)[:, order], [f"rotated{i}" for i in range(k)]

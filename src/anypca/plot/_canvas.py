@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
 Numbers = NDArray[Any]
 
 ACCENT, LONGEST_NAME = "C3", 32
-CORNERS = np.array([[1, 1], [1, -1], [-1, 1], [-1, -1]])
 ABOVE: dict[str, Any] = {
     "loc": "lower center",
     "bbox_to_anchor": (0.5, 1),
@@ -83,12 +83,13 @@ def titles(pca: PCA, components: Sequence[int]) -> dict[str, str]:
     return {"xlabel": title(pca, components[0]), "ylabel": title(pca, components[1])}
 
 
-def as_text(name: object) -> str:
-    """Shorten a name, and keep matplotlib from reading it as mathematics."""
+def as_text(name: object, line_length: int = LONGEST_NAME) -> str:
+    """Shorten and wrap a name, and keep matplotlib from reading it as mathematics."""
     if isinstance(name, np.datetime64):
         name = np.datetime_as_string(name, "auto")
     text, half = printable(str(name)), LONGEST_NAME // 2
     text = text if len(text) <= LONGEST_NAME else f"{text[: half - 1]}…{text[-half:]}"
+    text = textwrap.fill(text, line_length) if len(text) > line_length else text
     return text.replace("$", r"\$")
 
 
@@ -103,33 +104,3 @@ def point_style(count: int) -> dict[str, Any]:
     crowding = max(count / 500, 1)
     size, alpha = max(18 / crowding**0.5, 1.5), max(0.85 / crowding**0.3, 0.1)
     return {"s": size, "alpha": alpha, "linewidths": 0, "rasterized": count > 5000}
-
-
-def name_points(
-    ax: Axes, points: Numbers, names: Numbers, rows: Sequence[int], crowded: bool = True
-) -> None:
-    """Write each name at the corner of its point where it covers the fewest others.
-
-    If `crowded`, it has one corner only, and is left out unless that is free.
-    """
-    ax.autoscale_view()
-    spans = np.abs(np.ptp([ax.get_xlim(), ax.get_ylim()], axis=1))
-    taken = np.empty((0, 4))  # centres and half sizes, as shares of the axes
-    for row in (row for row in rows if np.isfinite(points[row]).all()):
-        text = as_text(names[row])
-        half = np.array([0.0075 * len(text) + 0.004, 0.018])
-        centres = points[row] / spans + CORNERS * half
-        overlaps = (taken[:, 2:] + half - abs(taken[:, :2] - centres[:, None])).clip(0)
-        covered = overlaps.prod(axis=-1).sum(axis=-1)[: 1 if crowded else None]
-        if not (crowded and covered[0]):
-            corner = CORNERS[best := int(covered.argmin())]
-            ax.annotate(
-                text,
-                tuple(points[row]),
-                tuple(2 * corner),
-                textcoords="offset points",
-                ha="left" if corner[0] > 0 else "right",
-                va="bottom" if corner[1] > 0 else "top",
-                size="small" if crowded else "x-small",
-            )
-            taken = np.vstack([taken, np.r_[centres[best], half]])

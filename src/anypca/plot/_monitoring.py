@@ -13,6 +13,7 @@ from .._pca import PCA
 from .._platform.host import to_host
 from . import _canvas as canvas
 from ._canvas import Numbers
+from ._names import name_points
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -42,10 +43,10 @@ def outliers(pca: PCA, X: Any, *, alpha: float = 0.01, ax: Axes | None = None) -
             line(limit, color="grey", linestyle="--", linewidth=1)
     ax.margins(0.08)
     oddest = [row for row in canvas.largest(oddness, MOST_NAMED) if flagged[row]]
-    canvas.name_points(ax, points, index, oddest)
     ax.set_xlabel(f"T², within {pca.n_components_} components ({share:.1%})")
     ax.set_ylabel(f"Q, beyond them ({max(1 - share, 0):.1%})")
     ax.legend(**canvas.ABOVE)
+    name_points(ax, points, index, oddest)
     return ax
 
 

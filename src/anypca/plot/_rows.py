@@ -15,11 +15,13 @@ from .._model.parameters import refuse
 from .._pca import PCA
 from . import _canvas as canvas
 from ._canvas import Numbers
+from ._names import name_points
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-MOST_GROUPS = 10  # that colours can tell apart
+COLOURS, MARKERS = 20, "o^s"  # Each group has one pair of these.
+MOST_GROUPS = COLOURS * len(MARKERS)
 ALL_NAMED = 60  # rows. With more, a name that would cover another is left out
 
 
@@ -40,7 +42,8 @@ def scores(
     ----------
     labels : one per row, optional
         Colours the rows by group. Categories keep their order, and rows with a missing
-        label are grey crosses.
+        label are grey crosses. Numbers give a colour scale instead, if there are over
+        20 different ones, or over 10 that are not all whole.
     names : True, or one per row
         Writes each row's name beside it: with True, its index. Past 60 rows, a name
         that would cover one further out is left out.
@@ -70,9 +73,14 @@ def draw_rows(
     level = ellipses and checked_level(
         0.95 if ellipses is True else ellipses, "ellipses"
     )
-    if level and len(kinds) > MOST_GROUPS:
-        refuse(
-            "For ellipses, the number of groups", len(kinds), f"at most {MOST_GROUPS}"
+    if _is_a_scale(kinds) and level:
+        raise ValueError(
+            "ellipses needs groups, and these labels are a scale. Pass them as text."
+        )
+    if len(kinds) > MOST_GROUPS and not _is_a_scale(kinds):
+        raise ValueError(
+            f"labels has {len(kinds):,} groups, and a legend can tell {MOST_GROUPS} "
+            "apart. Join some, pass numbers for a colour scale, or use names=."
         )
     unnamed = names is None or names is False
     index = index if unnamed or names is True else _per_row(names, count, "names")
@@ -80,13 +88,13 @@ def draw_rows(
     ax = canvas.axes(ax)
     _scatter(ax, points, groups, kinds)
     for group in range(max(len(kinds), 1)) if level else ():
-        _ellipse(ax, points[groups == group], level, f"C{group}")
+        _ellipse(ax, points[groups == group], level, _colour(group))
+    ax.set(**titles)
     add(ax)
     if not unnamed:
         outermost = np.argsort(-np.hypot(*(points / np.nanstd(points, axis=0)).T))
         rows = [row for row in outermost[:2000].tolist() if not _is_missing(index[row])]
-        canvas.name_points(ax, points, index, rows, crowded=count > ALL_NAMED)
-    ax.set(**titles)
+        name_points(ax, points, index, rows, crowded=count > ALL_NAMED)
     return ax
 
 
@@ -127,34 +135,63 @@ def _are_numbers(labels: Any) -> bool:
     )
 
 
+def _is_a_scale(kinds: list[Any]) -> bool:
+    if len(kinds) <= COLOURS / 2 or not _are_numbers(kinds):
+        return False
+    return len(kinds) > COLOURS or any(kind % 1 for kind in kinds)
+
+
+def _colour(group: int) -> Any:
+    """The style's own ten colours, then matplotlib's ten pale ones."""
+    from matplotlib import colormaps, colors
+
+    index = group % COLOURS
+    return (
+        colors.to_rgba(f"C{index}")
+        if index < 10
+        else colormaps["tab20"](2 * index - 19)
+    )
+
+
 def _scatter(ax: Axes, points: Numbers, groups: Numbers, kinds: list[Any]) -> None:
-    style, known = canvas.point_style(len(points)), groups >= 0
-    if not known.all():
-        ax.scatter(
-            *points[~known].T, color="0.6", marker="x", **style | {"linewidths": 0.6}
-        )
-    if len(kinds) > MOST_GROUPS:
-        numeric = _are_numbers(kinds)
-        colours = np.array(kinds)[groups[known]] if numeric else groups[known]
-        dots = ax.scatter(*points[known].T, c=colours, **style)
-        if numeric:
-            ax.figure.colorbar(dots, ax=ax).solids.set(alpha=1)
+    from matplotlib.lines import Line2D
+
+    style = canvas.point_style(len(points))
+    if np.any(groups < 0):
+        crosses = style | {"color": "0.6", "marker": "x", "linewidths": 0.6}
+        ax.scatter(*points[groups < 0].T, **crosses)
+    # In a random order, so that no group paints over the others.
+    rows = np.flatnonzero(groups >= 0)
+    rows = np.random.default_rng(0).permutation(rows) if kinds else rows
+    points, groups = points[rows], groups[rows]
+    if _is_a_scale(kinds):
+        dots = ax.scatter(*points.T, c=np.array(kinds)[groups], **style)
+        ax.figure.colorbar(dots, ax=ax).solids.set(alpha=1)
         return
-    handles = [
-        ax.scatter(*points[groups == i].T, color=f"C{i}", **style)
-        for i in range(max(len(kinds), 1))
-    ]
+    colours = np.array([_colour(group) for group in range(max(len(kinds), 1))])
+    for index, marker in enumerate(MARKERS[: math.ceil(len(colours) / COLOURS)]):
+        own = groups // COLOURS == index
+        ax.scatter(*points[own].T, c=colours[groups[own]], marker=marker, **style)
     if kinds:
+        handles = [
+            Line2D(
+                [], [], color=colour, marker=MARKERS[i // COLOURS], linestyle="", ms=5
+            )
+            for i, colour in enumerate(colours)
+        ]
         blanks = [" "] * len(kinds)  # Old releases drop a label that starts with "_".
-        legend = ax.legend(handles, blanks, ncols=min(len(kinds), 4), **canvas.ABOVE)
-        for handle, text, kind in zip(
-            legend.legend_handles, legend.texts, kinds, strict=True
-        ):
-            handle.set(alpha=1, sizes=[25])
-            text.set_text(canvas.as_text(kind))
+        texts = [canvas.as_text(kind) for kind in kinds]
+        many = {"fontsize": "x-small", "columnspacing": 1, "handletextpad": 0}
+        # A row of the legend holds about 60 letters, or 100 small ones.
+        letters = 100 if len(kinds) > 8 else 60
+        columns = min(len(kinds), letters // (max(map(len, texts)) + 6))
+        options = canvas.ABOVE | (many if len(kinds) > 8 else {})
+        legend = ax.legend(handles, blanks, ncols=columns, **options)
+        for entry, text in zip(legend.texts, texts, strict=True):
+            entry.set_text(text)
 
 
-def _ellipse(ax: Axes, points: Numbers, level: float, colour: str) -> None:
+def _ellipse(ax: Axes, points: Numbers, level: float, colour: Any) -> None:
     from matplotlib.patches import Ellipse
 
     points = points[np.isfinite(points).all(axis=1)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -32,14 +32,23 @@ def scree(
         refuse("The number of intervals", np.shape(ends)[-1], str(len(shares)))
     numbers, ax = np.arange(1, len(shares) + 1), canvas.axes(ax)
     few = len(shares) <= 40
-    ax.bar(numbers, shares, width=0.8 if few else 1.0, label="Each")
-    line = "o-" if few else "-"
-    ax.plot(numbers, np.cumsum(shares), line, c="C1", ms=4, label="Cumulative")
+    shown: list[Any] = [
+        ax.bar(numbers, shares, width=0.8 if few else 1.0, label="Each")
+    ]
+    # Beside a sum that rises to 100%, small shares would lie flat on the axis.
+    apart = not few or 0 < shares.max(initial=0) < 20
+    sums, line = ax.twinx() if apart else ax, "o-" if few else "-"
+    shown += sums.plot(
+        numbers, np.cumsum(shares), line, c="C1", ms=4, label="Cumulative"
+    )
     if ends is not None:
-        ax.vlines(
-            numbers, *ends, color="black", linewidth=1.5, label="Interval", zorder=3
-        )
-    ax.set(xlabel="Component", ylabel="Share of variance (%)", ylim=(0, 103))
+        style = {"color": "black", "linewidth": 1.5, "zorder": 3}
+        shown.append(ax.vlines(numbers, *ends, label="Interval", **style))
+    sums.set(ylabel="Cumulative share (%)", ylim=(0, 103))
+    ax.set(xlabel="Component", ylabel="Share of variance (%)")
+    if not few and shares[0] > 30 * np.median(shares) > 0:
+        ax.set_yscale("log")  # The elbow is among shares that are far below the first.
+        ax.set_ylim(bottom=max(ax.get_ylim()[0], np.median(shares) / 100))
     ax.locator_params(axis="x", integer=True, min_n_ticks=1)
-    ax.legend(loc="center right")
+    ax.legend(handles=shown, ncols=3, **canvas.ABOVE)
     return ax
