@@ -34,7 +34,8 @@ def refuses(lib):
 def test_cells_that_are_not_finite(lib, refuses, bad, method):
     X = DATA.copy()
     X[41, 5] = bad
-    message = 'NaN or infinity in column 5.*missing="impute"'
+    remedy = 'missing="impute"' if "fit" in method else r"transform\(impute\(X\)\)"
+    message = f"NaN or infinity in column 5.*{remedy}"
     refuses(lambda pca: getattr(pca, method)(lib.array(X)), message)
 
 

@@ -206,14 +206,50 @@ def test_a_lost_day_is_skipped_and_scores_nan(lib, dtype):
     assert_close(pca.score(X), PCA(3).fit(kept).score(kept), rtol=10 * slack(dtype))
 
 
-def test_imputing_leaves_out_an_empty_column_of_weight_zero(lib):
+@pytest.mark.parametrize("land_weight", [0, 4])
+def test_imputing_leaves_out_the_empty_features(lib, land_weight):
     rows, field = ocean(np.float32)
     field[3, 0, 0] = np.nan
-    pca = PCA(3, sample_axes=0, missing="impute", feature_weight=4.0 * ~LAND)
-    found = lib.host(pca.fit(lib.array(field)).explained_variance_)
+    weights = np.where(LAND, land_weight, 4)
+    pca = PCA(3, sample_axes=0, missing="impute", feature_weight=weights)
+    found = lib.host(pca.fit(X := lib.array(field)).explained_variance_)
     assert_close(found, 4 * SVD(rows).variances[:3], rtol=0.05)
-    with pytest.raises(ValueError, match=r"no values in feature x\[0, 1\]"):
-        PCA(3, sample_axes=0, missing="impute").fit(lib.array(field))
+    assert np.all(np.isnan(lib.host(pca.impute(X))) == LAND)
+
+
+@pytest.mark.parametrize("missing", ["raise", "skip"])
+def test_the_axes_before_the_first_sample_axis_are_a_stack(lib, dtype, missing):
+    rows = datasets.decaying(180, 8).astype(dtype).reshape(3, 60, 8)
+    X = rows.reshape(3, 12, 5, 8).transpose(0, 1, 3, 2)  # level, day, feature, hour
+    weights = 1 + np.arange(60) % 3
+    if missing == "skip":
+        X = np.concatenate([X, X[:, :, :1] * np.nan], axis=2)
+    pca = PCA(2, batched=True, sample_axes=(1, 3), missing=missing)
+    scores = pca.fit_transform(lib.array(X), sample_weight=weights.reshape(12, 5))
+    rebuilt, close = lib.host(pca.inverse_transform(scores)), 50 * slack(dtype)
+    for level in range(3):
+        svd = SVD(rows[level], weights)
+        V = signed(svd.axes[:2])
+        expected = (rows[level] - svd.mean) @ V.T
+        assert_close(lib.host(scores)[level], expected.reshape(12, 5, 2), atol=close)
+        flat = rebuilt[level, :, :8].transpose(0, 2, 1).reshape(60, 8)
+        assert_close(flat, expected @ V + svd.mean, atol=close)
+
+
+def test_a_feature_weight_that_is_negative_by_rounding_counts_as_zero(lib):
+    X = datasets.decaying(60, 3).astype(np.float32)
+    weights = np.cos(np.deg2rad(np.array([-90, 0, 0], np.float32)))
+    assert weights[0] < 0
+    pca = PCA(feature_weight=weights).fit(lib.array(X))
+    assert_close(lib.host(pca.explained_variance_), SVD(X[:, 1:]).variances, rtol=1e-4)
+
+
+def test_nan_in_new_rows_names_a_remedy_that_needs_no_fit(lib):
+    X = datasets.decaying(60, 8).astype(np.float32)
+    pca, X[3, 2] = PCA(2).fit(lib.array(X)), np.nan
+    with pytest.raises(ValueError, match=r"column 2.*transform\(impute\(X\)\)"):
+        pca.transform(lib.array(X))
+    assert np.isfinite(lib.host(pca.transform(pca.impute(lib.array(X))))).all()
 
 
 @pytest.mark.parametrize(
@@ -226,7 +262,7 @@ def test_imputing_leaves_out_an_empty_column_of_weight_zero(lib):
         ({"sample_axes": 0.5}, None, "sample_axes must be"),
         ({"sample_axes": "time"}, None, "'time'.*DataArray"),
         ({"sample_axes": None}, None, "sample_axes"),
-        ({"batched": True}, None, "batched=True, sample_axes"),
+        ({"batched": True, "sample_axes": 2}, None, "no feature axis"),
         ({"sample_axes": (0, 1)}, np.ones(120), r"\(120,\).*\(60, 2\)"),
         ({"sample_axes": (0, 1)}, -np.ones((60, 2)), "negative"),
         ({"feature_weight": np.ones(2)}, None, r"\(2,\).*\(2, 5\)"),

@@ -11,7 +11,7 @@ import pytest
 import anypca
 
 SOURCE = Path(anypca.__file__).parent
-LAYERS = ["_platform", "_solve", "_sources", "_model", "_interop"]
+LAYERS = ["_platform", "_solve", "_sources", "_labels", "_model", "_interop"]
 
 
 @pytest.mark.parametrize(
@@ -26,9 +26,10 @@ def test_the_core_names_no_array_library(path):
 def test_imports_point_down(layer):
     imported = {
         node.module.split(".")[0]
-        for path in SOURCE.glob(f"{layer}/*.py")
+        for path in SOURCE.glob(f"{layer}/**/*.py")
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
-        if isinstance(node, ast.ImportFrom) and node.level == 2
+        if isinstance(node, ast.ImportFrom)
+        and node.level == len(path.relative_to(SOURCE).parts)
     }
     assert imported <= set(LAYERS[: LAYERS.index(layer)])
 

@@ -198,10 +198,8 @@ def test_errors():
         PCA().fit(lazy[lazy[:, 0] < 0])
     with pytest.raises(ValueError, match=r"limit (of|is) 20,000"):
         PCA(0.9).fit(da.zeros((10**6, 10**6)))
-    with pytest.raises(TypeError, match="stack of models"):
-        PCA(batched=True).fit(X[None]).transform(lazy[None])
     with pytest.raises(ValueError, match="compute_chunk_sizes"):
-        PCA(sample_axes=0).fit(lazy[lazy[:, 0] > 0])
+        PCA().fit(lazy[:, lazy[0] > 0])
     with pytest.raises(ValueError, match="5 features"):
         PCA().fit(X).transform(lazy[:, :5])
 

@@ -188,7 +188,7 @@ def test_names_stay_text_in_a_summary():
     assert len(str(summary).splitlines()) == 4
 
 
-@pytest.mark.parametrize("names", [["pca0", "pca1"], ["PC1", "PC2"], [0, 1]])
+@pytest.mark.parametrize("names", [["PC1", "PC2"], [0, 1]])
 def test_swapped_scores_are_refused(names):
     pca, scores = PCA(2).fit(DATA), pd.DataFrame(SCORES, columns=names)
     assert_close(
@@ -212,12 +212,10 @@ def test_label_gives_a_frame_of_the_fitted_library(frame):
     assert_close(np.ravel(pca.label(pca.mean_)["d"]), DATA[:, 3].mean(), rtol=1e-12)
 
 
-def test_zca_keeps_the_names_and_sample_axes_takes_no_frame():
+def test_zca_keeps_the_names():
     frame, pca = pd.DataFrame(COLUMNS), PCA(whiten="zca").set_output(transform="pandas")
     white = pca.fit_transform(frame)
     assert list(white) == list(pca.get_feature_names_out()) == list("abcd")
     assert_close(pca.inverse_transform(white), DATA, atol=1e-9)
-    with pytest.raises(TypeError, match="dense arrays"):
-        PCA(sample_axes=0).fit(frame)
     with pytest.raises(ValueError, match="another order"):
         PCA(feature_weight=frame.var()[::-1]).fit(frame)

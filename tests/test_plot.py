@@ -188,7 +188,7 @@ LEVELS = ["low", "middle", "high"]
         ),
         (["b", "a", np.nan, "b"] * 10, ["a", "b"]),
         (np.array([10, 2, np.nan, 2] * 10), ["2.0", "10.0"]),
-        (pd.Series(["b", "a", pd.NA, "b"] * 10, dtype="string"), ["a", "b"]),
+        (pd.Series(["b", "a", pd.NA, "b"] * 10, FRAME.index, "string"), ["a", "b"]),
     ],
 )
 def test_groups_keep_their_order_and_a_missing_label_is_no_group(labels, legend):

@@ -6,6 +6,7 @@ import os
 import struct
 import zipfile
 from functools import reduce
+from operator import getitem
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ import pytest
 from sklearn.datasets import load_iris
 
 from anypca import PCA, NotFittedError
-from anypca._interop import schema
+from anypca._interop.format import PARAMETERS
 from conformance.oracle import (
     SVD,
     assert_accurate,
@@ -136,6 +137,17 @@ def test_saving_a_loaded_file_loses_nothing(old, path):
             typical = (now["heaviest"] + now["other_squares"]) * now["heaviest"] / total
             assert_close([now["rows"], total, typical], list(was.values()), rtol=1e-15)
         old["parameters"]["whiten"] = old["settings"]["whiten"]
+        if grid := old.get("layout", {}).pop("grid", None):
+            now, weights = (
+                new["layout"]["grid"],
+                old["parameters"].pop("feature_weight"),
+            )
+            assert now["variables"][0]["dims"] == grid["dims"]
+            for was, kept in zip(grid["coordinates"], now["coordinates"], strict=True):
+                assert was.items() <= kept.items()
+            saved_weights = new["parameters"]["feature_weight"]["data"]
+            assert saved_weights == np.ravel(weights["data"]).tolist()
+        del old["arrays"]  # compared above
         for key, held in old.items():
             kept = (
                 {name: new[key][name] for name in held}
@@ -149,7 +161,7 @@ def test_saving_a_loaded_file_loses_nothing(old, path):
 
 def test_the_schema_names_every_parameter():
     """A new parameter needs a new version, since older releases would refuse it."""
-    assert set(schema.SCHEMAS[schema.VERSION].parameters) == set(PCA().get_params())
+    assert set(PARAMETERS) == set(PCA().get_params())
 
 
 @pytest.mark.parametrize(
@@ -303,9 +315,13 @@ def test_a_file_whose_parts_do_not_fit(path, change):
         ("model.solver", "guess"),
         ("model.n_samples", 1),
         ("moments", None),
-        ("moments.mass.total", -150.0),
-        ("moments.mass.typical", -1.0),
-        ("moments.mass.count", -150),
+        ("moments.mass.heaviest", 0.0),
+        ("moments.mass.others", -1.0),
+        ("moments.mass.other_squares", -1.0),
+        ("moments.mass.rows", -150),
+        ("weighted", None),
+        ("layout.library", "colorsys"),
+        ("layout.by_name", True),
         ("moments.result_bits", 16),
         ("arrays", []),
     ],
@@ -316,6 +332,49 @@ def test_a_header_value_outside_the_schema(path, key, value):
     rewrite(path, lambda head, _: reduce(dict.get, parents, head).update({last: value}))
     with pytest.raises(ValueError, match=rf"is corrupt \(.*{named}"):
         PCA.load(path)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "fault"),
+    [
+        ("moments.mass.total", -150.0, "total cannot be"),
+        ("moments.mass.typical", -1.0, "typical cannot be"),
+        ("moments.mass.count", -150, "count cannot be"),
+        ("settings.whiten", "zca", "whiten cannot be"),
+        ("settings.missing", "skip", "missing cannot be"),
+        ("settings.whiten_ridge", 0.0, "unknown keys"),
+        ("layout", None, "unknown keys"),
+    ],
+)
+def test_a_version_1_file_is_held_to_version_1(path, key, value, fault):
+    path.write_bytes((FIXTURES / "version_1.npz").read_bytes())
+    *parents, last = key.split(".")
+    rewrite(path, lambda head, _: reduce(dict.get, parents, head).update({last: value}))
+    with pytest.raises(ValueError, match=fault):
+        PCA.load(path)
+
+
+def keys_in(record, parents=()):
+    for key, value in record.items() if isinstance(record, dict) else enumerate(record):
+        if isinstance(record, dict):
+            yield (*parents, key)
+        if isinstance(value, dict | list) and key not in ("parameters", "attrs"):
+            yield from keys_in(value, (*parents, key))
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_no_key_may_be_absent(path, version):
+    path.write_bytes((FIXTURES / f"version_{min(version, 2)}.npz").read_bytes())
+    if version == 3:
+        PCA.load(path).save(path)
+    whole, keys = path.read_bytes(), []
+    rewrite(path, lambda header, _: keys.extend(keys_in(header)))
+    assert ("settings", "scale") in keys
+    for *parents, last in keys:
+        path.write_bytes(whole)
+        rewrite(path, lambda x, _, p=parents, k=last: reduce(getitem, p, x).pop(k))
+        with pytest.raises(ValueError, match="is corrupt"):
+            PCA.load(path)
 
 
 @pytest.mark.parametrize(
@@ -407,8 +466,8 @@ def test_a_large_file_that_is_no_zip(path, start, message):
 
 
 def test_a_newer_file(path):
-    rewrite(path, lambda header, entries: header.update(version=3))
-    with pytest.raises(ValueError, match=r"version 3.*newer.*Upgrade"):
+    rewrite(path, lambda header, entries: header.update(version=4))
+    with pytest.raises(ValueError, match=r"version 4.*newer.*Upgrade"):
         PCA.load(path)
 
 

@@ -420,3 +420,13 @@ def test_columns_that_a_loader_collated_are_not_taken_for_rows(with_labels):
         pca.fit_batches(loader)
     pca.fit_batches(torch.stack(x[0] if with_labels else x, dim=1) for x in loader)
     assert_close(pca.explained_variance_.numpy(), SVD(X).variances[:2], rtol=1e-9)
+
+
+def test_the_module_of_a_stack_with_several_sample_axes():
+    X = datasets.decaying(180, 8).reshape(3, 3, 20, 8)
+    given = torch.tensor(X).transpose(2, 3)
+    layer = PCA(batched=True, sample_axes=(1, 3)).fit(given).as_torch_module()
+    svd = SVD(X[1].reshape(60, 8))
+    expected = abs(svd.standardised @ svd.axes.T).reshape(3, 20, 8)
+    assert_close(abs(layer(given)[1].numpy()), expected, atol=1e-9)
+    assert_close(layer.inverse(layer(given)).numpy(), given.numpy(), atol=1e-9)

@@ -201,9 +201,10 @@ def test_results_align_with_any_kind_of_coordinate(kind):
 
 def test_labelled_weights_are_never_laid_on_by_position():
     square = FIELD.fillna(0)[:, :, :6]
-    with pytest.raises(ValueError, match=r"feature_weight.*'lat'.*as names"):
-        PCA(2, sample_axes=0, feature_weight=abs(square.lat)).fit(square)
     pca = PCA(2, sample_axes="time", feature_weight=abs(square.lat)).fit(square)
+    by_number = PCA(2, sample_axes=0, feature_weight=abs(square.lat)).fit(square)
+    weighted = (square * abs(square.lat) ** 0.5).values.reshape(40, 36)
+    assert_close(by_number.explained_variance_, SVD(weighted).variances[:2], rtol=1e-9)
     pca.save(file := io.BytesIO())
     again = PCA.load(io.BytesIO(file.getvalue())).fit(square.transpose())
     assert_close(again.explained_variance_, pca.explained_variance_, rtol=1e-9)

@@ -6,9 +6,9 @@ import math
 import sys
 from typing import Any, TypeAlias
 
-import numpy as np
 from numpy.typing import NDArray
 
+from ._labels.names import as_objects
 from ._model.entry import entry_points
 from ._model.fit import Fit, NotFittedError
 from ._platform.backend import namespace
@@ -39,7 +39,7 @@ class FittedAttributes:
         self._state = self._held
 
     def _copy(self, x: Array, for_skipped: float | None = None) -> Array:
-        x = x if for_skipped is None else self._fit.layout.expanded(x, for_skipped)
+        x = x if for_skipped is None else self._fit.features.expanded(x, for_skipped)
         return namespace(x).astype(x, x.dtype, copy=True)
 
     @property
@@ -76,7 +76,7 @@ class FittedAttributes:
         With ``scale=True`` these are the correlations of features and scores.
         """
         fit = self._fit
-        loadings = fit.layout.expanded(fit.model.loadings(), 0.0).mT
+        loadings = fit.features.expanded(fit.model.loadings(), 0.0).mT
         return compact(loadings, loadings.dtype)
 
     @property
@@ -125,19 +125,19 @@ class FittedAttributes:
     @property
     def n_features_in_(self) -> int:
         """The number of features, d."""
-        return self._fit.layout.width
+        return self._fit.features.width
 
     @property
     def feature_shape_(self) -> tuple[int, ...]:
         """The shape of the feature axes, whose product is d."""
-        return self._fit.layout.shape
+        return self._fit.features.shape
 
     @property
     def feature_names_in_(self) -> NDArray[Any]:
         """The column names. Present only after a fit on a data frame."""
-        if self._fit.layout.names is None:
+        if (names := self._fit.features.names) is None:
             raise AttributeError("feature_names_in_ needs a fit on a data frame.")
-        return np.array(self._fit.layout.names, dtype=object)
+        return as_objects(names.original)
 
     @property
     def solver_(self) -> str:

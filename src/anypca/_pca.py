@@ -14,11 +14,12 @@ from numpy.typing import NDArray
 from ._attributes import Array, FittedAttributes
 from ._interop.sklearn import Transformer, defaults_of
 from ._interop.transfer import transfer
+from ._labels.names import Names, as_objects
+from ._labels.reading import Input, require_width
 from ._model import apply, likelihood
 from ._model.entry import entry_point, entry_points
 from ._model.fit import Fit
-from ._model.fitting import fit_at_once, fit_of_batch
-from ._model.labels import label
+from ._model.fitting import fit_at_once, fit_of_batch, read_to_fit
 from ._model.parameters import (
     Normalizer,
     Solver,
@@ -35,9 +36,7 @@ from ._platform.threads import ModelLock
 from ._platform.tracing import python_float
 from ._solve.settings import Missing, Rule, Settings, Whiten
 from ._sources.batches import unpacked, with_progress
-from ._sources.cells import computed
-from ._sources.frames import plain_names, require_same_names
-from ._sources.gate import require_width
+from ._sources.values import computed
 
 
 class StandardArray(Protocol):
@@ -88,11 +87,11 @@ class PCA(FittedAttributes, Transformer):
         `feature_shape_`, and 0 skips a feature.
     missing : {"raise", "skip", "impute"}
         Refuse NaN cells; leave out the columns and rows that are wholly NaN; or
-        estimate the PCA of the complete data by EM. That needs an int `n_components`,
-        unless d ≤ 256 and n ≥ 10 d.
+        also estimate the PCA of the complete data by EM. That needs an int
+        `n_components`, unless d ≤ 256 and n ≥ 10 d.
     batched : bool
         Fit one PCA for each leading index of (..., n, d) data. Fitted arrays gain
-        those leading axes.
+        those leading axes. With `sample_axes`, they are the axes before the first one.
     differentiable : bool
         Let first and second derivatives flow through `fit`.
     svd_solver : str
@@ -166,14 +165,14 @@ class PCA(FittedAttributes, Transformer):
         Parameters
         ----------
         X : shape (n, d)
-            An array of any standard library, a list of rows, a data frame, a
-            scipy.sparse matrix, an h5py or zarr array, the ``X`` of a backed AnnData
-            file, or a Dask array or frame.
+            An array of any standard library, a list of rows, an eager or lazy frame, a
+            column of vectors, a sparse matrix, an array in a file, a Dask collection,
+            or an xarray DataArray or Dataset.
         y : ignored
         sample_weight : shape (n,), or that of the sample axes; optional
             Whole weights equal repeated rows, and 0 drops a row. A mask will do.
         """
-        self._state = self._fitted(X, sample_weight)
+        self._state = self._fitted(X, sample_weight)[0]
         return self
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
@@ -249,10 +248,10 @@ class PCA(FittedAttributes, Transformer):
         changes = {
             name: getattr(checked, name) for name in CHANGEABLE if name in parameters
         }
-        settings, layout = consistent(replace(fit.settings, **changes)), fit.layout
+        settings, features = consistent(replace(fit.settings, **changes)), fit.features
         if "feature_weight" in parameters:
-            layout = layout.with_weights(parameters["feature_weight"])
-        twin = self._holding(refit(fit, settings, layout))
+            features = features.with_weights(parameters["feature_weight"])
+        twin = self._holding(refit(fit, settings, features))
         vars(twin).update(
             {name: getattr(settings, name) for name in CHANGEABLE} | parameters
         )
@@ -262,8 +261,13 @@ class PCA(FittedAttributes, Transformer):
     def _feature_weight(self) -> Any:
         return getattr(self, "feature_weight", None)
 
-    def _fitted(self, X: Any, sample_weight: Any) -> Fit:
-        return fit_at_once(self._settings(), self._feature_weight, X, sample_weight)
+    def _fitted(self, X: Any, sample_weight: Any) -> tuple[Fit, Input]:
+        settings = self._settings()
+        data = read_to_fit(X, settings)
+        return fit_at_once(settings, self._feature_weight, data, sample_weight), data
+
+    def _read(self, X: Any, *, masks_allowed: bool = False) -> tuple[Fit, Input]:
+        return (fit := self._fit), apply.read(fit, X, masks_allowed=masks_allowed)
 
     def _own_parameters(self) -> dict[str, Any]:
         """PCA's, which a subclass may have fixed or left at their defaults."""
@@ -293,7 +297,8 @@ class PCA(FittedAttributes, Transformer):
     def transform(self, X: Any) -> Any: ...
     def transform(self, X: Any) -> Any:
         """Project rows (..., d) on the components, giving scores (..., k)."""
-        return self._contained(apply.transform(self._fit, X), X, self._fit)
+        fit, data = self._read(X)
+        return self._scores_as_asked(apply.transform(fit, data), fit, data)
 
     @overload
     def fit_transform(
@@ -309,8 +314,10 @@ class PCA(FittedAttributes, Transformer):
     ) -> Any: ...
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """Like ``fit(X).transform(X)``, but a row of weight 0 may hold NaN."""
-        fit = self._fitted(X, sample_weight)
-        scores = self._contained(apply.transform(fit, X, sample_weight), X, fit)
+        fit, data = self._fitted(X, sample_weight)
+        scores = self._scores_as_asked(
+            apply.transform(fit, data, sample_weight), fit, data
+        )
         self._state = fit
         return scores
 
@@ -321,16 +328,24 @@ class PCA(FittedAttributes, Transformer):
     @overload
     def inverse_transform(self, X: Any) -> Any: ...
     def inverse_transform(self, X: Any) -> Any:
-        """Rebuild rows (..., d) from scores (..., k)."""
-        return apply.inverse_transform(self._fit, X)
+        """Rebuild rows (..., d) from scores (..., k).
+
+        Scores with this class's labels (``pca0``, ..., or a ``component`` coordinate)
+        may be any of the components, in any order. The others count as 0.
+        """
+        return apply.inverse_transform(
+            self._fit, X, self._score_names(self.n_components_)
+        )
 
     def impute(self, X: Any) -> Array:
         """X with each NaN replaced by its expected value, given the rest of its row."""
-        return apply.impute(self._fit, X)
+        fit, data = self._read(X, masks_allowed=True)
+        return self._data_as_asked(apply.impute(fit, data), fit, data)
 
     def residuals(self, X: Any) -> Array:
         """X less its reconstruction from the kept components, in X's own layout."""
-        return apply.residuals(self._fit, X)
+        fit, data = self._read(X)
+        return self._data_as_asked(apply.residuals(fit, data), fit, data)
 
     def affine(self) -> tuple[Array, Array]:
         """`(weight, bias)`, with ``transform(X) ≈ X @ weight.T + bias`` for flat rows.
@@ -350,33 +365,37 @@ class PCA(FittedAttributes, Transformer):
         >>> pca.label(pca.components_).shape
         (2, 3, 4)
         """
-        return label(
-            self._fit.layout, values, axis, self._score_names(self.n_components_)
-        )
+        names = self._score_names(self.n_components_)
+        return self._fit.features.label(values, axis, names)
 
     def get_feature_names_out(
         self, input_features: Sequence[Any] | NDArray[Any] | None = None
     ) -> NDArray[Any]:
         """Names for the scores: ``pca0``, ``pca1``, ..., or with ZCA the input's."""
-        fit, layout = self._fit, self._fit.layout
+        fit, features = self._fit, self._fit.features
         if input_features is not None:
-            require_width(len(input_features), layout.width, "input_features")
+            require_width(len(input_features), features.width, "input_features")
             # scikit-learn makes up names of its own for labels that are not text.
-            if all(isinstance(name, str) for name in layout.names or ()):
-                require_same_names(plain_names(input_features), layout.names)
+            if features.names and all(
+                isinstance(x, str) for x in features.names.original
+            ):
+                features.names.require_same(Names(input_features))
             if fit.settings.whiten == "zca":
                 return np.array(input_features, dtype=object)
-        return np.array(self._output_names(fit), dtype=object)
+        zca = fit.settings.whiten == "zca"
+        return as_objects(
+            features.all_names() if zca else self._score_names(self.n_components_)
+        )
 
     # Likelihood
 
     def score_samples(self, X: Any) -> Array:
         """The log-likelihood of each row under probabilistic PCA, shape (...,)."""
-        return apply.log_density(self._fit, X)
+        return apply.log_density(*self._read(X))
 
     def score(self, X: Any, y: Any = None) -> float:
         """The mean log-likelihood of the rows."""
-        scores = computed(apply.log_density.flat(self._fit, X)[0])
+        scores = computed(apply.log_density.flat(*self._read(X)))
         if 0 in scores.shape:
             raise ValueError("X has no rows, and a mean needs at least one.")
         xp = namespace(scores)
@@ -400,19 +419,20 @@ class PCA(FittedAttributes, Transformer):
 
     def hotelling_t2(self, X: Any) -> Array:
         """Each row's squared distance within the components, in standard deviations."""
-        return apply.hotelling_t2(self._fit, X)
+        return apply.hotelling_t2(*self._read(X))
 
     def q_residuals(self, X: Any) -> Array:
         """Each row's squared distance from the components, after any scaling."""
-        return apply.q_residuals(self._fit, X)
+        return apply.q_residuals(*self._read(X))
 
     def outliers(self, X: Any, alpha: float = 0.01) -> Array:
         """Flag the rows whose T² or Q is too large. Needs scipy.
 
         `alpha` is the share of new Gaussian rows that the two tests flag together.
         """
-        found, rows = apply.against_limits(self._fit, alpha).flat(self._fit, X)
-        return rows.per_row(apply.flags(self._fit, found))
+        fit, data = self._read(X)
+        found = apply.against_limits(fit, alpha).flat(fit, data)
+        return data.samples.wrap(apply.flags(found))
 
     # Moving and keeping
 
@@ -446,9 +466,6 @@ class PCA(FittedAttributes, Transformer):
         from ._interop import saved
 
         fit, parameters, output = saved.read(path, cls)
-        parameters.update(
-            whiten=fit.settings.whiten, whiten_ridge=fit.settings.whiten_ridge
-        )
         taken = defaults_of(cls).keys() & parameters.keys()
         pca = cls(**{name: parameters.pop(name) for name in taken})
         vars(pca).update(parameters, _held=fit, _output=output)

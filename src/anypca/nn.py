@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import torch
@@ -43,7 +43,7 @@ class Projection(torch.nn.Module):  # type: ignore[misc]
         self._shape = tuple(self.feature_shape.long().tolist())
         self._axes = tuple(self.feature_axes.long().tolist())  # counted from the end
         self._last = tuple(range(-len(self._axes), 0))
-        self._stacked = self.mean.ndim > 1
+        self._stack_axes = self.mean.ndim - 1
 
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, *rest: Any
@@ -54,23 +54,38 @@ class Projection(torch.nn.Module):  # type: ignore[misc]
         self._read_structure()
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        centred = self._flat(x) - self._row(self.mean) - self._row(self.mean_low)
-        scaled = centred / self._row(self.scale)
-        scores = _product(scaled, self.components.mT) / self._divisors(torch.inf)
-        return (
-            self._laid_out(_product(scores, self.components)) if self._zca else scores
-        )
+        scores = self._by_matrix(self._scores, self._flat(x))
+        return self._laid_out(scores) if self._zca else scores
 
     def inverse(self, y: torch.Tensor) -> torch.Tensor:
         """`PCA.inverse_transform`."""
-        scores = _product(self._flat(y), self.components.mT) if self._zca else y
+        return self._laid_out(
+            self._by_matrix(self._rows, self._flat(y) if self._zca else y)
+        )
+
+    def _scores(self, rows: torch.Tensor) -> torch.Tensor:
+        centred = rows - self._row(self.mean) - self._row(self.mean_low)
+        scaled = centred / self._row(self.scale)
+        scores = _product(scaled, self.components.mT) / self._divisors(torch.inf)
+        return _product(scores, self.components) if self._zca else scores
+
+    def _rows(self, scores: torch.Tensor) -> torch.Tensor:
+        scores = _product(scores, self.components.mT) if self._zca else scores
         scores = _checked(scores, (-1,), self.components.shape[-2:-1])
         scaled = _product(scores * self._divisors(0.0), self.components)
         centred = scaled * self._row(self.scale)
-        return self._laid_out(centred + self._row(self.mean_low) + self._row(self.mean))
+        return centred + self._row(self.mean_low) + self._row(self.mean)
+
+    def _by_matrix(
+        self, function: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor
+    ) -> torch.Tensor:
+        """A stack of models needs each matrix's sample axes as one."""
+        if not (stack := self._stack_axes):
+            return function(x)
+        return function(x.flatten(stack, -2)).unflatten(stack, x.shape[stack:-1])
 
     def _row(self, per_column: torch.Tensor) -> torch.Tensor:
-        return per_column.unsqueeze(-2) if self._stacked else per_column
+        return per_column.unsqueeze(-2) if self._stack_axes else per_column
 
     def _divisors(self, for_nulls: float) -> torch.Tensor:
         sizes = torch.hypot(

@@ -127,6 +127,50 @@ def files():
                 yield Budget(name, extra / 1e6, 8, "MB")
 
 
+def masked():
+    rng = np.random.default_rng(0)
+    frequencies = rng.uniform(0.1, 0.9, (3, 10_000))[np.arange(2000) % 3]
+    calls = rng.binomial(2, frequencies).astype(np.int8)
+    X = np.ma.masked_array(calls, rng.random(calls.shape) < 0.02)
+    extra = Host().extra_bytes(lambda: PCA(2, missing="impute").fit(X)) or 0
+    name = "Imputing a masked int8 array of 2,000×10,000 at 2%, k=2"
+    yield Budget(name, extra / 1e6, 80, "MB")
+
+
+# The readers' own allocators keep what they free, so each fit gets a new process.
+PARQUET_FIT = """
+import sys, polars, pyarrow.dataset, anypca
+def peak():
+    lines = open("/proc/self/status").read().split()
+    return int(lines[lines.index("VmHWM:") + 1]) * 1024
+before = peak()
+anypca.PCA(10).fit({}(sys.argv[1]))
+print(peak() - before)
+"""
+PARQUET_READERS = {"polars": "polars.scan_parquet", "Arrow": "pyarrow.dataset.dataset"}
+
+
+def parquet():
+    import pyarrow as pa
+    import pyarrow.parquet
+
+    if sys.platform != "linux":
+        return
+    table = pa.table({f"x{i}": x for i, x in enumerate(generate(50_000, 100).T)})
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [Path(folder) / f"{groups}.parquet" for groups in (10, 100)]
+        for path in paths:
+            with pa.parquet.ParquetWriter(path, table.schema) as writer:
+                for _ in range(int(path.stem)):
+                    writer.write_table(table)
+        for name, reader in PARQUET_READERS.items():
+            command = [sys.executable, "-c", PARQUET_FIT.format(reader)]
+            short, long = (int(subprocess.check_output([*command, x])) for x in paths)
+            # The limit is the peak for a tenth of the rows, and a fifth more for noise.
+            name = f"`fit` on 2 GB of Parquet through {name}, beside 200 MB"
+            yield Budget(name, long / 1e6, 1.2 * short / 1e6, "MB")
+
+
 def importing():
     timed = "import numpy, time; t = time.perf_counter(); import anypca; "
     command = [sys.executable, "-c", timed + "print(time.perf_counter() - t)"]
@@ -145,6 +189,8 @@ WORKLOADS = [
     stack,
     resampling,
     imputing,
+    masked,
     files,
+    parquet,
     importing,
 ]

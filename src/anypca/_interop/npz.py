@@ -8,16 +8,19 @@ import math
 import os
 import shutil
 import zipfile
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, BinaryIO
+from typing import IO, Any, BinaryIO, TypeVar
 
 import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from .schema import SCHEMAS, VERSION, Arrays, Header, Shape
+from .._platform.standard import Shape
+from .format import VERSION, Arrays, Header, check_values, checked_header
+
+T = TypeVar("T")
 
 HEADER = "anypca"
 Target = str | os.PathLike[str] | IO[bytes]
@@ -30,16 +33,13 @@ def write(
     more_parameters: Collection[str],
 ) -> None:
     """Write only what `read` would accept, and to a path atomically."""
-    schema = SCHEMAS[VERSION]
-    layouts = {name: (array.shape, array.dtype) for name, array in arrays.items()}
+    outlines = {name: (array.shape, array.dtype) for name, array in arrays.items()}
     try:
         text = json.dumps(
             {"version": VERSION, **header, "arrays": list(arrays)}, default=_plain
         )
-        header = json.loads(text)
-        schema.check_header(header, more_parameters)
-        schema.check_layouts(header, layouts)
-        schema.check_cells(arrays)
+        checked_header(json.loads(text), outlines, more_parameters)
+        check_values(arrays)
     except (TypeError, ValueError) as error:
         raise ValueError(f"This PCA cannot be saved: {error}.") from error
     entries: dict[str, Any] = {HEADER: np.array(text), **arrays}
@@ -72,8 +72,12 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
         draft.unlink(missing_ok=True)
 
 
-def read(path: Target, more_parameters: Collection[str]) -> tuple[Header, Arrays]:
-    """The contents, checked against the schema of the file's own version."""
+def read(
+    path: Target,
+    more_parameters: Collection[str],
+    restore: Callable[[Header, Arrays], T],
+) -> T:
+    """Check the contents against the file's own version, and restore what they hold."""
     if not isinstance(path, str | os.PathLike):
         content = path.read() if hasattr(path, "read") else None
         if not isinstance(content, bytes):
@@ -85,14 +89,17 @@ def read(path: Target, more_parameters: Collection[str]) -> tuple[Header, Arrays
             raise ValueError(
                 "The file is cut short, or at its end: call seek(0) first."
             )
-        return _read(io.BytesIO(content), "The file", more_parameters)
+        return _read(io.BytesIO(content), "The file", more_parameters, restore)
     with Path(path).open("rb") as file:
-        return _read(file, str(path), more_parameters)
+        return _read(file, str(path), more_parameters, restore)
 
 
 def _read(
-    file: BinaryIO, label: str, more_parameters: Collection[str]
-) -> tuple[Header, Arrays]:
+    file: BinaryIO,
+    label: str,
+    more_parameters: Collection[str],
+    restore: Callable[[Header, Arrays], T],
+) -> T:
     foreign = ValueError(f"{label} is a foreign file: not a model that PCA.save wrote.")
     if not b"PK\x03\x04".startswith(file.read(4)):
         raise foreign
@@ -109,12 +116,12 @@ def _read(
         header = archive.header()
         version = header["version"]
         if type(version) is not int or version <= VERSION:
-            schema, names = SCHEMAS[version], sorted(archive.entries.keys() - {HEADER})
-            schema.check_header(header, more_parameters)
-            schema.check_layouts(header, {name: archive.layout(name) for name in names})
+            names = sorted(archive.entries.keys() - {HEADER})
+            outlines = {name: archive.outline(name) for name in names}
+            header = checked_header(header, outlines, more_parameters)
             arrays = {name: archive.array(name) for name in names}
-            schema.check_cells(arrays)
-            return header, arrays
+            check_values(arrays)
+            return restore(header, arrays)
     raise ValueError(
         f"{label} has format version {version}, which is newer than this release "
         f"reads ({VERSION}). Upgrade anypca."
@@ -146,7 +153,7 @@ class _Archive:
         if claimed > file.seek(0, os.SEEK_END):
             raise ValueError(f"the entries claim {claimed:,} bytes")
 
-    def layout(self, name: str) -> tuple[Shape, np.dtype[Any]]:
+    def outline(self, name: str) -> tuple[Shape, np.dtype[Any]]:
         """The shape and type that an entry declares, if it has the bytes for them."""
         info = self.entries[name]
         stored = info.compress_type == zipfile.ZIP_STORED
@@ -162,13 +169,13 @@ class _Archive:
         return shape, dtype
 
     def array(self, name: str) -> NDArray[Any]:
-        """Only after `layout`. Reading an entry to its end checks its CRC."""
+        """Only after `outline`. Reading an entry to its end checks its CRC."""
         with self.zip.open(self.entries[name]) as entry:
             array: NDArray[Any] = npy.read_array(entry, allow_pickle=False)
         return array.astype(array.dtype.newbyteorder("="), copy=False)
 
     def header(self) -> Any:
-        shape, dtype = self.layout(HEADER)
+        shape, dtype = self.outline(HEADER)
         if shape or dtype.kind != "U":
             raise ValueError("the header is not a string")
         return json.loads(self.array(HEADER).item())

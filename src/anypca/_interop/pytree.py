@@ -5,13 +5,16 @@ from __future__ import annotations
 import hashlib
 import pickle
 import sys
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
+from .._labels.features import Features
 from .._model.entry import entry_point
 from .._model.fit import Fit
 from .._model.model import FACTS, Model
+from .saved_labels import from_features
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,18 @@ class Static:
     facts: tuple[Any, ...] = ()
 
 
+_digests: WeakKeyDictionary[Features, bytes] = WeakKeyDictionary()
+
+
+def _digest(features: Features) -> bytes:
+    """Equal for equal features. It is kept, since `jit` asks at every call."""
+    if features not in _digests:
+        header, arrays = from_features(features)
+        content = pickle.dumps((repr(header), arrays))
+        _digests[features] = hashlib.sha256(content).digest()
+    return _digests[features]
+
+
 @cache
 def register(cls: Any) -> None:
     @entry_point  # It may solve a stream.
@@ -34,8 +49,7 @@ def register(cls: Any) -> None:
             return (), Static(key, attributes, None)
         # The moments stay behind: they may be on the host, in a float that JAX lacks.
         model, empty = fit.whole_model, replace(fit, moments=None, solved=[], home=None)
-        layout = [getattr(fit.layout, each.name) for each in fields(fit.layout)]
-        key += (fit.settings, hashlib.sha256(pickle.dumps(layout)).digest())
+        key += (fit.settings, fit.weighted, _digest(fit.features))
         return model[FACTS:], Static(key, attributes, empty, model[:FACTS])
 
     def unflatten(static: Static, arrays: tuple[Any, ...]) -> Any:

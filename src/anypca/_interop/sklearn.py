@@ -6,16 +6,13 @@ import copy
 import inspect
 import sys
 from collections.abc import Mapping
-from importlib import import_module
 from typing import Any, Literal, Self, get_args
 
 import numpy as np
 
+from .._labels.reading import Input
 from .._model.fit import Fit
 from .._model.parameters import one_of
-from .._platform.backend import instance_of
-from .._platform.host import to_host
-from .._sources.cells import as_array, computed
 
 Output = Literal["default", "pandas", "polars"]
 
@@ -70,7 +67,7 @@ class Transformer:
             estimator_type=None,
             target_tags=TargetTags(required=False),
             transformer_tags=TransformerTags(preserves_dtype=["float64", "float32"]),
-            input_tags=InputTags(sparse=not impute, allow_nan=impute),
+            input_tags=InputTags(sparse=True, allow_nan=impute),
         )
 
     def set_fit_request(self, *, sample_weight: bool | str | None) -> Self:
@@ -94,37 +91,47 @@ class Transformer:
         return request
 
     def set_output(self, *, transform: Output | None = None) -> Self:
-        """Return scores as ``"pandas"`` or ``"polars"`` frames, or ``"default"``."""
+        """Ask for ``"pandas"`` or ``"polars"`` frames, or ``"default"`` arrays.
+
+        It governs `transform`, `fit_transform`, `residuals` and `impute`.
+        """
         if transform is not None:
             self._output = one_of("transform", transform, get_args(Output))
         return self
 
-    def _contained(self, scores: Any, X: Any, fit: Fit) -> Any:
-        """The scores in the container that was asked for, here or of scikit-learn."""
+    def _asked_library(self, result: Any) -> str | None:
+        """The frame library that was asked for, here or of scikit-learn."""
         output = self._output
-        could_be_a_frame = type(scores) is np.ndarray and scores.ndim == 2
+        could_be_a_frame = type(result) is np.ndarray and result.ndim == 2
         if output is None and could_be_a_frame and "sklearn" in sys.modules:
             output = sys.modules["sklearn"].get_config()["transform_output"]
-        if output is None or output == "default":
-            return scores
-        turned = fit.settings.whiten == "zca" and not fit.layout.features_last
-        if scores.ndim != 2 or turned:
-            raise ValueError(
-                f"A {output} frame has rows, then columns, and the scores have shape "
-                f'{tuple(scores.shape)}. Use set_output(transform="default").'
-            )
-        cells = to_host(as_array(computed(scores), "scores"))
-        names, frames = self._output_names(fit), import_module(output)
-        if output == "polars":
-            return frames.DataFrame(cells, schema=list(map(str, names)), orient="row")
-        index = X.index if instance_of(X, "pandas", "DataFrame") else None
-        return frames.DataFrame(cells, index=index, columns=names, copy=False)
+        return None if output == "default" else output
 
-    def _output_names(self, fit: Fit) -> list[Any]:
-        layout = fit.layout
+    def _scores_as_asked(self, scores: Any, fit: Fit, data: Input) -> Any:
+        if (library := self._asked_library(scores)) is None:
+            return scores
+        if getattr(scores, "ndim", None) != 2:
+            raise ValueError(
+                f"A {library} frame has rows, then columns, and the scores have other "
+                'axes. Use set_output(transform="default").'
+            )
         if fit.settings.whiten == "zca":
-            return list(layout.names or map(layout.name, range(layout.width)))
-        return self._score_names(fit.whole_model.components.shape[-2])
+            return self._data_as_asked(scores, fit, data)
+        return data.samples.frame(library, scores, self._score_names(scores.shape[-1]))
+
+    def _data_as_asked(self, result: Any, fit: Fit, data: Input) -> Any:
+        """A result in the data's layout. One that is no table stays as it is."""
+        library, samples = self._asked_library(result), data.samples
+        if (
+            library is None
+            or len(samples.shape) != 1
+            or getattr(result, "ndim", None) != 2
+        ):
+            return result
+        result = result.transpose(*samples.dims, ...) if samples.by_name else result
+        return samples.frame(
+            library, result, data.feature_names(fit.features), as_data=True
+        )
 
     def _score_names(self, count: int) -> list[str]:
         return [f"{type(self).__name__.lower()}{index}" for index in range(count)]

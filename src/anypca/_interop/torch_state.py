@@ -13,20 +13,22 @@ def state_of(fit: Fit) -> dict[str, Any]:
     """The fit must be in torch."""
     import torch
 
-    model, layout = fit.whole_model, fit.layout
-    samples, kept = layout.sample_axes or (0,), np.zeros(layout.width, bool)
-    count, kept[layout.kept] = len(samples) + len(layout.shape), True
+    model, features = fit.whole_model, fit.features
+    kept = np.zeros(features.width, bool)
+    stack, kept[features.kept] = model.mean.ndim - 1, True
+    samples = (*range(stack), *(features.sample_axes or (stack,)))
+    count = len(samples) + len(features.shape)
     facts = {
         "whiten": bool(model.whiten),
         "zca": model.whiten == "zca",
         "kept": kept,
-        "feature_shape": layout.shape,
+        "feature_shape": features.shape,
         "feature_axes": [axis - count for axis in range(count) if axis not in samples],
     }
     return {
-        "mean": layout.expanded(model.mean, 0.0),
-        "mean_low": layout.expanded(model.mean_low, 0.0),
-        "scale": layout.expanded(model.scale, 1.0),
+        "mean": features.expanded(model.mean, 0.0),
+        "mean_low": features.expanded(model.mean_low, 0.0),
+        "scale": features.expanded(model.scale, 1.0),
         "components": model.components,
         "deviations": model.deviations,
         "ridge": fit.backend.full((), model.ridge, model.mean.dtype),

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
+from .._labels.features import Features
+from .._labels.reading import Input, read_later, read_scores
 from .._platform.backend import cast, namespace
 from .._platform.buffers import compact
 from .._platform.standard import Array
@@ -14,20 +16,32 @@ from .._platform.tracing import fails, is_recorded
 from .._solve.measure import column_sizes
 from .._solve.precision import products_for
 from .._solve.route import require_square_fits
-from .._solve.source import ROWS, Block, Cut, Source
-from .._sources import boundary, gate
+from .._solve.source import ROWS, Block, Cut
 from .._sources.arrays import LEAST_ROWS, ArraySource
-from .._sources.boundary import Rows
-from .._sources.layout import Layout
-from .._sources.skipping import without_empty_rows
-from .._sources.table import Table
+from .._sources.base import Axes
 from . import likelihood, outliers
 from .fit import Fit
 from .holes import Seen, with_holes
 from .limits import Laws, checked_level
+from .missing import without_empty_rows
 from .model import Model
 
 OfRows = Callable[[Array], Array]
+
+
+REMEDY_FOR_NEW_ROWS = (
+    "Drop those rows, or estimate their NaN values as in transform(impute(X)), which "
+    "needs no new fit."
+)
+REMEDY_FOR_SCORES = "Drop those rows, or set those scores to 0."
+
+
+def read(fit: Fit, X: Any, *, masks_allowed: bool = False) -> Input:
+    """New rows for a fit."""
+    settings = fit.settings
+    return read_later(
+        X, fit.features, settings.batched, masks_allowed or settings.missing != "raise"
+    )
 
 
 class RowMap(NamedTuple):
@@ -40,40 +54,42 @@ class RowMap(NamedTuple):
     fills: bool = False  # takes NaN cells, whatever `missing` says
     checked: int | None = None  # only so many columns of the result must be finite
 
-    def __call__(self, fit: Fit, X: Any, weights: Any = None, /) -> Any:
-        """The result with X's axes and labels. Rows of weight 0 may hold anything."""
-        result, rows = self.flat(fit, X, weights)
+    def __call__(self, fit: Fit, data: Input, weights: Any = None, /) -> Any:
+        """The result, with the input's axes and any of xarray's labels."""
+        result, samples = self.flat(fit, data, weights), data.samples
         if self.gives == "data":
-            return rows.as_data(result)
-        return rows.per_row(result[..., 0] if self.gives == "number" else result)
+            return samples.wrap_as_data(result, data.features)
+        return samples.wrap(result[..., 0] if self.gives == "number" else result)
 
-    def flat(self, fit: Fit, X: Any, weights: Any = None) -> tuple[Any, Rows]:
-        model, layout, missing = fit.model, fit.layout, fit.settings.missing
-        masks = self.fills or missing != "raise"
-        if self.takes == "scores":
-            rows = boundary.scores(X, layout, model.components.shape[-2], masks)
-            source = rows.weighted(weights)
-        else:
-            rows = boundary.later_rows(X, layout, masks)
-            source = boundary.kept_features(rows.weighted(weights), layout)
-        _require_suited(fit, source)
-        imputes = missing == "impute" and self.takes in ("data", "shifted data")
-        holes = self.fills or imputes
+    def flat(self, fit: Fit, data: Input, weights: Any = None) -> Any:
+        """A row for each of the source's. Rows of weight 0 may hold anything."""
+        model, features, missing = fit.model, fit.features, fit.settings.missing
+        source = data.weighted(weights)
+        source = source if self.takes == "scores" else features.kept_of(source)
+        fit.require_same_place(source.backend)
+        *leading, height, _ = source.shape
+        if stack := tuple(model.mean.shape[:-1]):
+            if tuple(leading) != stack:
+                raise ValueError(
+                    f"X has shape {source.shape}, and this stack of models needs "
+                    f"leading axes {stack} before the rows and columns."
+                )
+            source = source.stacked()
+
+        inverse = self.takes in ("scores", "whitened data")
+        holes = self.fills or (missing == "impute" and not inverse)
         # A masked `fit_transform` gives rows of NaN, which may come back as they are.
-        masked = layout.sample_axes is not None and self.takes in (
-            "scores",
-            "whitened data",
-        )
-        run = partial(self._on_part, model, layout, holes, missing == "skip" or masked)
-        flattens = len(source.shape) > 2 and model.mean.ndim == 1
-        if not (flattens and isinstance(source, ArraySource)):
-            return source.map_parts(run), rows
-        result = run(source.flattened())
-        shape = (*source.shape[:-1], result.shape[-1])
-        return source.backend.xp.reshape(result, shape), rows
+        skips = missing == "skip" or (inverse and features.sample_axes is not None)
+        run = partial(self._on_part, model, features, holes, skips)
+        short = leading and not stack and height < LEAST_ROWS
+        if not (short and isinstance(source, ArraySource) and weights is None):
+            return source.map_parts(run)
+        # Matrices that are too short to cut up go as one, although that may copy them.
+        result: Array = run(source.flattened(Axes.in_order(0, len(leading) + 1, 1)))
+        return source.backend.xp.reshape(result, (*leading, height, result.shape[-1]))
 
     def _on_part(
-        self, model: Model, layout: Layout, holes: bool, skips: bool, part: Source
+        self, model: Model, features: Features, holes: bool, skips: bool, part: Any
     ) -> Array:
         backend, xp = part.backend, part.backend.xp
         result_type = part.dtype if part.dtype == model.mean.dtype else backend.wide
@@ -85,59 +101,56 @@ class RowMap(NamedTuple):
         def sparing(rows: Array) -> Array:
             """An ignored row's NaN must not reach the model's gradient."""
             lost = ~xp.all(xp.isfinite(rows), axis=-1, keepdims=True)
-            return xp.where(lost, math.nan, function(xp.where(lost, 0.0, rows)))
+            spared: Array = xp.where(
+                lost, math.nan, function(xp.where(lost, 0.0, rows))
+            )
+            return spared
 
         def kernel(block: Block) -> Array:
             block = block if block.weights is None else block._replace(weights=None)
             rows = block.shifted(mean) if direct else block.dense(dtype)
             result = cast((sparing if spares else function)(rows), result_type)
-            return layout.expanded(result, math.nan) if self.gives == "data" else result
+            return (
+                features.expanded(result, math.nan) if self.gives == "data" else result
+            )
 
         model = model.astype(dtype)
         function, mean = self.prepare(model, holes), model.mean[..., None, :]
         if direct and self.gives != "data":
             cut = Cut(ROWS, dtype, min(LEAST_ROWS, part.shape[ROWS] // 16))
         else:
-            cut = Cut(ROWS, dtype, dense_width=layout.width)
-        result = part.map(kernel, cut)
+            cut = Cut(ROWS, dtype, dense_width=features.width)
+        result: Array = part.map(kernel, cut)
         # A cell that is not finite shows in the result, which is the smaller array.
         finite = xp.isfinite(xp.sum(result[..., : self.checked]))
         if (result.shape[-1] == 0 or fails(finite)) and 0 not in part.shape:
-            column_sizes(without_empty_rows(part) if skips else part, holes=holes)
+            counted = without_empty_rows(part) if skips else part
+            remedy = (
+                REMEDY_FOR_SCORES if self.takes == "scores" else REMEDY_FOR_NEW_ROWS
+            )
+            column_sizes(counted, holes=holes, remedy=remedy)
         return result
-
-
-def _require_suited(fit: Fit, source: Table) -> None:
-    gate.require_same_place(source.backend, fit.backend)
-    stack = tuple(fit.whole_model.mean.shape[:-1])
-    if stack and source.read_once:
-        raise TypeError("A stack of models takes no Dask array. Compute it first.")
-    if stack and source.shape[:-2] != stack:
-        raise ValueError(
-            f"X has shape {source.shape}, and this stack of models needs leading axes "
-            f"{stack} before the rows and columns."
-        )
 
 
 def matrix(fit: Fit, function: Callable[[Model], Array]) -> Array:
     """A d×d function of the model, computed in the widest float."""
-    backend, model, layout = fit.backend, fit.model, fit.layout
-    require_square_fits(layout.width)
+    backend, model, features = fit.backend, fit.model, fit.features
+    require_square_fits(features.width)
     result = cast(function(model.astype(backend.wide)), model.mean.dtype)
-    return layout.expanded(layout.expanded(result, 0.0), 0.0, ROWS)
+    return features.expanded(features.expanded(result, 0.0), 0.0, ROWS)
 
 
 def affine(fit: Fit) -> tuple[Array, Array]:
-    backend, model, layout = fit.backend, fit.model, fit.layout
+    backend, model, features = fit.backend, fit.model, fit.features
     zca = model.whiten == "zca"
     if zca:
-        require_square_fits(layout.width)
+        require_square_fits(features.width)
     wide = model.astype(backend.wide)
     weight = wide.finished(wide.scaled_down(wide.components).mT)
     bias = -(wide.mean[..., None, :] @ weight + wide.mean_low[..., None, :] @ weight)
     if zca:
-        weight, bias = layout.expanded(weight, 0.0), layout.expanded(bias, 0.0)
-    weight, dtype = layout.expanded(weight.mT, 0.0), model.mean.dtype
+        weight, bias = features.expanded(weight, 0.0), features.expanded(bias, 0.0)
+    weight, dtype = features.expanded(weight.mT, 0.0), model.mean.dtype
     return compact(weight, dtype), compact(bias[..., 0, :], dtype)
 
 
@@ -190,17 +203,23 @@ def against_limits(fit: Fit, alpha: float, *, pvalues: bool = False) -> RowMap:
     return RowMap(prepare, wide=True, checked=2)
 
 
-def flags(fit: Fit, found: Any) -> Any:
+def flags(found: Any) -> Any:
     """Whether either distance is beyond its limit."""
     return (found[..., 0] > found[..., 2]) | (found[..., 1] > found[..., 3])
 
 
-def transform(fit: Fit, X: Any, weights: Any = None) -> Any:
-    return (_ZCA if fit.settings.whiten == "zca" else _SCORES)(fit, X, weights)
+def transform(fit: Fit, data: Input, weights: Any = None) -> Any:
+    return (_ZCA if fit.settings.whiten == "zca" else _SCORES)(fit, data, weights)
 
 
-def inverse_transform(fit: Fit, X: Any) -> Any:
-    return (_FROM_ZCA if fit.settings.whiten == "zca" else _FROM_SCORES)(fit, X)
+def inverse_transform(fit: Fit, X: Any, names: list[str]) -> Any:
+    settings = fit.settings
+    if settings.whiten == "zca":
+        return _FROM_ZCA(fit, read(fit, X))
+    masks_allowed = settings.missing != "raise"
+    return _FROM_SCORES(
+        fit, read_scores(X, fit.features, names, settings.batched, masks_allowed)
+    )
 
 
 _SCORES = RowMap(_projecting, "shifted data")

@@ -9,10 +9,10 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
+from .._labels.grid import is_data_array
 from .._platform.ambient import computing_on
 from .._platform.backend import NUMPY, Backend, backend_of, is_array
-from .._sources.cells import is_dask
-from .._sources.grid import is_labelled
+from .._sources.values import is_dask
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -54,7 +54,7 @@ def entry_points(cls: type[T]) -> type[T]:
 
 def _backend_for(model: Any, data: Any) -> Backend:
     if data is not None and type(data) is not np.ndarray:
-        data = data.data if is_labelled(data) else data
+        data = data.data if is_data_array(data) else data
         if is_array(data) and not is_dask(data) and backend_of(data) is not NUMPY:
             return backend_of(data)
     # In `merge`, the data is another model, and either may have seen no rows.

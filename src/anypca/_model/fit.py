@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from .._labels.features import Features
 from .._platform.ambient import outside_inference_mode
 from .._platform.backend import Backend, backend_of, cast, is_array
 from .._platform.standard import Array
@@ -18,8 +19,6 @@ from .._solve.lasting import on_host
 from .._solve.moments import Moments
 from .._solve.settings import KEPT_WIDTH, Settings
 from .._solve.solve import solve
-from .._sources import gate
-from .._sources.layout import Layout
 from .model import Model
 from .parameters import checked_size, checked_whiten, refuse, require_streamable
 
@@ -42,7 +41,7 @@ class Fit:
     """Holds a model, moments to solve for one, or both."""
 
     settings: Settings
-    layout: Layout
+    features: Features
     moments: Moments | None
     # A cache without a lock: threads that race each solve, and get the same model.
     solved: list[Model] = field(default_factory=list)
@@ -54,16 +53,16 @@ class Fit:
     def of(
         cls,
         settings: Settings,
-        layout: Layout,
+        features: Features,
         moments: Moments | None,
         model: Model,
         weighted: bool,
     ) -> Fit:
         return cls(
             settings,
-            layout,
+            features,
             moments,
-            [_with_all_features(model, layout)],
+            [_with_all_features(model, features)],
             None,
             weighted,
         )
@@ -103,9 +102,9 @@ class Fit:
     def model(self) -> Model:
         """Of the features that are not skipped."""
         model = self.whole_model
-        if self.layout.kept is None:
+        if self.features.kept is None:
             return model
-        return model._replace(components=self.layout.compressed(model.components))
+        return model._replace(components=self.features.compressed(model.components))
 
     @property
     def whole_model(self) -> Model:
@@ -126,9 +125,9 @@ class Fit:
             outside_any_trace(self.backend, self._mean),
             outside_inference_mode(),
         ):
-            roots = self.layout.roots_on(backend_of(self._mean))
+            roots = self.features.sqrt_weights_on(backend_of(self._mean))
             model = Model.of(*solve(self.moments, self.settings, roots), self.settings)
-            model = _with_all_features(model, self.layout)
+            model = _with_all_features(model, self.features)
             if self.home is not None:
                 model = model.to(self.backend, self.backend.wide)
         if not is_recorded(model.components):  # a tracer must not outlive its trace
@@ -150,6 +149,13 @@ class Fit:
             whiten_ridge=checked_size("whiten_ridge", ridge),
         )
         return replace(self, settings=settings)
+
+    def require_same_place(self, given: Backend) -> None:
+        if not given.same_place(self.backend):
+            raise TypeError(
+                f"The input is in {given}, and the model in {self.backend}. Move the "
+                "input, or move the model with pca.to(namespace, device=...)."
+            )
 
     def require_moments(self) -> Moments:
         require_streamable(self.settings)
@@ -174,8 +180,8 @@ class Fit:
     def merge(self, other: Fit) -> Fit:
         ours = self.require_mergeable_with(other.settings)
         theirs = other.require_moments()
-        layout = self.layout.joined(other.layout)
-        gate.require_same_place(other.backend, self.backend)
+        features = self.features.joined(other.features)
+        self.require_same_place(other.backend)
         backend, home = self.backend, None
         with outside_inference_mode():
             if not (
@@ -185,7 +191,7 @@ class Fit:
                 ours, theirs, home = on_host(ours), on_host(theirs), home_on(backend)
             moments = ours.merge(theirs)
         weighted = self.weighted or other.weighted
-        return Fit(self.settings, layout, moments, home=home, weighted=weighted)
+        return Fit(self.settings, features, moments, home=home, weighted=weighted)
 
     def unshared(self) -> Fit:
         """A copy whose components can be flipped on their own."""
@@ -200,7 +206,7 @@ class Fit:
             raise TypeError(
                 f"components_ takes an array; got {type(components).__name__}."
             )
-        gate.require_same_place(backend_of(components), self.backend)
+        self.require_same_place(backend_of(components))
         if tuple(components.shape) != tuple(own.shape):
             refuse(
                 "The shape of components_",
@@ -218,13 +224,13 @@ class Fit:
         with outside_inference_mode():
             settings = replace(self.settings, n_components=count)
             model = self.model.truncate(count)
-            return Fit.of(settings, self.layout, None, model, self.weighted)
+            return Fit.of(settings, self.features, None, model, self.weighted)
 
 
-def _with_all_features(model: Model, layout: Layout) -> Model:
-    if layout.kept is None:
+def _with_all_features(model: Model, features: Features) -> Model:
+    if features.kept is None:
         return model
-    return model._replace(components=layout.expanded(model.components, 0.0))
+    return model._replace(components=features.expanded(model.components, 0.0))
 
 
 def home_on(backend: Backend) -> Array:

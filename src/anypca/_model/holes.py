@@ -18,7 +18,7 @@ from .._solve.arithmetic import (
     sum_down,
 )
 from .._solve.source import ROWS
-from .._sources.table import spans
+from .._sources.base import spans
 from .model import Model
 
 # Each row has a (k, d) matrix of its own, so rows go a few at a time.

@@ -1,74 +1,122 @@
-"""Fitting with NaN cells: which rows count, and where EM runs."""
+"""Fitting with NaN: leaving out what is empty, and imputing the rest."""
 
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
-from .._platform.backend import cast, namespace
-from .._platform.standard import Array
+import numpy as np
+
+from .._labels.features import Features
+from .._platform.backend import cast
+from .._platform.host import to_host
+from .._platform.standard import Array, DType
 from .._platform.tracing import fails, needed_value
 from .._solve.missing.estimate import estimate, of_filled
 from .._solve.missing.observed import Observed
 from .._solve.route import choose_route
-from .._solve.settings import Settings
-from .._solve.solve import solve
-from .._solve.source import ROWS, Block, Cut
-from .._sources.arrays import ArraySource
-from .._sources.layout import Layout
-from .._sources.table import Table
+from .._solve.settings import Missing, Settings
+from .._solve.source import COLUMNS, ROWS, Block, Cut, Source
+from .._sources.base import BaseSource
+from .._sources.view import mapped
 from .model import Model
 
+Counts = tuple[
+    list[Array], Array
+]  # of NaN: in each row, block by block; in each column
 
-def fit_with_holes(source: Table, settings: Settings, layout: Layout) -> Model:
-    backend, (*stack, n, d) = source.backend, source.shape
-    choose_route(
-        n, d, of_filled(settings, n, d), True, backend.accelerated
-    )  # may refuse
+
+def without_empty(
+    source: BaseSource, features: Features, option: Missing
+) -> tuple[BaseSource | None, Features, bool]:
+    """Leave out the rows and the features that are NaN throughout, in one read.
+
+    Gives None if that is all of them. Also says whether the rest is free of NaN.
+    """
+    source, weighed = source.counted().stacked(), replace(features, empty=None)
+    by_row, by_column = _count_missing(weighed.kept_of(source.detached()))
+    xp, weights, d = source.backend.xp, source.weights, by_column.shape[COLUMNS]
+    most = needed_value(xp.max(by_row), f'missing="{option}"')
+    has_values = by_row < d
+    counted = cast(
+        has_values if weights is None else has_values & (weights > 0), by_row.dtype
+    )
+    # Each column's NaN in the rows that count, summed over any stack.
+    in_empty_rows = float(xp.sum(cast(~has_values, by_row.dtype)))
+    missing = to_host(by_column).reshape(-1, d).sum(axis=0) - in_empty_rows
+    if not (rows := float(xp.sum(counted))):
+        return None, features, True
+    if most == d:
+        given = counted if weights is None else counted * weights
+        source = source.weighted(given[..., 0]).counted()
+
+    empty = np.zeros(features.width, bool)
+    empty[weighed.kept] = missing == rows
+    if features.empty is not None:
+        if (filled := features.empty & ~empty).any():
+            raise ValueError(
+                f"X has values at {features.name(int(filled.argmax()))}, which the "
+                'stream\'s first rows lack. missing="skip" takes only features that '
+                "are NaN in every row."
+            )
+    elif option == "skip" or empty.any():
+        features = replace(features, empty=empty)
+    return features.kept_of(source), features, not missing[missing < rows].any()
+
+
+def without_empty_rows(part: BaseSource) -> BaseSource:
+    """A part in memory, with weight 0 on the rows that have no values."""
+    has_values = _count_missing(replace(part, weights=None))[0] < part.shape[COLUMNS]
+    counted = cast(has_values, part.backend.wide)
+    return replace(
+        part, weights=counted if part.weights is None else counted * part.weights
+    )
+
+
+def _count_missing(source: Source) -> tuple[Array, Array]:
+    cut = Cut(
+        ROWS, source.dtype, dense_width=source.shape[COLUMNS] * (source.density is None)
+    )
+    by_row, by_column = source.fold(partial(_counts, source.dtype), _merged, cut)
+    return source.backend.xp.concat(by_row, axis=ROWS), by_column
+
+
+def _counts(dtype: DType, block: Block) -> Counts:
+    by_row, by_column = block.missing_counts(dtype)
+    return [by_row], by_column
+
+
+def _merged(first: Counts, second: Counts) -> Counts:
+    return first[0] + second[0], first[1] + second[1]
+
+
+def require_imputable(source: Source, settings: Settings) -> None:
+    """Refuse what is past the limit before any of it is read."""
+    n, d = source.shape[-2:]
+    choose_route(n, d, of_filled(settings), True, source.backend.accelerated)
+
+
+def imputed_model(source: BaseSource, settings: Settings, features: Features) -> Model:
+    backend = source.backend
     if not backend.has_float64:
-        return fit_with_holes(source.on_host(), settings, layout).to(
+        return imputed_model(source.on_host(), settings, features).to(
             backend, source.dtype
         )
-    if stack:
-        members = [
-            fit_with_holes(_member(source, i), settings, layout)
-            for i in range(stack[0])
-        ]
-        return Model.stacked(members)
-
-    roots = layout.roots_on(backend)
-    holes = source.map_parts(lambda part: part.map(_count_holes, Cut(ROWS, part.dtype)))
-    most = needed_value(backend.xp.max(holes), 'missing="impute"')
-    if most == 0:
-        return Model.of(*solve(source, settings, roots), settings)
-    if most == d:  # A row with no values counts for nothing.
-        counted = cast(holes < d, backend.wide)
-        weights = counted if source.weights is None else counted * source.weights
-        source = replace(source, weights=weights)
-
+    if source.density is not None:
+        source = mapped(source, _dense)
     observed = Observed.of(source)
     if fails(observed.counts > 0):
         raise ValueError(
-            f"X has no values in {source.label(observed.counts == 0)}, so there is "
-            "nothing to estimate them from. Drop it, or skip it with a feature_weight "
-            "of 0."
+            f"One matrix of the stack has no values in "
+            f"{source.first_flagged(observed.counts == 0)}, and all must have the same "
+            "features. Skip it with a feature_weight of 0, or fit each matrix alone."
         )
-    settings.require_fittable(observed.mass.rows, d)
-
-    def holding(cells: Array) -> Table:
-        return ArraySource(cells, source.dtype, backend, weights=source.weights)
-
-    data, spectrum, seen = estimate(source, observed, settings, roots, holding)
+    roots = features.sqrt_weights_on(backend)
+    filled = partial(mapped, source, stored_epsilons=None)
+    data, spectrum, seen = estimate(source, observed, settings, roots, filled)
     return Model.of(data, spectrum, settings, seen)
 
 
-def _count_holes(block: Block) -> Array:
-    cells = block.cells if block.weights is None else block.dense(block.weights.dtype)
-    xp = namespace(cells)
-    return xp.count_nonzero(cells != cells, axis=-1, keepdims=True)
-
-
-def _member(stack: Table, index: int) -> Table:
-    weights = stack.weights
-    if weights is not None and weights.ndim == len(stack.shape):
-        weights = weights[index, ...]
-    return replace(stack, cells=stack.cells[index, ...], weights=weights)
+def _dense(part: Source, axis: int) -> Array:
+    cut = Cut(axis, part.dtype, dense_width=part.shape[ROWS + COLUMNS - axis])
+    return part.map(lambda block: block.dense(part.dtype), cut)

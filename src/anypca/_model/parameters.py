@@ -12,6 +12,7 @@ from typing import Any, Literal, NoReturn, TypeAlias, TypeVar, get_args
 import numpy as np
 
 from .._solve.settings import Missing, Rule, Settings, Whiten
+from .._sources import unsupported
 
 Solver: TypeAlias = Literal[
     "auto", "covariance_eigh", "gram_eigh", "krylov", "full", "arpack", "randomized"
@@ -102,15 +103,10 @@ def _checked(given: Mapping[str, Any]) -> Settings:
 
 
 def consistent(settings: Settings) -> Settings:
-    k = settings.n_components
-    if settings.batched and not (k is None or isinstance(k, int)):
-        refuse("With batched=True, n_components", k, "an int or None")
+    if settings.batched and not isinstance(settings.n_components, int | None):
+        raise unsupported.BATCHED_RULE.error()
     if settings.missing == "impute" and settings.differentiable:
-        refuse("With differentiable=True, missing", "impute", "'raise'")
-    if settings.batched and settings.sample_axes is not None:
-        refuse("With batched=True, sample_axes", settings.sample_axes, "None")
-    if settings.batched and settings.missing == "skip":
-        refuse("With batched=True, missing", "skip", "'raise' or 'impute'")
+        raise unsupported.DIFFERENTIABLE_IMPUTING.error()
     return settings
 
 
@@ -148,15 +144,11 @@ def seed_from(given: Any) -> int:
 
 
 def require_streamable(settings: Settings) -> None:
-    conflicts = {
-        "batched=True": settings.batched,
-        "differentiable=True": settings.differentiable,
-        'missing="impute"': settings.missing == "impute",
-        'svd_solver="gram_eigh"': settings.svd_solver == "gram_eigh",
-    }
-    for option, chosen in conflicts.items():
+    for chosen, case in [
+        (settings.batched, unsupported.BATCHED_STREAM),
+        (settings.differentiable, unsupported.DIFFERENTIABLE_STREAM),
+        (settings.missing == "impute", unsupported.IMPUTING_STREAM),
+        (settings.svd_solver == "gram_eigh", unsupported.GRAM_STREAM),
+    ]:
         if chosen:
-            raise ValueError(
-                f"{option} needs all rows at once, which streams and merges do not "
-                "give. Call fit on an array, or leave that option out."
-            )
+            raise case.error()

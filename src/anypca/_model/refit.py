@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from .._labels.features import Features
 from .._platform.ambient import outside_inference_mode
 from .._platform.backend import backend_of, widen
 from .._platform.host import to_host
@@ -14,19 +15,19 @@ from .._solve.dense import by_eigh, refine
 from .._solve.judge import Verdict, judge
 from .._solve.moments import Moments
 from .._solve.precision import precision_of_moments
+from .._solve.rank import share_to_exceed
 from .._solve.settings import Settings
 from .._solve.spectrum import signed
 from .._solve.standardise import standardise
-from .._sources.gathered import columns_of
-from .._sources.layout import Layout
+from .._sources.values import take
 from .fit import WHO_HAS_MOMENTS, Fit
 
 CHANGEABLE = ("n_components", "whiten", "whiten_ridge", "center", "scale")
 
 
-def refit(fit: Fit, settings: Settings, layout: Layout) -> Fit:
+def refit(fit: Fit, settings: Settings, features: Features) -> Fit:
     old = fit.settings
-    reweighted = layout is not fit.layout
+    reweighted = features is not fit.features
     same_axes = (old.center, old.scale, reweighted) == (
         settings.center,
         settings.scale,
@@ -38,7 +39,7 @@ def refit(fit: Fit, settings: Settings, layout: Layout) -> Fit:
             model = fit.model.truncate(count)
             axes = signed(model.components, widen(fit.model.ratios)[..., None])
             model = model._replace(components=axes)
-            kept = Fit.of(settings, layout, fit.moments, model, fit.weighted)
+            kept = Fit.of(settings, features, fit.moments, model, fit.weighted)
             return replace(kept, home=fit.home)
 
         if fit.moments is None:
@@ -48,10 +49,10 @@ def refit(fit: Fit, settings: Settings, layout: Layout) -> Fit:
                 f"its {fit.model.components.shape[-2]} components. {WHO_HAS_MOMENTS} "
                 "Fit again, or use fit_batches."
             )
-        moments = _of_features(fit.moments, fit.layout, layout)
+        moments = _of_features(fit.moments, fit.features, features)
         settings.require_fittable(moments.mass.rows, moments.width)
-        _require_digits(moments, settings, layout)
-    return Fit(settings, layout, moments, home=fit.home, weighted=fit.weighted)
+        _require_digits(moments, settings, features)
+    return Fit(settings, features, moments, home=fit.home, weighted=fit.weighted)
 
 
 def _count_among_kept(fit: Fit, settings: Settings) -> int | None:
@@ -60,7 +61,14 @@ def _count_among_kept(fit: Fit, settings: Settings) -> int | None:
     if rule == fit.settings.n_components:
         return k
     if isinstance(rule, float):
-        count = int(np.count_nonzero(np.cumsum(to_host(fit.model.ratios)) <= rule)) + 1
+        count = (
+            int(
+                np.count_nonzero(
+                    np.cumsum(to_host(fit.model.ratios)) <= share_to_exceed(rule)
+                )
+            )
+            + 1
+        )
         count = min(count, fit.count, d)
     elif isinstance(rule, str):
         return None
@@ -70,7 +78,7 @@ def _count_among_kept(fit: Fit, settings: Settings) -> int | None:
     return count if count <= k else None
 
 
-def _of_features(moments: Moments, old: Layout, new: Layout) -> Moments:
+def _of_features(moments: Moments, old: Features, new: Features) -> Moments:
     held, wanted = (np.arange(old.width)[x.kept].ravel() for x in (old, new))
     if len(absent := np.setdiff1d(wanted, held)):
         raise ValueError(
@@ -80,19 +88,19 @@ def _of_features(moments: Moments, old: Layout, new: Layout) -> Moments:
     if len(wanted) == len(held):
         return moments
     places = np.searchsorted(held, wanted)
-    moments = moments.map(lambda array: columns_of(array, places))
+    moments = moments.map(lambda array: take(array, places))
     assert moments.scatter is not None
-    return moments._replace(scatter=columns_of(moments.scatter, places, -2))
+    return moments._replace(scatter=take(moments.scatter, places, -2))
 
 
-def _require_digits(moments: Moments, settings: Settings, layout: Layout) -> None:
+def _require_digits(moments: Moments, settings: Settings, features: Features) -> None:
     """Float32 products were judged only for what the first fit reported."""
     backend = backend_of(moments.mean)
     if not (backend.has_float64 and to_host(moments.coarse_squares).any()):
         return
     precision = replace(precision_of_moments(backend), coarse=True)
     operator = Formed(
-        precision, standardise(moments, settings, layout.roots_on(backend))
+        precision, standardise(moments, settings, features.sqrt_weights_on(backend))
     )
     if (
         judge(operator, refine(operator, by_eigh(operator), settings), settings)

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from html import escape
 from typing import Any
 
 import numpy as np
 
+from .._labels.frames import frame_of_columns
 from .._platform.host import to_host
 from .fit import Fit
-from .labels import table
 
 LEADING_FEATURES = 3
 HEADER = ("", "Std. dev.", "Share", "Cumulative", "Leading features")
@@ -23,7 +22,7 @@ def printable(text: str) -> str:
 
 def feature_label(fit: Fit, index: int) -> str:
     """One printable line."""
-    return printable(fit.layout.name(int(index)))
+    return printable(fit.features.name(int(index)))
 
 
 def require_single(fit: Fit, purpose: str) -> None:
@@ -51,7 +50,7 @@ class Summary:
         fields = ("standard_deviation", "share", "cumulative_share")
         columns: dict[str, Any] = {name: list(getattr(self, name)) for name in fields}
         columns["leading_features"] = [row[-1] for row in self._rows()]
-        return table(
+        return frame_of_columns(
             self._frames, columns, [row[0] for row in self._rows()], "component"
         )
 
@@ -74,6 +73,8 @@ class Summary:
         return "\n".join("  ".join(line).rstrip() for line in lines)
 
     def _repr_html_(self) -> str:
+        from html import escape  # slow to import
+
         def row(cells: Sequence[str], tag: str) -> str:
             # Notebooks would typeset text between dollar signs, but for these classes.
             opening = f'<{tag} class="tex2jax_ignore mathjax_ignore">'
@@ -99,4 +100,4 @@ def summarise(fit: Fit) -> Summary:
     )
     columns = (deviations, shares, np.cumsum(shares))
     deviation, share, cumulative = (tuple(column.tolist()) for column in columns)
-    return Summary(deviation, share, cumulative, leading, fit.layout.frames)
+    return Summary(deviation, share, cumulative, leading, fit.features.library)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -53,15 +54,9 @@ def join(
         return function(spans[0])
     with single_threaded_blas() if workers > 1 else nullcontext():
         first = function(spans[0])
-    backend, shape = backend_of(first), list(first.shape)
-    if not backend.mutable:
-        return backend.xp.concat([first, *map(function, spans[1:])], axis=axis)
-
-    shape[axis] = spans[-1].stop
-    if is_tensor(first):  # only this kind stays batched under vmap
-        joined: Array = first.new_empty(shape)  # type: ignore[attr-defined]
-    else:
-        joined = backend.xp.empty((*shape,), dtype=first.dtype, device=backend.device)
+    if not backend_of(first).mutable:
+        return namespace(first).concat([first, *map(function, spans[1:])], axis=axis)
+    joined = _empty_like(first, axis, spans[-1].stop)
 
     def write(span: slice) -> None:
         where = (..., span) if axis == -1 else (..., span, slice(None))
@@ -69,3 +64,24 @@ def join(
 
     fold(write, spans, lambda *_: None, workers)
     return joined
+
+
+def join_rows(pieces: Iterator[Array], length: int) -> Array:
+    """Like `join`, for pieces that come in order and whose heights are not known."""
+    first = next(pieces)
+    if first.shape[-2] == length:
+        return [first, *pieces][0]  # The iterator may have a last check to make.
+    if not backend_of(first).mutable:
+        return namespace(first).concat([first, *pieces], axis=-2)
+    joined, start = _empty_like(first, -2, length), 0
+    for piece in chain([first], pieces):
+        joined[..., start : (start := start + piece.shape[-2]), :] = piece
+    return joined
+
+
+def _empty_like(x: Array, axis: int, length: int) -> Array:
+    backend, shape = backend_of(x), list(x.shape)
+    shape[axis] = length
+    if is_tensor(x):  # Only this kind stays batched under vmap.
+        return x.new_empty(shape)  # type: ignore[attr-defined,no-any-return]
+    return backend.xp.empty((*shape,), dtype=x.dtype, device=backend.device)

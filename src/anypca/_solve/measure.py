@@ -25,6 +25,12 @@ ROWS_PER_COLUMN = 8
 # Below this many operations, a product that goes to waste costs less than a forecast.
 WORTH_FORECASTING = 2**26
 
+REMEDY_IN_A_FIT = (
+    "Drop or fill those values, or have `fit` estimate the NaN ones with "
+    'missing="impute". missing="skip" leaves out only rows and features that are NaN '
+    "throughout."
+)
+
 
 class Request(NamedTuple):
     products: DType
@@ -45,7 +51,9 @@ def measure(source: Source, request: Request, axis: int = ROWS) -> Moments:
     return source.fold_parts(kernel, merge, request.cut(source, axis))
 
 
-def column_sizes(source: Source, *, holes: bool = False) -> Array:
+def column_sizes(
+    source: Source, *, holes: bool = False, remedy: str = REMEDY_IN_A_FIT
+) -> Array:
     """The largest magnitude in each column, which must be finite."""
 
     def sizes_in(block: Block) -> Array:
@@ -53,7 +61,7 @@ def column_sizes(source: Source, *, holes: bool = False) -> Array:
 
     dtype, largest = source.dtype, source.backend.xp.maximum
     sizes = widen(source.fold(sizes_in, largest, Cut(ROWS, dtype)))
-    source.require_finite(sizes)
+    source.require_finite(sizes, remedy)
     return sizes
 
 

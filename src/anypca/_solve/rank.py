@@ -16,12 +16,17 @@ from .standardise import Standardised
 TIE = 1e-5
 
 
+def share_to_exceed(fraction: float) -> float:
+    """A fraction that is met exactly is not exceeded, whichever way the sums round."""
+    return fraction + TIE * (1 - fraction)
+
+
 def reported(variances: Array, settings: Settings) -> Array:
     """Flags for the variances (..., m, 1) that are kept, or that a rule will weigh."""
     backend, rule, m = backend_of(variances), settings.n_components, variances.shape[-2]
     if isinstance(rule, float):
         sums = backend.xp.cumulative_sum(variances, axis=-2, include_initial=True)
-        return sums[..., :-1, :] <= rule * sums[..., -1:, :]
+        return sums[..., :-1, :] <= share_to_exceed(rule) * sums[..., -1:, :]
     return backend.positions(m) < (rule if isinstance(rule, int) else m)
 
 

@@ -15,11 +15,15 @@ from .standardise import Standardised, standardise
 
 
 def solve(
-    source: Source | Moments, settings: Settings, roots: Array | None = None
+    source: Source | Moments,
+    settings: Settings,
+    roots: Array | None = None,
+    spare: int = 0,
 ) -> tuple[Standardised, Spectrum]:
     """The components of some rows, or of the moments that a stream kept of them.
 
-    `roots` are those of the features' weights.
+    `roots` are those of the features' weights. Up to `spare` further components are
+    kept too, which are not held to the accuracy.
     """
     too_coarse = None
     for attempt in plan(source, settings):  # cheapest first
@@ -41,7 +45,7 @@ def solve(
                 case Verdict.BLURRED:  # Solve again among the small variances.
                     found = refine(operator, found, settings)
             # 4. Sort, keep and sign. Step 5 is `Model.project`.
-            return data, keep(operator, found, settings)
+            return data, keep(operator, found, settings, spare)
 
     raise ValueError(
         "The Krylov route did not converge to full accuracy, and a dense route is past "

@@ -57,6 +57,16 @@ class Block(NamedTuple):
         xp, for_nan = namespace(cells), 0.0 if holes else math.inf
         return max_down(xp.where(xp.isnan(cells), for_nan, xp.abs(cells)))
 
+    def missing_counts(self, dtype: DType) -> tuple[Array, Array]:
+        """How many NaN each row and each column has, among rows of positive weight."""
+        cells = self.dense(dtype)
+        xp = namespace(cells)
+        missing = xp.isnan(cells)
+        by_row, by_column = (
+            xp.count_nonzero(missing, axis=i, keepdims=True) for i in (COLUMNS, ROWS)
+        )
+        return widen(by_row), widen(by_column)
+
     def product(self, left: Array, right: Array) -> Array:
         """`left.mT @ right`, where either may be a shifted block."""
         return product_over_rows(left, right)
@@ -109,7 +119,7 @@ class Source(Protocol):
     def sample(self) -> Block:
         """A few rows from all over a part."""
 
-    def require_finite(self, sizes: Array) -> None:
+    def require_finite(self, sizes: Array, remedy: str) -> None:
         """Name the first column whose size is not finite."""
 
     def fold(

@@ -30,8 +30,10 @@ class Spectrum(NamedTuple):
     correlations: Array | None = None  # of tied scores: zeros, with a derivative
 
 
-def keep(operator: Operator, found: Found, settings: Settings) -> Spectrum:
-    count = count_kept(found.pairs.values, operator.data, settings)
+def keep(operator: Operator, found: Found, settings: Settings, spare: int) -> Spectrum:
+    moments, values = operator.data.moments, found.pairs.values
+    count = count_kept(values, operator.data, settings) + spare
+    count = min(count, values.shape[-2], moments.mass.rows, moments.width)
     return _cut(operator.axes(found.pairs.leading(count)), found)
 
 

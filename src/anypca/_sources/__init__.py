@@ -1,1 +1,1 @@
-"""One file for each kind of input, and the gate that tells them apart."""
+"""Storage. Each kind of input is a source of unlabelled numbers, read in parts."""

@@ -7,13 +7,15 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from typing import Self
 
 from .._platform import buffers, threads
 from .._platform.standard import Array
 from .._platform.tracing import is_recorded
 from .._solve.arithmetic import LONG_RUN
 from .._solve.source import FEW_CELLS, ROWS, Block, Cut, Source, T
-from .table import Table, spans
+from .base import Axes, BaseSource, spans
+from .values import rearranged
 
 # A block stays in cache where one thread works on it. Libraries that thread every
 # operation pay more per call, and a GPU needs enough to fill it.
@@ -25,8 +27,23 @@ LEAST_ROWS = 64  # for a product to run at speed
 
 
 @dataclass(eq=False)
-class ArraySource(Table):
+class ArraySource(BaseSource):
     most_workers: int = sys.maxsize
+
+    @property
+    def in_memory(self) -> bool:
+        return True
+
+    def flattened(self, axes: Axes) -> BaseSource:
+        shape = axes.flat_shape(self.shape)
+        return replace(self, cells=rearranged(self.cells, axes.order, shape))
+
+    def piece(self, axis: int, span: slice) -> Self:
+        """Some whole rows or whole columns."""
+        if span.stop - span.start == self.shape[axis]:
+            return self
+        cells, weights, first_column = self._block(axis, span)
+        return replace(self, cells=cells, weights=weights, first_column=first_column)
 
     def sample(self) -> Block:
         """Evenly spaced rows, about 2√n of them."""
@@ -60,15 +77,6 @@ class ArraySource(Table):
         """BLAS threads spin for a while after each call, and would slow a next pass."""
         _, workers = self._schedule(cut)
         return threads.single_threaded_blas() if workers > 1 else nullcontext()
-
-    def flattened(self) -> ArraySource:
-        """Leading axes as more rows, if the matrices are too short to cut up."""
-        *leading, height, width = self.shape
-        if not leading or height >= LEAST_ROWS:  # flattening may copy
-            return self
-        shape = (math.prod(leading) * height, width)
-        cells = self.backend.xp.reshape(self.cells, shape)
-        return replace(self, cells=cells, weights=None)
 
     def _block(self, axis: int, span: slice) -> Block:
         if span.step in (None, 1) and span.stop - span.start == self.cells.shape[axis]:

@@ -1,118 +1,139 @@
-"""Data on disk, read in slabs along its chunks: HDF5, zarr, netCDF, AnnData."""
+"""Data on disk: HDF5, zarr, netCDF, AnnData, and lazy frames such as Parquet scans."""
 
 from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import reduce
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
 from .._platform.backend import NUMPY, instance_of
-from .._platform.buffers import join
-from .._platform.standard import Array
-from .._solve.source import COLUMNS, ROWS, Cut, Source, T
-from .cells import float_type
-from .memory import in_memory
-from .table import Table, spans
+from .._solve.source import COLUMNS, ROWS
+from .base import spans
+from .frames import frame_source
+from .slabs import FILE_SLAB_BYTES, IndexedSource, ScannedSource, slab_length
+from .values import float_type
 
-# Reading part of a chunk unpacks all of it, so a slab grows to hold whole chunks.
-SLAB_BYTES, LARGEST_SLAB_BYTES = 2**20, 2**26
-ALL = slice(None)
+_ARRAYS = (("h5py", "Dataset"), ("zarr", "Array"), ("netCDF4", "Variable"))
+_SPARSE = (("anndata.abc", "CSRDataset"), ("anndata.abc", "CSCDataset"))
+_FRAMES = (
+    ("polars", "LazyFrame"),
+    ("pyarrow.dataset", "Dataset"),
+    ("pyarrow.dataset", "Scanner"),
+)
 
-
-def is_file(given: object) -> bool:
-    kinds = (("h5py", "Dataset"), ("zarr", "Array"), ("netCDF4", "Variable"))
-    return any(instance_of(given, *kind) for kind in kinds) or _is_sparse_file(given)
-
-
-def _is_sparse_file(given: object) -> bool:
-    kinds = ("CSRDataset", "CSCDataset")
-    return any(instance_of(given, "anndata.abc", kind) for kind in kinds)
+# A batch of a frame costs about 50 µs for each column, whatever its height.
+LEAST_BATCH_ROWS, LARGEST_BATCH_VALUES = 2**13, 2**22
+HEAD_ROWS = 1024
 
 
-def file_source(given: Any, *, holes: bool) -> FileSource:
-    kind = SparseFileSource if _is_sparse_file(given) else FileSource
-    # netCDF unpacks integers to floats as it reads.
-    packed = instance_of(given, "netCDF4", "Variable")
-    dtype = given[(slice(0, 1),) * given.ndim].dtype if packed else given.dtype
-    return kind(given, float_type(dtype, "X"), NUMPY, holes=holes)
+def is_array_file(given: object) -> bool:
+    return any(instance_of(given, *kind) for kind in _ARRAYS)
 
 
-def chunk_length(cells: Any, axis: int) -> int:
-    netcdf = hasattr(cells, "chunking")
-    chunks = cells.chunking() if netcdf else getattr(cells, "chunks", None)
-    return int(chunks[axis]) if isinstance(chunks, tuple | list) else 1
+def is_sparse_file(given: object) -> bool:
+    return any(instance_of(given, *kind) for kind in _SPARSE)
 
 
-def slab_length(
-    length: int, line_bytes: int, chunk: int, least: int, wanted: int = SLAB_BYTES
-) -> int:
-    """How many lines to read at once: whole chunks, unless those are too large."""
-    step = max(wanted // max(line_bytes, 1), min(least, length // 64), 1)
-    if chunk <= step:
-        return step - step % chunk
-    reads = math.ceil(chunk / max(LARGEST_SLAB_BYTES // max(line_bytes, 1), step))
-    return math.ceil(chunk / reads)
+def is_lazy_frame(given: object) -> bool:
+    return any(instance_of(given, *kind) for kind in _FRAMES)
 
 
-@dataclass(eq=False)
-class FileSource(Table):
-    holes: bool = False
+def array_file_source(given: Any, *, masks_allowed: bool) -> IndexedSource:
+    if instance_of(given, "netCDF4", "Variable"):  # It unpacks integers as it reads.
+        dtype, chunks = given[(slice(0, 1),) * given.ndim].dtype, given.chunking()
+    else:
+        dtype, chunks = given.dtype, given.chunks
+    chunks = tuple(chunks) if isinstance(chunks, tuple | list) else (1,) * given.ndim
+    return IndexedSource(
+        given, float_type(dtype, "X"), NUMPY, masks_allowed=masks_allowed, chunks=chunks
+    )
 
-    def fold_parts(
-        self, kernel: Callable[[Source], T], merge: Callable[[T, T], T], cut: Cut
-    ) -> T:
-        slabs = self._slabs(cut.axis, cut.least)
-        return reduce(merge, (kernel(self._slab(cut.axis, span)) for span in slabs))
 
-    def map_parts(self, function: Callable[[Source], Array]) -> Array:
-        slabs = self._slabs(ROWS)
-        return join(lambda span: function(self._slab(ROWS, span)), slabs, ROWS, 1)
+def sparse_file_source(given: Any) -> ScannedSource:
+    axis, stored = ROWS if given.format == "csr" else COLUMNS, given.group["data"].size
+    length = given.shape[axis]
 
-    def _slab(self, axis: int, span: slice) -> Table:
-        return self.part(
-            in_memory(self._read(axis, span), holes=self.holes), axis, span
+    def scan(least: int) -> Iterator[Any]:
+        line_bytes = 12 * stored // max(length, 1)
+        for span in spans(
+            length, slab_length(length, line_bytes, FILE_SLAB_BYTES, least)
+        ):
+            yield given[span] if axis == ROWS else given[:, span]
+
+    return ScannedSource(
+        scan,
+        float_type(given.dtype, "X"),
+        NUMPY,
+        size=tuple(given.shape),
+        major_axis=axis,
+        stored_share=stored / max(math.prod(given.shape), 1),
+    )
+
+
+def lazy_frame_source(given: Any) -> ScannedSource:
+    """Its first rows give the types, and the length of any vectors."""
+    if instance_of(given, "polars", "LazyFrame"):
+        head = given.head(HEAD_ROWS).collect()
+        count = (
+            given.select(sys.modules["polars"].len()).collect(engine="streaming").item()
         )
+    else:
+        scanner = _scanner(given, HEAD_ROWS)
+        head, count = scanner.head(HEAD_ROWS), scanner.count_rows()
+    first = frame_source(head)
+    width = first.shape[COLUMNS]
 
-    def _read(self, axis: int, span: slice) -> Any:
-        leading = (ALL,) * (len(self.shape) + axis)
-        return self.cells[(*leading, span)]
+    def scan(least: int) -> Iterator[Any]:
+        rows = min(
+            max(least, LEAST_BATCH_ROWS), LARGEST_BATCH_VALUES // max(width, 1) + 1
+        )
+        if instance_of(given, "polars", "LazyFrame"):
+            batches = given.collect_batches(chunk_size=rows)
+        else:
+            batches = _scanner(given, rows).to_batches()
+        arrays = (
+            frame_source(x, vector_lengths=first.vector_lengths).cells for x in batches
+        )
+        yield from _at_least(rows, arrays) if count else [first.cells]
 
-    def _slabs(self, axis: int, least: int = 1) -> list[slice]:
-        length, line = self.shape[axis], self._bytes() // max(self.shape[axis], 1)
-        return spans(length, slab_length(length, line, self._chunk(axis), least))
+    return ScannedSource(
+        scan,
+        first.dtype,
+        NUMPY,
+        first.stored_epsilons,
+        vector_lengths=first.vector_lengths,
+        size=(count, width),
+        costly=True,
+    )
 
-    def _bytes(self) -> int:
-        return math.prod(self.shape) * int(self.cells.dtype.itemsize)
 
-    def _chunk(self, axis: int) -> int:
-        return chunk_length(self.cells, axis)
+def _scanner(given: Any, rows: int) -> Any:
+    """By default Arrow reads ahead without limit, and keeps what it has read."""
+    datasets = sys.modules["pyarrow.dataset"]
+    if isinstance(given, datasets.Scanner):
+        return given
+    parquet = isinstance(getattr(given, "format", None), datasets.ParquetFileFormat)
+    return given.scanner(
+        batch_size=rows,
+        batch_readahead=1,
+        fragment_readahead=1,
+        use_threads=False,
+        fragment_scan_options=datasets.ParquetFragmentScanOptions(pre_buffer=False)
+        if parquet
+        else None,
+    )
 
 
-@dataclass(eq=False)
-class SparseFileSource(FileSource):
-    """Compressed by rows or by columns. Reading across that takes the whole file."""
-
-    @property
-    def density(self) -> float:
-        return int(self.cells.group["data"].shape[0]) / max(math.prod(self.shape), 1)
-
-    @property
-    def _major(self) -> int:
-        return ROWS if self.cells.format == "csr" else COLUMNS
-
-    def _read(self, axis: int, span: slice) -> Any:
-        if axis == self._major:
-            return super()._read(axis, span)
-        sparse, across = sys.modules["scipy.sparse"], (*(ALL,) * (2 + axis), span)
-        slabs = (self._read(self._major, own) for own in self._slabs(self._major))
-        stack = sparse.vstack if axis == COLUMNS else sparse.hstack
-        return stack([slab[across] for slab in slabs])
-
-    def _bytes(self) -> int:
-        return int(self.density * math.prod(self.shape) * 12)  # a float and an index
-
-    def _chunk(self, axis: int) -> int:
-        return 1 if axis == self._major else max(self.shape[axis], 1)
+def _at_least(rows: int, batches: Iterable[Any]) -> Iterator[Any]:
+    """Join small batches, since each part pays for a d×d matrix."""
+    held, count = [], 0
+    for batch in batches:
+        held.append(batch)
+        if 2 * (count := count + len(batch)) >= rows:
+            yield batch if len(held) == 1 else np.concatenate(held)
+            held, count = [], 0
+    if count:
+        yield np.concatenate(held)

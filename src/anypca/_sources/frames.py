@@ -1,72 +1,117 @@
-"""Data frames, through narwhals."""
+"""The numbers in a data frame, or in a column of vectors, through narwhals."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable
+from importlib import import_module
 from importlib.util import find_spec
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from .._platform.backend import NUMPY, instance_of
 from .arrays import ArraySource
-from .cells import FLOAT32, as_array, float_type
 from .sparse import SparseSource
-from .table import Names
+from .values import FLOAT32, as_array, float_type, is_vector
 
-_FRAMES = (("pandas", "DataFrame"), ("polars", "DataFrame"), ("pyarrow", "Table"))
+_FRAMES = (
+    ("pandas", "DataFrame"),
+    ("polars", "DataFrame"),
+    ("pyarrow", "Table"),
+    ("pyarrow", "RecordBatch"),
+)
+_COLUMNS = (
+    ("pandas", "Series"),
+    ("polars", "Series"),
+    ("pyarrow", "Array"),
+    ("pyarrow", "ChunkedArray"),
+)
 ZEROS = ("0", "0.0", "False")  # as text, since pandas' NA cannot be compared
+
+
+class _UnequalLengths(Exception):
+    pass
 
 
 def is_frame(given: object) -> bool:
     return any(instance_of(given, *kind) for kind in _FRAMES)
 
 
-def frame_library(given: object) -> str:
-    """Where a frame came from. Dask's results are labelled with pandas."""
-    found = (module for module, name in _FRAMES if instance_of(given, module, name))
-    return next(found, "pandas")
+def is_column(given: object) -> bool:
+    return any(instance_of(given, *kind) for kind in _COLUMNS)
 
 
-def frame_source(given: Any, *, holes: bool) -> ArraySource:
-    """The cells as floats, with NaN for nulls. Cells with holes are always dense."""
+def is_column_of_vectors(given: Any) -> bool:
+    return is_column(given) and _vector_length(_as_frame(given)[:, 0]) is not None
+
+
+def frame_source(
+    given: Any, *, dense: bool = False, vector_lengths: tuple[int | None, ...] = ()
+) -> ArraySource:
+    """The values as floats, with NaN for nulls. A vector's entries are columns."""
     import narwhals as nw
 
-    frame = nw.from_native(given, eager_only=True)
-    names = plain_names(frame.columns)
+    frame = _as_frame(given)
     if set(frame.schema.values()) in ({nw.Float32()}, {nw.Float64()}):
         cells: Any = frame.to_numpy()
-        if cells.dtype.kind == "f":  # nulls in arrow columns make it objects
-            return ArraySource(cells, float_type(cells.dtype, "X"), NUMPY, names)
+        if cells.dtype.kind == "f":  # Nulls in Arrow columns make it objects.
+            return ArraySource(cells, float_type(cells.dtype, "X"), NUMPY)
 
-    sparse = not holes and _is_mostly_sparse(given)
-    cells = [] if sparse else np.empty(frame.shape, order="F")
-    epsilons: Any = np.zeros((1, len(names)))
+    columns = list(frame.iter_columns())
+    lengths = vector_lengths or tuple(map(_vector_length, columns))
+    edges = np.cumsum([0, *(1 if length is None else length for length in lengths)])
+    shape, sparse = (len(frame), int(edges[-1])), not dense and _is_mostly_sparse(given)
+    cells = [] if sparse or len(columns) == 1 else np.empty(shape, order="F")
+    epsilons: Any = np.zeros((1, shape[1]))
     others = []
-    for index, column in enumerate(frame.iter_columns()):
+    for column, length, start, stop in zip(
+        columns, lengths, edges, edges[1:], strict=False
+    ):
         try:
-            numbers = _numbers(column)
+            numbers = (
+                _numbers(column)[:, None]
+                if length is None
+                else _vectors(column, length)
+            )
         except (TypeError, ValueError):
             others.append(f"{column.name!r} ({column.dtype})")
             continue
-        epsilons[0, index] = NUMPY.epsilon(numbers.dtype)
+        except _UnequalLengths as error:
+            raise ValueError(*error.args) from None
+        epsilons[0, start:stop] = NUMPY.epsilon(numbers.dtype)
         if sparse:
-            cells.append((stored := np.flatnonzero(numbers), numbers[stored]))
+            cells.append(import_module("scipy.sparse").csc_array(numbers))
+        elif len(columns) == 1:  # Embeddings often need no copy.
+            cells = numbers
         else:
-            cells[:, index] = numbers
-    if others and len(frame):
+            cells[:, start:stop] = numbers
+    if others:
         raise TypeError(
             f"PCA needs numbers, but X has other columns: {listed(others)}. Drop or "
             "encode them."
         )
     dtype = FLOAT32 if np.all(epsilons == NUMPY.epsilon(FLOAT32)) else NUMPY.wide
-    if sparse:
-        return SparseSource(
-            _compressed(cells, frame.shape), dtype, NUMPY, names, epsilons
-        )
-    return ArraySource(cells.astype(dtype, copy=False), dtype, NUMPY, names, epsilons)
+    cells = import_module("scipy.sparse").hstack(cells).tocsr() if sparse else cells
+    kind = SparseSource if sparse else ArraySource
+    return kind(
+        cells.astype(dtype, copy=False), dtype, NUMPY, epsilons, vector_lengths=lengths
+    )
+
+
+def listed(items: list[str], most: int = 10) -> str:
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + more
+
+
+def _as_frame(given: Any) -> Any:
+    import narwhals as nw
+
+    if instance_of(given, "pyarrow", "RecordBatch"):
+        given = import_module("pyarrow").table(given)
+    elif is_column(given) and hasattr(given, "to_frame"):
+        given = given.to_frame()
+    elif is_column(given):
+        given = import_module("pyarrow").table({"X": given})
+    return nw.from_native(given, eager_only=True)
 
 
 def _is_mostly_sparse(given: Any) -> bool:
@@ -78,14 +123,6 @@ def _is_mostly_sparse(given: Any) -> bool:
     return 2 * sum(zero_filled) > len(zero_filled) and bool(find_spec("scipy"))
 
 
-def _compressed(columns: list[tuple[Any, Any]], shape: tuple[int, int]) -> Any:
-    from scipy.sparse import csc_array
-
-    rows, values = map(np.concatenate, zip(*columns, strict=True))
-    starts = np.cumsum([0, *(len(stored) for stored, _ in columns)])
-    return csc_array((values, rows, starts), shape=shape).tocsr()
-
-
 def _numbers(column: Any) -> Any:
     """A column in the float that it counts as."""
     import narwhals as nw
@@ -94,59 +131,59 @@ def _numbers(column: Any) -> Any:
     if dtype.is_numeric() or dtype == nw.Boolean:
         narrow = dtype.is_float() and dtype != nw.Float64
         return column.cast(nw.Float32 if narrow else nw.Float64).to_numpy()
-    if dtype not in (nw.Object, nw.Unknown):
+    if len(column) and dtype not in (nw.Object, nw.Unknown):
         raise TypeError(dtype)
-    values = as_array(column.to_numpy(), "X")  # such as decimals from a database
-    return values.astype(float_type(values.dtype, "X"))
+    return _floats(column.to_numpy() if len(column) else [])  # such as decimals
 
 
-def plain_names(labels: Iterable[Any]) -> Names:
-    return tuple(map(_plain, labels))
+def _floats(given: Any) -> Any:
+    values = as_array(given, "X")
+    return values.astype(float_type(values.dtype, "X"), copy=False)
 
 
-def _plain(label: Any) -> str | int | float:
-    """A label in a form that a saved model can hold."""
-    if isinstance(label, Integral):
-        return int(label)
-    return float(label) if isinstance(label, float) and label == label else str(label)
+def _vector_length(column: Any) -> int | None:
+    """That of the first vector, or None if the column holds anything else."""
+    import narwhals as nw
+
+    if column.dtype == nw.Array:
+        return int(column.dtype.size)
+    if column.dtype not in (nw.List, nw.Object):
+        return None
+    first = column[:1] if column[:1].null_count() == 0 else column.drop_nulls()[:1]
+    return next((len(x) for x in first.to_list() if is_vector(x)), None)
 
 
-def listed(items: list[str], most: int = 10) -> str:
-    more = f" and {len(items) - most} more" if len(items) > most else ""
-    return ", ".join(items[:most]) + more
+def _vectors(column: Any, length: int) -> Any:
+    """A column of vectors as a matrix, with a row of NaN for a null."""
+    import narwhals as nw
 
-
-def require_same_names(
-    given: Names | None, fitted: Names | None, what: str = "The columns"
-) -> None:
-    if given is None or fitted is None or given == fitted:
-        return
-    known, present = set(fitted), set(given)
-    faults = {
-        "missing": [name for name in fitted if name not in present],
-        "not seen in fit": [name for name in given if name not in known],
-    }
-    if known == present:
-        moved = [new for new, old in zip(given, fitted, strict=False) if new != old]
-        faults = {"in another order": moved}
-    found = "; ".join(
-        f"{fault}: {listed(list(map(repr, names)))}"
-        for fault, names in faults.items()
-        if names
-    )
-    raise ValueError(
-        f"{what} differ from those in fit ({found}). Select them as in "
-        "feature_names_in_."
-    )
-
-
-def require_scores_in_order(names: Names | None) -> None:
-    """Names that count, such as pca0, pca1 or PC1, PC2, must count up."""
-    found = [re.fullmatch(r"(.*?)(\d+)", str(name)) for name in names or ()]
-    parts = [(match[1], int(match[2]) - i) for i, match in enumerate(found) if match]
-    numbered = len(parts) == len(found) and len({stem for stem, _ in parts}) == 1
-    if numbered and len(set(parts)) > 1:
-        raise ValueError(
-            f"The scores' columns are in another order, or have a gap: "
-            f"{listed(list(map(repr, names or ())))}. Put the first component first."
+    present = column.drop_nulls() if column.null_count() else column
+    native = present.to_native()
+    lengths: Any
+    if column.dtype == nw.Object:
+        lengths, entries = list(map(len, native)), None
+    elif instance_of(native, "polars", "Series"):
+        lengths = length if column.dtype == nw.Array else native.list.len().to_numpy()
+        entries = (
+            native.explode()
+            if len(native)
+            else native.cast(native.dtype.inner, strict=False)
         )
+    else:
+        arrow, compute = present.to_arrow(), import_module("pyarrow.compute")
+        lengths = compute.list_value_length(arrow).to_numpy()
+        entries = compute.list_flatten(arrow)
+    if len(odd := np.setdiff1d(lengths, length)):
+        raise _UnequalLengths(
+            f"Column {column.name!r} holds vectors of {length} and of {odd[0]} "
+            "entries, and PCA needs the same features in each row."
+        )
+    values = (
+        _floats(list(native)) if entries is None else _numbers(_as_frame(entries)[:, 0])
+    )
+    values = values.reshape(len(present), length)
+    if present is column:
+        return values
+    rows = np.full((len(column), length), np.nan, values.dtype)
+    rows[~column.is_null().to_numpy()] = values
+    return rows

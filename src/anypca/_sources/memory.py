@@ -6,20 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from .._platform.backend import backend_of
+from .._platform.backend import NUMPY, backend_of
 from .arrays import ArraySource, MappedSource
-from .cells import as_array, float_type_on
-from .frames import frame_source, is_frame
+from .frames import frame_source, is_column_of_vectors, is_frame
 from .sparse import is_sparse, sparse_source
+from .values import as_array, float_type, float_type_on
 
 
-def in_memory(given: Any, *, holes: bool = False) -> ArraySource:
-    """Cells are checked later, by the pass that reads them."""
+def in_memory(given: Any, *, masks_allowed: bool = False) -> ArraySource:
+    """The values are checked later, by the pass that reads them."""
+    if type(given) is np.ndarray and given.dtype.kind == "f":
+        return ArraySource(given, float_type(given.dtype, "X"), NUMPY)
     if is_sparse(given):
         return sparse_source(given)
-    if is_frame(given):
-        return frame_source(given, holes=holes)
-    array = as_array(given, "X", holes=holes)
+    if is_frame(given) or is_column_of_vectors(given):
+        return frame_source(given)
+    array = as_array(given, "X", masks_allowed=masks_allowed)
     backend = backend_of(array)
     kind = MappedSource if isinstance(given, np.memmap) else ArraySource
     return kind(array, float_type_on(backend, array.dtype, "X"), backend)

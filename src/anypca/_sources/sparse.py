@@ -18,7 +18,8 @@ from .._platform.backend import NUMPY
 from .._platform.standard import DType
 from .._solve.source import COLUMNS, ROWS, Block, Cut
 from .arrays import ArraySource
-from .cells import float_type
+from .base import Axes
+from .values import float_type
 
 STORED_CELLS_PER_BLOCK = 2**19
 
@@ -139,6 +140,11 @@ class SparseBlock(Block):
         (np.fmax if holes else np.maximum).at(sizes[0], cells.indices, abs(cells.data))
         return sizes
 
+    def missing_counts(self, dtype: DType) -> tuple[Any, Any]:
+        cells = self.stored()
+        missing = _with_values(cells, np.isnan(cells.data).astype(float))
+        return missing.sum(axis=1)[:, None], missing.sum(axis=0)[None, :]
+
     def product(self, left: Any, right: Any) -> Any:
         return left.square() if right is left else left.mT @ right
 
@@ -163,6 +169,9 @@ class SparseSource(ArraySource):
     @property
     def density(self) -> float:
         return float(self.cells.nnz / max(self.shape[ROWS] * self.shape[COLUMNS], 1))
+
+    def flattened(self, axes: Axes) -> SparseSource:
+        return sparse_source(self.cells.T)
 
     @cached_property
     def _by_column(self) -> Any:

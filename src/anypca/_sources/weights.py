@@ -10,7 +10,7 @@ from .._platform.standard import Array, Shape
 from .._platform.tracing import fails
 from .._solve.source import ROWS
 from .._solve.weights import Mass
-from .cells import as_array, computed, float_type_on
+from .values import as_array, computed, float_type_on
 
 HEAVIEST = 1e36  # a model holds the weights' sum, perhaps in float32
 

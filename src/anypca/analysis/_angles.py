@@ -21,7 +21,7 @@ def angles(a: PCA, b: PCA) -> Any:
     the first model's library.
     """
     fits = [single_fit(pca, "angles") for pca in (a, b)]
-    first, second = (replace(fit.layout, weights=None, empty=None) for fit in fits)
+    first, second = (replace(fit.features, weights=None, empty=None) for fit in fits)
     first.joined(second, "angles")
     small, large = sorted(map(_basis, (a, b)), key=lambda basis: basis.shape[1])
     # Cosines lose small angles and sines large ones, so each angle takes both.

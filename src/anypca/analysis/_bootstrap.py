@@ -11,12 +11,12 @@ import numpy as np
 
 from .._model.entry import entry_point
 from .._model.fit import Fit
-from .._model.fitting import counted_rows
+from .._model.fitting import rows_like_the_fit
 from .._model.limits import checked_level
 from .._model.parameters import is_count, refuse, seed_from
 from .._pca import PCA
 from .._platform.host import to_host
-from .._sources.table import Table
+from .._sources.base import BaseSource
 from ._resamples import Fitted, Numbers, Resampling, fitted, resamples
 from ._tables import beside_model, by_feature, single_fit
 
@@ -83,15 +83,17 @@ def bootstrap(
         raise ValueError("bootstrap needs at least 1 component, and this PCA has none.")
     if not isinstance(frequency_weights, bool | np.bool_ | None):
         refuse("frequency_weights", frequency_weights, "True, False or None")
-    source, k = counted_rows(fit, X, sample_weight), pca.n_components_
+    (source, complete), k = rows_like_the_fit(fit, X, sample_weight), pca.n_components_
     plan = Resampling.of(source, frequency_weights)
-    whole, axes = _fit_of_all_rows(fit, source, int(np.count_nonzero(plan.chances)))
+    whole, axes = _fit_of_all_rows(
+        fit, source, complete, int(np.count_nonzero(plan.chances))
+    )
 
     share = _tail_share(level, plan)
     tails, covariances = [_Tails(n_resamples, share) for _ in range(3)], []
     seed = seed_from(random_state)
     with _bar(n_resamples) if progress else nullcontext() as bar:
-        for group in resamples(fit, source, plan, axes, n_resamples, seed):
+        for group in resamples(fit, source, complete, plan, axes, n_resamples, seed):
             for each, values in zip(tails, group, strict=False):
                 each.add(values[:, :k])
             covariances.append(
@@ -115,7 +117,7 @@ def bootstrap(
             *(x / (1 - np.minimum(x, 1)) for x in (whole.ratios[:, :k], ratios))
         )
     names = pca._score_names(pca.n_components_)
-    ends = [fit.layout.expanded(beside_model(fit, x), 0.0).mT for x in loadings]
+    ends = [fit.features.expanded(beside_model(fit, x), 0.0).mT for x in loadings]
     return Bootstrap(
         Interval(*(beside_model(fit, x) for x in variances)),
         Interval(*(beside_model(fit, 1 - 1 / (1 + x)) for x in odds)),
@@ -123,17 +125,19 @@ def bootstrap(
     )
 
 
-def _fit_of_all_rows(fit: Fit, source: Table, n: int) -> tuple[Fitted, Numbers]:
+def _fit_of_all_rows(
+    fit: Fit, source: BaseSource, complete: bool, n: int
+) -> tuple[Fitted, Numbers]:
     """And its axes: the model's own, then the next, which the last one may mix with."""
     kept, settings = to_host(fit.model.components).astype(float), fit.settings
     k, d = kept.shape
     replace(settings, n_components=k).require_fittable(n, d)
-    model = fitted(fit, source, min(k + 2, n, d))
+    model = fitted(fit, source, complete, min(k + 2, n, d))
     axes = np.r_[kept, to_host(model.components)[k : k + 1]]
     whole, variances = Fitted.of(model, axes), to_host(fit.model.variances)
 
     # Imputing with more components gives a slightly different estimate.
-    tolerance = 0.1 if settings.missing == "impute" else max(1e-3, settings.tol)
+    tolerance = max(1e-3, settings.tol) if complete else 0.1
     errors = abs(whole.covariance[0].diagonal()[:k] - variances)
     if np.any(errors > tolerance * variances + 1e-5 * variances[0]):
         raise ValueError(

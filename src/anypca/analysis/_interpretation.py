@@ -5,14 +5,15 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from .._labels.reading import Input, read_beside
 from .._model import apply
 from .._model.entry import entry_point
-from .._model.labels import frame
+from .._model.fit import Fit
 from .._model.model import Model
 from .._pca import PCA
 from .._platform.backend import cast, namespace, widen
 from .._platform.buffers import compact
-from .._platform.host import move, to_host
+from .._platform.host import move
 from .._platform.standard import Array
 from .._solve.arithmetic import (
     divide,
@@ -23,14 +24,9 @@ from .._solve.arithmetic import (
     sum_across,
     sum_down,
 )
-from .._sources.cells import computed
-from .._sources.dask import DaskSource
-from .._sources.frames import frame_library, is_frame
-from .._sources.grid import COMPONENT, along, is_labelled, labelled
-from .._sources.memory import in_memory
-from .._sources.table import Table
+from .._sources.values import computed
 from .._sources.weights import require_spread
-from ._tables import by_feature, index_of, rows_by_columns, single_fit
+from ._tables import by_feature, by_row, single_fit
 
 
 @entry_point
@@ -49,8 +45,8 @@ def cos2(pca: PCA, X: Any) -> Any:
     Lengths are from the centre, after any scaling. A row at the centre has shares 0.
     """
     fit = single_fit(pca, "cos2")
-    shares = apply.RowMap(_shares, wide=True)(fit, X)
-    return rows_by_columns(fit, X, shares, pca._score_names(pca.n_components_))
+    names = pca._score_names(pca.n_components_)
+    return by_row(apply.RowMap(_shares, wide=True), fit, X, names)
 
 
 def _shares(model: Model, holes: bool) -> apply.OfRows:
@@ -71,61 +67,41 @@ def correlations(pca: PCA, X: Any, extra: Any, *, sample_weight: Any = None) -> 
     `sample_weight` is needed: pass 1 to count all rows of X alike.
     """
     fit = single_fit(pca, "correlations")
+    data = apply.read(fit, X)
+    others, features = read_beside(extra, data.samples, "extra")
+    table = correlations_with_scores(fit, data, others, sample_weight)
+    if not features.are_labelled:
+        return table
+    return features.label(table, 0, pca._score_names(pca.n_components_), "variable")
+
+
+def correlations_with_scores(
+    fit: Fit, data: Input, others: Array, sample_weight: Any
+) -> Array:
+    """`others` has shape (all rows, variables), in any library."""
     if fit.weighted and sample_weight is None:
         raise ValueError(
             "This PCA was fitted with weights. Pass sample_weight for the rows of X, "
             "or sample_weight=1 for unweighted correlations."
         )
-    scores, rows = apply.scores.flat(fit, X, sample_weight)
-    backend, k, scores = fit.backend, pca.n_components_, computed(scores)
-    extra = extra.to_frame() if hasattr(extra, "to_frame") else extra
-    extra = extra if is_labelled(extra) else computed(extra)
-    own, theirs = index_of(X), index_of(extra)
-    if own is not None and theirs is not None and not own.equals(theirs):
-        raise ValueError("extra has another index than X. Align them first.")
-    if by_name := is_labelled(extra) and rows.dims is not None:
-        extra = rows.aligned(extra, "extra")
-    source = in_memory(extra)
-    samples = tuple(scores.shape[:-1]) if rows.shape is None else rows.shape
-
-    others = move(_as_columns(source, samples), backend, backend.wide)
-    flat = widen(backend.xp.reshape(scores, (math.prod(samples), k)))
-    counted = ~backend.xp.any(backend.xp.isnan(flat), axis=-1, keepdims=True)
-    weights = ones_where(counted)
-    if sample_weight is not None:
-        given = rows.weighted(sample_weight)
-        given = given.counted() if isinstance(given, DaskSource) else given
-        column = backend.xp.broadcast_to(given.weights, (*scores.shape[:-1], 1))  # type: ignore[arg-type]
-        weights = weights * backend.xp.reshape(column, (-1, 1))
-        require_spread(weights)
-    varies = ones_where(fit.model.deviations > 0)
-    table = _unit_columns(others, weights).mT @ _unit_columns(flat, weights) * varies
-    table = cast(backend.xp.clip(table, min=-1.0, max=1.0), scores.dtype)
-
-    names = pca._score_names(k)
-    if by_name:
-        dims = extra.dims[len(samples) :]
-        cells = to_host(table).reshape(*extra.shape[len(samples) :], k)
-        return labelled(cells, (*dims, COMPONENT), along(extra, dims))
-    if is_frame(extra):
-        return frame(
-            frame_library(extra), to_host(table), names, source.names, "variable"
-        )
-    return table
-
-
-def _as_columns(source: Table, samples: tuple[int, ...]) -> Any:
-    shape, n = source.shape, math.prod(samples)
-    if shape[: len(samples)] != samples or source.density is not None:
+    backend, xp, n = fit.backend, fit.backend.xp, others.shape[0]
+    scores = computed(apply.scores.flat(fit, data, sample_weight))
+    if math.prod(scores.shape[:-1]) != n or n < 2:
         raise ValueError(
-            f"extra has shape {shape}; it must be dense, with leading axes {samples} "
-            "as the rows of X have."
+            f"X has {math.prod(scores.shape[:-1])} row(s) and extra has {n}; a "
+            "correlation needs the same rows in both, and at least 2."
         )
-    if n < 2:
-        raise ValueError(f"X has {n} row(s), and a correlation needs at least 2.")
-    return source.backend.xp.reshape(
-        source.cells, (n, math.prod(shape[len(samples) :]))
-    )
+    flat = widen(xp.reshape(scores, (n, scores.shape[-1])))
+    weights = ones_where(~xp.any(xp.isnan(flat), axis=-1, keepdims=True))
+    if (given := data.weighted(sample_weight).counted().weights) is not None:
+        weights = weights * xp.reshape(
+            xp.broadcast_to(given, (*scores.shape[:-1], 1)), (n, 1)
+        )
+        require_spread(weights)
+    others = move(others, backend, backend.wide)
+    table = _unit_columns(others, weights).mT @ _unit_columns(flat, weights)
+    table = table * ones_where(fit.model.deviations > 0)
+    return cast(xp.clip(table, min=-1.0, max=1.0), scores.dtype)
 
 
 def _unit_columns(cells: Array, weights: Array) -> Array:

@@ -15,7 +15,7 @@ from .._platform.backend import backend_of, namespace
 from .._platform.host import linalg
 from .._platform.standard import Array
 from .._solve.arithmetic import divide, sum_down
-from ._tables import by_row, rows_by_columns, single_fit
+from ._tables import single_fit
 
 
 class Monitoring(NamedTuple):
@@ -47,10 +47,10 @@ def monitor(pca: PCA, X: Any, alpha: float = 0.01) -> Monitoring:
     fit = single_fit(pca, "monitor")
     tests = apply.against_limits(fit, alpha, pvalues=True)
     widened = tests._replace(prepare=partial(_in_units_of_q, tests.prepare))
-    found, rows = widened.flat(fit, X)
-    columns = [found[..., i] for i in (0, 6, 2, 7, 4, 5)] + [apply.flags(fit, found)]
+    found = widened.flat(fit, data := apply.read(fit, X))
+    columns = [found[..., i] for i in (0, 6, 2, 7, 4, 5)] + [apply.flags(found)]
     named = zip(Monitoring._fields, columns, strict=True)
-    return Monitoring(*(by_row(rows, X, values, name) for name, values in named))
+    return Monitoring(*(data.samples.series(values, name) for name, values in named))
 
 
 def _in_units_of_q(prepare: Any, model: Model, holes: bool) -> apply.OfRows:
@@ -74,11 +74,13 @@ def blame(pca: PCA, X: Any) -> Blame:
     large fault in one sensor is always blamed most on that sensor. A hole is NaN.
     """
     fit, tables = single_fit(pca, "blame"), []
+    data = apply.read(fit, X)
+    names = data.feature_names(fit.features)
     for within in (True, False):
         falls = apply.RowMap(partial(_falls, within), gives="data", wide=True)
-        found, rows = falls.flat(fit, X)
-        names = rows.source.names or fit.layout.names or ()
-        tables.append(rows_by_columns(fit, X, rows.as_data(found), names))
+        tables.append(
+            data.samples.table(falls(fit, data), names, fit.features, as_data=True)
+        )
     return Blame(*tables)
 
 

@@ -17,9 +17,8 @@ from .._platform.host import to_host
 from .._solve.source import ROWS
 from .._solve.weights import Mass
 from .._sources.arrays import ArraySource
-from .._sources.dask import DaskSource
-from .._sources.gathered import columns_of
-from .._sources.table import Table
+from .._sources.base import BaseSource
+from .._sources.values import take
 
 Numbers = NDArray[np.float64]
 
@@ -78,7 +77,7 @@ class Resampling(NamedTuple):
     attached: Numbers | None  # the weight that each row takes with it
 
     @classmethod
-    def of(cls, source: Table, frequency_weights: bool | None) -> Resampling:
+    def of(cls, source: BaseSource, frequency_weights: bool | None) -> Resampling:
         n, given = source.shape[ROWS], source.row_weights()
         if given is None:
             return cls(n, np.full(n, 1 / n), None)
@@ -96,37 +95,44 @@ class Resampling(NamedTuple):
         )
 
 
-def fitted(fit: Fit, rows: Table, count: int) -> Model:
+def fitted(fit: Fit, rows: BaseSource, complete: bool, count: int) -> Model:
     """A fit like this one, of other rows or of a stack of them."""
     stacked = len(rows.shape) > 2
     settings = replace(
         fit.settings, n_components=count, differentiable=False, batched=stacked
     )
-    return model_of(rows, settings, fit.layout)[0]
+    return model_of(rows, settings, fit.features, complete)[0]
 
 
 def resamples(
-    fit: Fit, source: Table, plan: Resampling, axes: Numbers, count: int, seed: int
+    fit: Fit,
+    source: BaseSource,
+    complete: bool,
+    plan: Resampling,
+    axes: Numbers,
+    count: int,
+    seed: int,
 ) -> Iterator[Fitted]:
     """Groups of resamples, each fitted with one more component than there are axes."""
     (n, d), backend, rng = source.shape, source.backend, np.random.default_rng(seed)
     draws, chances, attached = plan
     k, group = min(len(axes) + 1, d), CELLS_AT_ONCE // (draws * d)
     small = type(source) is ArraySource and group > 1
-    if not small or fit.settings.missing == "impute":
+    if not (small and complete):
         for _ in range(count):
             counts = rng.multinomial(draws, chances)
-            rows = source.weighted(counts if attached is None else counts * attached)
-            rows = rows.counted() if isinstance(rows, DaskSource) else rows
+            rows = source.weighted(
+                counts if attached is None else counts * attached
+            ).counted()
             distinct = int(np.count_nonzero(counts))
-            yield Fitted.of(fitted(fit, rows, min(k, distinct)), axes)
+            yield Fitted.of(fitted(fit, rows, complete, min(k, distinct)), axes)
         return
 
     def stack(chosen: Any) -> list[Fitted]:
-        cells = columns_of(source.cells, chosen.ravel(), ROWS)
+        cells = take(source.cells, chosen.ravel(), ROWS)
         rows = replace(source, cells=backend.xp.reshape(cells, (*chosen.shape, d)))
         rows = rows.weighted(None if attached is None else attached[chosen])
-        return [Fitted.of(fitted(fit, rows, min(k, draws)), axes)]
+        return [Fitted.of(fitted(fit, rows, complete, min(k, draws)), axes)]
 
     workers = threads.allowed_threads() if backend.serial else 1
     sizes = [min(group, count - start) for start in range(0, count, group)]

@@ -17,7 +17,7 @@ from .._model.parameters import one_of, refuse
 from .._pca import PCA
 from .._platform.backend import backend_of
 from .._platform.host import move, to_host
-from ._tables import beside_model, by_feature, rows_by_columns, single_fit
+from ._tables import beside_model, by_feature, by_row, single_fit
 
 Matrix = NDArray[np.float64]
 Method = Literal["varimax", "promax"]
@@ -90,9 +90,7 @@ def _transform(pca: PCA, X: Any, *, turn: Matrix, names: list[str]) -> Any:
         own = move(turn, backend_of(model.mean), model.mean.dtype)
         return lambda rows: scores(rows) @ own
 
-    return rows_by_columns(
-        fit, X, apply.scores._replace(prepare=prepare)(fit, X), names
-    )
+    return by_row(apply.scores._replace(prepare=prepare), fit, X, names)
 
 
 def _varimax(loadings: Matrix) -> Matrix:

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Sequence
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .._labels.grid import is_data_array
+from .._labels.names import as_objects
+from .._labels.samples import Samples
 from .._model import apply
 from .._model.parameters import is_count, refuse
 from .._model.summary import printable, require_single
 from .._pca import PCA
 from .._platform.backend import NUMPY, backend_of, is_array
 from .._platform.host import to_host
-from .._sources.boundary import Rows
-from .._sources.cells import computed, is_dask
-from ..analysis._tables import index_of
+from .._sources.values import computed, is_dask
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -47,22 +49,22 @@ def host(given: Any) -> Numbers:
 
 def beside(pca: PCA, X: Any) -> PCA:
     """The model where X is, since it is the smaller one to move."""
+    X = X.data if is_data_array(X) else X
     place = NUMPY if is_dask(X) or not is_array(X) else backend_of(X)
     return pca if place.same_place(pca._fit.backend) else pca.to(place.xp, place.device)
 
 
-def on_rows(pca: PCA, row_map: apply.RowMap, X: Any) -> tuple[Numbers, Numbers]:
-    """A table with a line for each row of X, and each row's name or position."""
-    found, rows = row_map.flat(beside(pca, X)._fit, X)
-    table = host(found).astype(float).reshape(-1, found.shape[-1])
-    return table, _row_names(X, rows, len(table))
+def on_rows(pca: PCA, row_map: apply.RowMap, X: Any) -> tuple[Numbers, Samples]:
+    """A table with a line for each row of X."""
+    fit, data = beside(pca, X)._read(X)
+    found = host(row_map.flat(fit, data))
+    return found.astype(float).reshape(-1, found.shape[-1]), data.samples
 
 
-def _row_names(X: Any, rows: Rows, count: int) -> Numbers:
-    index = index_of(X)
-    if rows.dims is not None and len(rows.dims) == 1 and rows.dims[0] in X.indexes:
-        index = X.indexes[rows.dims[0]]
-    return np.arange(count) if index is None else np.asarray(index)
+def row_names(samples: Samples, count: int) -> Numbers:
+    """Each row's label, or else its position."""
+    index = samples.labels()
+    return np.arange(count) if index is None else as_objects(index)
 
 
 def shares(pca: PCA) -> Numbers:
@@ -85,6 +87,8 @@ def titles(pca: PCA, components: Sequence[int]) -> dict[str, str]:
 
 def as_text(name: object, line_length: int = LONGEST_NAME) -> str:
     """Shorten and wrap a name, and keep matplotlib from reading it as mathematics."""
+    if isinstance(name, datetime):
+        name = np.datetime64(name.replace(tzinfo=None))
     if isinstance(name, np.datetime64):
         name = np.datetime_as_string(name, "auto")
     text, half = printable(str(name)), LONGEST_NAME // 2

@@ -11,7 +11,7 @@ from .._model.entry import entry_point
 from .._model.summary import feature_label
 from .._pca import PCA
 from .._platform.host import to_host
-from ..analysis import correlations
+from ..analysis._interpretation import correlations_with_scores
 from . import _canvas as canvas
 from ._canvas import Numbers
 from ._names import named_arrows
@@ -120,11 +120,11 @@ def correlation_circle(
 
 
 def _correlations_with_own_features(pca: PCA, X: Any, weights: Any) -> Numbers:
+    fit, data = pca._read(X, masks_allowed=True)
     # `impute` gives the rows as a dense table, with any holes filled.
-    cells, rows = apply.impute.flat(pca._fit, X, weights)
-    extra = canvas.host(cells)
-    extra = extra if rows.shape is None else extra.reshape(*rows.shape, -1)
-    return canvas.host(correlations(pca, X, extra, sample_weight=weights))
+    values = canvas.host(apply.impute.flat(fit, data, weights))
+    values = values.reshape(-1, fit.features.width)
+    return to_host(correlations_with_scores(fit, data, values, weights))  # type: ignore[arg-type]
 
 
 def _names(pca: PCA, features: Numbers) -> list[str]:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .._labels.samples import Samples
 from .._model import apply
 from .._model.entry import entry_point
 from .._model.limits import Laws
@@ -28,7 +29,7 @@ def outliers(pca: PCA, X: Any, *, alpha: float = 0.01, ax: Axes | None = None) -
     A row with holes has limits of its own, and is drawn in proportion to those.
     """
     share, model = canvas.shares(pca).sum(), pca.to(np)._fit.model
-    multiples, index = _multiples_of_limits(pca, X, alpha)
+    multiples, samples = _multiples_of_limits(pca, X, alpha)
     limits = Laws.of(model).limits(alpha)[0]
     limits[1] *= float(to_host(model.noise_variance)) or 1
     points, oddness = multiples * np.nan_to_num(limits, posinf=0), multiples.max(axis=1)
@@ -46,7 +47,7 @@ def outliers(pca: PCA, X: Any, *, alpha: float = 0.01, ax: Axes | None = None) -
     ax.set_xlabel(f"T², within {pca.n_components_} components ({share:.1%})")
     ax.set_ylabel(f"Q, beyond them ({max(1 - share, 0):.1%})")
     ax.legend(**canvas.ABOVE)
-    name_points(ax, points, index, oddest)
+    name_points(ax, points, canvas.row_names(samples, len(points)), oddest)
     return ax
 
 
@@ -59,8 +60,9 @@ def control_chart(
     Rows stand at their index if that is a time or a number, and else at their position.
     """
     canvas.shares(pca)
-    multiples, index = _multiples_of_limits(pca, X, alpha)
-    times = _as_times(index)
+    multiples, samples = _multiples_of_limits(pca, X, alpha)
+    times = samples.times()
+    times = np.arange(len(multiples)) if times is None else times
     order, ax = np.argsort(times, kind="stable"), canvas.axes(ax)
     times, multiples = times[order], multiples[order]
     for name, values, colour in zip(
@@ -93,16 +95,10 @@ def control_chart(
     return ax
 
 
-def _multiples_of_limits(pca: PCA, X: Any, alpha: float) -> tuple[Numbers, Numbers]:
+def _multiples_of_limits(pca: PCA, X: Any, alpha: float) -> tuple[Numbers, Samples]:
     pca = canvas.beside(pca, X)
-    found, index = canvas.on_rows(pca, apply.against_limits(pca._fit, alpha), X)
-    return found[:, :2] / found[:, 2:], index
-
-
-def _as_times(index: Numbers) -> Numbers:
-    if index.dtype == object and all(hasattr(x, "tz_localize") for x in index):
-        return np.array([x.tz_localize(None) for x in index], "M8[us]")  # local time
-    return index if index.dtype.kind in "Mfiu" else np.arange(len(index))
+    found, samples = canvas.on_rows(pca, apply.against_limits(pca._fit, alpha), X)
+    return found[:, :2] / found[:, 2:], samples
 
 
 def _count(flagged: Numbers, alpha: float) -> str:

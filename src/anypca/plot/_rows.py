@@ -65,10 +65,12 @@ def draw_rows(
 ) -> Axes:
     """`add` draws more, and may change the limits, before the names are placed."""
     titles = canvas.titles(pca, components)
-    points, index = canvas.on_rows(pca, apply.scores, X)
+    points, samples = canvas.on_rows(pca, apply.scores, X)
     points, count = points[:, list(components)], len(points)
     groups, kinds = (
-        (np.zeros(count, int), []) if labels is None else _groups(labels, count)
+        (np.zeros(count, int), [])
+        if labels is None
+        else _groups(samples.align(labels, "labels"), count)
     )
     level = ellipses and checked_level(
         0.95 if ellipses is True else ellipses, "ellipses"
@@ -83,7 +85,10 @@ def draw_rows(
             "apart. Join some, pass numbers for a colour scale, or use names=."
         )
     unnamed = names is None or names is False
-    index = index if unnamed or names is True else _per_row(names, count, "names")
+    if names is True:
+        index = canvas.row_names(samples, count)
+    elif not unnamed:
+        index = _per_row(samples.align(names, "names"), count, "names")
 
     ax = canvas.axes(ax)
     _scatter(ax, points, groups, kinds)

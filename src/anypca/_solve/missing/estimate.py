@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 from ..._platform.backend import cast, namespace, widen
 from ..._platform.standard import Array
@@ -12,12 +13,12 @@ from ..pairs import Pairs, Tail, eigh
 from ..route import LARGEST_ORDER
 from ..settings import Settings
 from ..solve import solve
-from ..source import Block, Source, total
+from ..source import COLUMNS, ROWS, Block, Cut, Source, total
 from ..spectrum import Spectrum, signed
 from ..standardise import Standardised, standardise
 from ..weights import Mass
 from . import full
-from .factors import FLOOR, Factors, fit_factors
+from .factors import FLOOR, Factors, Posterior, fit_factors
 from .full import expected_moments
 from .observed import Observed
 
@@ -28,11 +29,15 @@ NARROW, FEW_HOLES = 64, 12
 ABOVE_FLOOR = 100
 
 
-def of_filled(settings: Settings, n: int, d: int) -> Settings:
-    """For the plain fit of the filled rows, with room for their axes to turn."""
-    k = settings.n_components
-    count = min(k + SPARE_AXES, n, d) if isinstance(k, int) else k
-    return replace(settings, n_components=count, scale=False, missing="raise")
+def of_filled(settings: Settings) -> Settings:
+    """For the plain fit of the filled rows, which need be no more exact than EM."""
+    return replace(
+        settings,
+        scale=False,
+        missing="raise",
+        tol=max(settings.tol, full.TOLERANCE),
+        n_oversamples=max(settings.n_oversamples, 2 * SPARE_AXES),
+    )
 
 
 def estimate(
@@ -40,9 +45,9 @@ def estimate(
     observed: Observed,
     settings: Settings,
     roots: Array | None,
-    holding: Callable[[Array], Source],
+    view: Callable[[Callable[[Source, int], Array]], Source],
 ) -> tuple[Standardised, Spectrum, float]:
-    """`holding` makes a source of other cells, with the same weights.
+    """`view` makes a source whose values a function computes from each part of this.
 
     The last result is the share of cells from which the tail is known.
     """
@@ -73,14 +78,11 @@ def estimate(
     gain = observed.spread * data.factor  # from EM's columns to those of A
     offset = ((observed.mean - data.mean) - data.mean_low) * data.factor
 
-    def filled(block: Block) -> Array:
-        cells, seen, _ = observed.read(block)
-        guesses = posterior.scores(cells, seen)[0][:, :, 0] @ factors.loadings.mT
-        return cast((cells + (1 - seen) * guesses) * gain + offset, source.dtype)
-
-    rows = holding(source.map_parts(lambda part: part.map(filled, posterior.cut())))
-    plain, spectrum = solve(rows, of_filled(settings, n, d))
-    del rows
+    filler = _Filler(observed, posterior, factors.loadings, gain, offset, None)
+    if d > n or settings.svd_solver == "gram_eigh":
+        filler = filler._replace(all_scores=source.map(filler.scores, posterior.cut()))
+    # The spare axes give the others room to turn, and need not have converged.
+    plain, spectrum = solve(view(filler.fill), of_filled(settings), spare=SPARE_AXES)
     # That fit has applied the divisor's correction, which `factor` holds too.
     unit = plain.working_unit**2 / (1 + 1 / data.freedom)
     axes = widen(spectrum.axes)
@@ -103,6 +105,35 @@ def estimate(
     kept = Pairs(values, rotation @ axes).leading(k)
     found = Spectrum(kept.values, signed(kept.vectors, values), tail, spectrum.solver)
     return data, _without_floor(data, found, FLOOR), seen
+
+
+class _Filler(NamedTuple):
+    """Gives the standardised data with its expected values in place of NaN."""
+
+    observed: Observed
+    posterior: Posterior
+    loadings: Array
+    gain: Array
+    offset: Array
+    all_scores: Array | None  # The Gram route reads columns, which do not give them.
+
+    def scores(self, block: Block) -> Array:
+        cells, seen, _ = self.observed.read(block)
+        return self.posterior.scores(cells, seen)[0][:, :, 0]
+
+    def fill(self, part: Source, axis: int) -> Array:
+        def filled(block: Block) -> Array:
+            cells, seen, _ = self.observed.read(block)
+            scores = self.all_scores
+            if axis == ROWS or scores is None:
+                scores = self.posterior.scores(cells, seen)[0][:, :, 0]
+            cells = cells + (1 - seen) * (scores @ block.own(self.loadings.mT))
+            return cast(
+                cells * block.own(self.gain) + block.own(self.offset), part.dtype
+            )
+
+        by_columns = Cut(COLUMNS, self.gain.dtype, dense_width=part.shape[ROWS])
+        return part.map(filled, self.posterior.cut() if axis == ROWS else by_columns)
 
 
 def _unthinned(tail: Tail, spare: Array, seen: float) -> Tail:

@@ -194,7 +194,7 @@ def _updated(
     seen, overall = xp.reshape(seen, (d, p, p)), xp.reshape(overall, (p, p))
     prior = factors.loadings.mT @ factors.loadings + xp.sum(factors.uncertainty, axis=0)
     # The start has no spread to learn the prior from.
-    prior = prior / d + (FLOOR if factors.uncertainty.size > 1 else 1.0) * identity
+    prior = prior / d + (FLOOR if factors.uncertainty.shape[-1] > 1 else 1.0) * identity
     uncertainty = seen / factors.noise[:, :, None]
     uncertainty += linalg.inv(prior)
     uncertainty = linalg.inv(uncertainty)

@@ -50,7 +50,7 @@ class Observed(NamedTuple):
 
     def read(self, block: Block) -> tuple[Array, Array, Array]:
         """The cells with 0 in the holes, 1 where they are seen, and the weights."""
-        cells = divide(block.shifted(self.mean, self.unit), self.spread)
+        cells = divide(block.shifted(self.mean, self.unit), block.own(self.spread))
         xp = namespace(cells)
         seen = xp.isfinite(cells)
         weights = xp.ones_like(cells[:, :1])

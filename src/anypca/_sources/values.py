@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .._platform.backend import (
     NUMPY,
@@ -16,7 +18,10 @@ from .._platform.backend import (
     is_tensor,
     namespace,
 )
-from .._platform.standard import DType
+from .._platform.standard import Array, DType, Shape
+from . import unsupported
+
+Indices = NDArray[np.intp]
 
 FLOAT32 = np.dtype(np.float32)
 NOT_NUMBERS = {"U": "text", "S": "text", "T": "text", "M": "dates"}
@@ -31,27 +36,53 @@ def computed(given: Any) -> Any:
     return given.compute() if is_dask(given) else given
 
 
-def as_array(given: Any, name: str, *, holes: bool = False) -> Any:
-    """An array in its own library, or in numpy. With `holes`, masked cells are NaN."""
+def is_vector(given: object) -> bool:
+    return isinstance(given, list | tuple) or getattr(given, "ndim", 0) == 1
+
+
+def rearranged(
+    x: Any, order: tuple[int, ...] | None, shape: Shape | None = None
+) -> Any:
+    """Permute, then reshape. Dask's arrays stay lazy, and numpy's keep their masks."""
+    own_methods = isinstance(x, np.ndarray) or is_dask(x)
+    if order is not None and order != tuple(range(x.ndim)):
+        x = x.transpose(order) if own_methods else namespace(x).permute_dims(x, order)
+    if shape is None or shape == tuple(x.shape):
+        return x
+    return x.reshape(shape) if own_methods else namespace(x).reshape(x, shape)
+
+
+def take(x: Any, indices: Indices, axis: int = -1) -> Array:
+    """Of an array or a sparse matrix, along an axis that is counted from the end."""
+    if not is_array(x) or is_dask(x):
+        return x[(*[slice(None)] * (x.ndim + axis), indices)]  # type: ignore[no-any-return]
+    xp = namespace(x)
+    places = xp.asarray(indices, dtype=xp.int32, device=backend_of(x).device)
+    return xp.take(x, places, axis=x.ndim + axis)
+
+
+def as_array(given: Any, name: str, *, masks_allowed: bool = False) -> Any:
+    """An array in its own library, or in numpy. Masked values are NaN, if allowed."""
     if type(given) is np.ndarray and given.dtype.kind != "O":
         return given
     if instance_of(given, "xarray", "DataArray"):
-        return as_array(computed(given.data), name, holes=holes)
+        return as_array(computed(given.data), name, masks_allowed=masks_allowed)
     if instance_of(given, "torch.masked", "MaskedTensor"):
         values, seen = given.get_data(), given.get_mask()
-        _require_unmasked(name, holes or bool(seen.all()))
+        _require_unmasked(name, masks_allowed or bool(seen.all()))
         return (values * 1.0).masked_fill(~seen, np.nan)
     if type(given).__name__ == "MArray":  # marray makes the class anew for each library
-        return _with_nan_under_mask(given, name, holes)
+        return _with_nan_under_mask(given, name, masks_allowed)
+    if is_tensor(given) and given.is_nested:
+        raise unsupported.NESTED_TENSOR.error()
     if is_tensor(given) and str(given.layout) != "torch.strided":
-        raise TypeError(
-            f"{name} is a sparse tensor. Pass a dense one, or a scipy.sparse matrix."
-        )
+        raise unsupported.SPARSE_TENSOR.error()
     if type(given).__module__.startswith("cupyx.scipy.sparse"):
-        raise TypeError(
-            f"{name} is a sparse matrix on a GPU. Pass {name}.toarray() to stay there, "
-            f"or {name}.get() to keep it sparse on the host."
-        )
+        raise unsupported.SPARSE_CUPY.error()
+    if isinstance(given, Iterator) or instance_of(
+        given, "pyarrow", "RecordBatchReader"
+    ):
+        raise unsupported.ITERATOR.error()
     if is_array(given) and not isinstance(given, np.ndarray | np.generic):
         return given
     try:
@@ -68,18 +99,18 @@ def as_array(given: Any, name: str, *, holes: bool = False) -> Any:
             "fit_batches."
         ) from error
     if hasattr(array, "mask") and np.ma.is_masked(array):
-        _require_unmasked(name, holes)
+        _require_unmasked(name, masks_allowed)
         floats = np.asarray(array, str(float_type(array.dtype, name)))
         array = np.where(np.ma.getmask(array), np.nan, floats)
     array = np.asarray(array)
     return _from_objects(array, name) if array.dtype.kind == "O" else array
 
 
-def _with_nan_under_mask(given: Any, name: str, holes: bool) -> Any:
+def _with_nan_under_mask(given: Any, name: str, masks_allowed: bool) -> Any:
     values, mask, xp = given.data, given.mask, namespace(given.data)
     if not xp.any(mask):
         return given
-    _require_unmasked(name, holes)
+    _require_unmasked(name, masks_allowed)
     floats = cast(values, float_type_on(backend_of(values), values.dtype, name))
     return type(given)(xp.where(mask, np.nan, floats))
 
@@ -117,6 +148,8 @@ def _from_objects(array: Any, name: str) -> Any:
             f"{type(array.item()).__name__}. For an iterable of batches, use "
             "fit_batches."
         )
+    if array.ndim == 1 and array.size and all(map(is_vector, array)):
+        return as_array(list(array), name)
     types = set(map(type, array.flat))
     if any(issubclass(each, str | bytes) for each in types):
         return array.astype(str)  # to be refused as text, never parsed

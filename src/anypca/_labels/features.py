@@ -1,0 +1,303 @@
+"""The features of a model: their shape, labels and weights, and which are skipped."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._platform.backend import Backend, backend_of, cast
+from .._platform.host import move, to_host
+from .._platform.standard import Array, Shape
+from .._platform.tracing import is_recorded
+from .._solve.source import COLUMNS
+from .._sources.base import BaseSource
+from .._sources.values import (
+    Indices,
+    as_array,
+    computed,
+    float_type_on,
+    rearranged,
+    take,
+)
+from .._sources.view import selected
+from . import frames
+from .grid import COMPONENT, Grid, is_data_array, is_dataset, is_xarray
+from .names import Names
+
+# A weight this far below 0, as a share of the largest, is rounding. The cosine of 90°
+# is -4e-8 in float32.
+ROUNDING_OF_WEIGHTS = 1e-6
+
+
+@dataclass(frozen=True, eq=False)
+class Features:
+    shape: Shape
+    sample_axes: tuple[int, ...] | None = (
+        None  # of the fitted array, if they were given
+    )
+    names: Names | None = None  # from a frame
+    library: str = "pandas"  # that labels results, where there are names
+    grid: Grid | None = None  # from xarray
+    by_name: bool = False  # whether dimensions are found by name and results labelled
+    weights: NDArray[np.float64] | None = None  # (d,)
+    empty: NDArray[np.bool_] | None = None  # (d,): NaN in every fitted row
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def are_labelled(self) -> bool:
+        return self.by_name or self.names is not None
+
+    # Skipped features
+
+    @property
+    def kept(self) -> Indices | None:
+        """The features that the model holds, unless it holds all."""
+        return None if self.weights is None and self.empty is None else self._kept
+
+    @cached_property
+    def _kept(self) -> Indices | None:
+        flags = np.ones(self.width, bool) if self.weights is None else self.weights > 0
+        flags = flags if self.empty is None else flags & ~self.empty
+        return None if flags.all() else np.flatnonzero(flags)
+
+    def kept_of(self, source: BaseSource) -> BaseSource:
+        """A source without the skipped features, whose errors name the others."""
+        if self.kept is not None:
+            source = selected(source, self.kept)
+        elif self.sample_axes is None and self.names is None and self.grid is None:
+            return source
+        return replace(source, describe=self._describe_kept)
+
+    def compressed(self, x: Array, axis: int = COLUMNS) -> Array:
+        return x if self.kept is None else take(x, self.kept, axis)
+
+    def expanded(self, x: Array, fill: float, axis: int = COLUMNS) -> Array:
+        """Put the skipped features back into an axis, counted from the end."""
+        return x if self.kept is None else spread(x, self.kept, self.width, fill, axis)
+
+    # Weights
+
+    def sqrt_weights_on(self, backend: Backend) -> Array | None:
+        """Of the kept features, as a row."""
+        if self.weights is None:
+            return None
+        weights = self.weights[self.kept].reshape(1, -1)
+        return move(np.sqrt(weights), backend, backend.wide)
+
+    def with_weights(self, given: Any) -> Features:
+        if given is None:
+            return self if self.weights is None else replace(self, weights=None)
+        weights = self._flat_weights(given)
+        least = -ROUNDING_OF_WEIGHTS * np.max(
+            weights, initial=0, where=np.isfinite(weights)
+        )
+        if not np.all(valid := np.isfinite(weights) & (weights >= least)):
+            raise ValueError(
+                "feature_weight has a negative, NaN or infinite value at "
+                f"{self.name(int(np.argmin(valid)))}; each must be a finite number of "
+                "at least 0."
+            )
+        if not (weights := weights.clip(0)).any():
+            raise ValueError("Every feature_weight is zero, which skips all features.")
+        same = self.weights is not None and np.array_equal(weights, self.weights)
+        return self if same else replace(self, weights=weights)
+
+    def _flat_weights(self, given: Any) -> NDArray[np.float64]:
+        name, shape = "feature_weight", self.shape
+        if is_xarray(given) and self.grid is not None:
+            given, shape = self.grid.broadcast(given, name), (self.width,)
+        elif is_dataset(given):
+            raise TypeError(f"{name} is a Dataset, and X is not.")
+        elif (own := self.axis_names()) is not None:
+            index = (
+                given.indexes.get(given.dims[-1])
+                if is_data_array(given) and given.dims
+                else frames.index_of(given)
+            )
+            if index is not None:
+                own.require_same(Names(computed(index)), f"{name}'s labels")
+        if is_recorded(given):
+            raise TypeError(
+                f"{name} is a constant: it cannot be traced or take a gradient. Pass a "
+                "numpy array, or a detached tensor."
+            )
+        weights = as_array(computed(given), name)
+        float_type_on(backend_of(weights), weights.dtype, name)
+        try:
+            return np.broadcast_to(to_host(weights), shape).astype(float).ravel()
+        except ValueError:
+            raise ValueError(
+                f"{name} has shape {tuple(weights.shape)}, which does not broadcast "
+                f"to the features' shape {self.shape}."
+            ) from None
+
+    # Names
+
+    def name(self, index: int) -> str:
+        """Of a feature, by its flat position among all."""
+        if self.names is not None:
+            return str(self.names.keys[index])
+        if self.by_name and self.grid is not None:
+            return self.grid.describe(index)
+        position = [*map(int, np.unravel_index(index, self.shape))]
+        return f"x{index}" if len(position) == 1 else f"x{position}"
+
+    def all_names(self) -> Any:
+        """The original labels, or else a name for each feature."""
+        return (
+            self.names.original if self.names else [*map(self.name, range(self.width))]
+        )
+
+    def _describe_kept(self, column: int) -> str:
+        index = column if self.kept is None else int(self.kept[column])
+        if self.by_name or len(self.shape) > 1:
+            return f"feature {self.name(index)}"
+        return f"column {self.names.keys[index] if self.names else index!r}"
+
+    def axis_names(self) -> Names | None:
+        """From a frame, or from the coordinate of a single feature dimension."""
+        if self.grid is None or self.grid.is_dataset or len(self.shape) > 1:
+            return self.names
+        dim = self.grid.features[0]
+        named = any(each.name == dim for each in self.grid.coordinates)
+        return Names(self.grid.labelled().indexes[dim]) if named else self.names
+
+    # Matching other input
+
+    def require_same_labels(self, other: Features, name: str = "X") -> None:
+        """Whatever labels both have must agree."""
+        if self.grid is not None and other.grid is not None:
+            own, theirs = self.grid.features, other.grid.features
+            moved = set(own) & set(other.grid.variables[0].dims) - {
+                a for a, b in zip(own, theirs, strict=False) if a == b
+            }
+            if moved:
+                raise ValueError(
+                    f"The features of {name} lie along {theirs}, and the fit's along "
+                    f"{own}. Transpose it, or give sample_axes as names."
+                )
+            self.grid.require_same(
+                other.grid.renamed(dict(zip(theirs, own, strict=False))), name
+            )
+        elif (self.names or self.grid) and (other.names or other.grid):
+            own_names, their_names = self.axis_names(), other.axis_names()
+            if own_names and their_names:
+                own_names.require_same(their_names)
+
+    def with_labels_of(self, other: Features) -> Features:
+        """Adopt whatever labels a stream has not seen so far."""
+        if self.names is None and other.names is not None:
+            return replace(self, names=other.names, library=other.library)
+        if other.grid and not (
+            self.grid and (self.grid.coordinates or not other.grid.coordinates)
+        ):
+            return replace(self, grid=other.grid)
+        return self
+
+    def joined(self, other: Features, purpose: str = "merge") -> Features:
+        """The features of two models together, which must agree."""
+        if other is self:
+            return self
+        if self.width != other.width and not (self.names and other.names):
+            raise ValueError(
+                f"{purpose} needs models of equal width: the second has {other.width} "
+                f"features, and the first is expecting {self.width}."
+            )
+        outlines = [each._outline() for each in (self, other) if each.by_name]
+        if len(set(outlines)) > 1:
+            raise ValueError(
+                f"{purpose} needs equal features; got {outlines[0]} and {outlines[1]}."
+            )
+        self.require_same_labels(other, "the other model")
+        if self.shape != other.shape:
+            raise ValueError(
+                f"{purpose} needs equal features; got {self.shape} and {other.shape}."
+            )
+        for what, ours, theirs in [
+            ("feature_weight", self.weights, other.weights),
+            ("skipped features", self.empty, other.empty),
+        ]:
+            if not np.array_equal(ours, theirs):  # type: ignore[arg-type]
+                first = self.name(int(np.argmax(ours != theirs)))
+                raise ValueError(
+                    f"{purpose} needs equal {what}; they differ at {first}."
+                )
+        return self.with_labels_of(other)
+
+    def _outline(self) -> tuple[Any, ...]:
+        assert self.grid is not None
+        variables = tuple((each.name, each.features) for each in self.grid.variables)
+        return variables if self.grid.is_dataset else self.grid.features
+
+    # Labelling results
+
+    def label(
+        self,
+        values: Any,
+        axis: int | None,
+        components: Sequence[str],
+        heading: str = "feature",
+    ) -> Any:
+        """An axis with an entry for each of the `components` takes their names."""
+        values = as_array(computed(values), "values")
+        backend, shape = backend_of(values), tuple(values.shape)
+        axis = _feature_axis(shape, self.width, axis)
+        if self.kept is not None:
+            floats = cast(values, float_type_on(backend, values.dtype, "values"))
+            last = axis - len(shape)
+            values = self.expanded(self.compressed(floats, last), np.nan, last)
+
+        others = [i for i in range(len(shape)) if i != axis]
+        if self.by_name and self.grid is not None:
+            stack = self.grid.stack if axis >= len(self.grid.stack) else ()
+            dims = [*stack, *(f"dim_{i}" for i in others[len(stack) :])]
+            for place in range(len(stack), len(others)):
+                if shape[others[place]] == len(components) and COMPONENT not in dims:
+                    dims[place] = COMPONENT
+            return self.grid.wrap(values, tuple(dims), axis=axis)
+        if self.names is None or len(shape) > 2:
+            return rearranged(
+                values, None, (*shape[:axis], *self.shape, *shape[axis + 1 :])
+            )
+
+        names, table = self.names.original, np.array(to_host(values), ndmin=2)
+        if not others and self.library == "pandas":
+            return frames.series(self.library, table[0], names, None)
+        count = shape[others[0]] if others else 1
+        across = components if others and count == len(components) else range(count)
+        if others == [1]:
+            return frames.frame(self.library, table, across, names, heading)
+        return frames.frame(self.library, table, names, across)
+
+
+def spread(
+    x: Array, places: Indices, length: int, fill: float, axis: int = COLUMNS
+) -> Array:
+    """Lengthen an axis, with its entries at these places and `fill` elsewhere."""
+    backend, shape, origins = backend_of(x), list(x.shape), np.full(length, len(places))
+    shape[axis], origins[places] = 1, np.arange(len(places))
+    padded = backend.xp.concat([x, backend.full((*shape,), fill, x.dtype)], axis=axis)
+    return take(padded, origins, axis)
+
+
+def _feature_axis(shape: Shape, d: int, axis: int | None) -> int:
+    fitting = [i for i, length in enumerate(shape) if length == d]
+    if axis is None and len(fitting) > 1:
+        raise ValueError(
+            f"values has shape {shape}, with several axes of length d = {d}. Say which "
+            "holds the features with axis=."
+        )
+    chosen = [i for i in fitting if axis in (None, i, i - len(shape))]
+    if not chosen:
+        which = "no axis" if axis is None else f"no axis {axis}"
+        raise ValueError(f"values has shape {shape}, and {which} of length d = {d}.")
+    return chosen[0]

@@ -1,0 +1,95 @@
+"""The labels along one axis, as their library had them and as plain values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from importlib import import_module
+from importlib.util import find_spec
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._platform.backend import instance_of
+from .._sources.frames import listed
+from .encoding import Encoded, decode_index, encode_index
+
+Key = str | int | float
+
+
+class Names:
+    """A pandas index or a list of names. After loading, the index is rebuilt on use."""
+
+    def __init__(self, original: Any) -> None:
+        self.original = original
+
+    @classmethod
+    def loaded(cls, keys: Sequence[Key], encoded: Encoded | None) -> Names:
+        names = cls.__new__(cls)
+        names.keys, names.encoded = tuple(keys), encoded
+        return names
+
+    @cached_property
+    def original(self) -> Any:
+        if self.encoded is None or not find_spec("pandas"):
+            return list(self.keys)
+        return decode_index(self.encoded, len(self.keys))
+
+    @cached_property
+    def keys(self) -> tuple[Key, ...]:
+        """What is compared, so that the same names match in any library."""
+        return keys_of(self.original)
+
+    @cached_property
+    def encoded(self) -> Encoded | None:
+        """For saving. None where the keys say it all."""
+        index = self.original
+        if not instance_of(index, "pandas", "Index"):
+            return None
+        plain = all(type(x) in (str, int) for x in index) and index.dtype != "category"
+        return None if plain and index.name is None else encode_index(index)
+
+    def require_same(self, given: Names, what: str = "The columns") -> None:
+        own, theirs = vars(self).get("original"), vars(given).get("original")
+        indexes = all(instance_of(x, "pandas", "Index") for x in (own, theirs))
+        if (indexes and own.equals(theirs)) or self.keys == given.keys:  # type: ignore[union-attr]
+            return
+        known, present = set(self.keys), set(given.keys)
+        faults = {
+            "missing": [key for key in self.keys if key not in present],
+            "not seen in fit": [key for key in given.keys if key not in known],
+        }
+        if known == present:
+            pairs = zip(given.keys, self.keys, strict=False)
+            faults = {"in another order": [new for new, old in pairs if new != old]}
+        found = "; ".join(
+            f"{fault}: {listed(list(map(repr, keys)))}"
+            for fault, keys in faults.items()
+            if keys
+        )
+        raise ValueError(
+            f"{what} differ from those in fit ({found}). Select them as in the fit, "
+            "whose are in feature_names_in_ or on the result of label."
+        )
+
+
+def keys_of(labels: Iterable[Any]) -> tuple[Key, ...]:
+    return tuple(map(_key, labels))
+
+
+def _key(label: Any) -> Key:
+    if type(label) is str or isinstance(label, Integral):
+        return label if type(label) is str else int(label)
+    return float(label) if isinstance(label, float) and label == label else str(label)
+
+
+def as_index(labels: Any) -> Any:
+    pandas = import_module("pandas")
+    return labels if isinstance(labels, pandas.Index) else pandas.Index(labels)
+
+
+def as_objects(labels: Any) -> NDArray[Any]:
+    """An array with one entry for each label, even if that is a tuple."""
+    return np.fromiter(labels, object, len(labels))

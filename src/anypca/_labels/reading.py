@@ -1,0 +1,371 @@
+"""Taking an input apart, into a source of flat rows and the labels of both sides."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._platform.standard import Array, Shape
+from .._solve.source import COLUMNS, ROWS, Cut, Source
+from .._sources import unsupported
+from .._sources.base import UNKNOWN, Axes, BaseSource
+from .._sources.frames import is_column, listed
+from .._sources.memory import in_memory
+from .._sources.opening import as_source, flattened, side_by_side
+from .._sources.values import Indices, computed, rearranged
+from .._sources.view import mapped
+from . import frames
+from .features import Features, spread
+from .grid import (
+    COMPONENT,
+    Dims,
+    Grid,
+    Variable,
+    along,
+    is_data_array,
+    is_dataset,
+    is_xarray,
+    variables_of,
+)
+from .names import Names
+from .samples import Samples
+
+
+class Input(NamedTuple):
+    source: BaseSource  # (..., n, d), with no weights and no feature skipped
+    features: Features  # as this input has them
+    samples: Samples
+
+    def weighted(self, given: Any) -> BaseSource:
+        return self.samples.weighted(self.source, given)
+
+    def feature_names(self, fitted: Features) -> Any:
+        """For the columns of a table: this input's own, or else the fit's."""
+        if len(fitted.shape) > 1:
+            return None
+        return (self.features if self.features.names else fitted).all_names()
+
+
+def read_first(
+    X: Any, sample_axes: tuple[Any, ...] | None, batched: bool, masks_allowed: bool
+) -> Input:
+    """An input that sets a model's features."""
+    if sample_axes is not None and isinstance(sample_axes[0], str):
+        return _by_name(X, _first_grid(X, sample_axes, batched), masks_allowed)
+    if is_dataset(X):
+        raise unsupported.DATASET_WITHOUT_NAMES.error()
+    source = as_source(X.data if is_data_array(X) else X, masks_allowed=masks_allowed)
+    axes = (
+        None if sample_axes is None else _first_axes(sample_axes, source.shape, batched)
+    )
+    return _by_position(X, source, axes)
+
+
+def read_later(X: Any, fitted: Features, batched: bool, masks_allowed: bool) -> Input:
+    """An input that must have the fitted features."""
+    if type(X) is np.ndarray and fitted.sample_axes is None:  # the usual, quick case
+        source: BaseSource = in_memory(X)
+        require_two_axes(shape := source.shape)
+        require_width(shape[COLUMNS], fitted.width)
+        return Input(source, fitted, Samples(shape[:COLUMNS]))
+    if is_xarray(X):
+        if fitted.by_name and fitted.grid is not None:
+            return _by_name(X, fitted.grid.found_in(X), masks_allowed)
+        if is_dataset(X):
+            raise TypeError("X is a Dataset, and the fit saw a single array.")
+    source = as_source(X.data if is_data_array(X) else X, masks_allowed=masks_allowed)
+    axes = (
+        None
+        if fitted.sample_axes is None
+        else _later_axes(fitted, source.shape, batched)
+    )
+    found = _by_position(X, source, axes)
+    fitted.require_same_labels(found.features)
+    if axes is None:
+        require_width(found.features.width, fitted.width)
+    elif found.features.shape != fitted.shape:
+        lengths = zip(axes.features, found.features.shape, fitted.shape, strict=True)
+        axis, length, expected = next(each for each in lengths if each[1] != each[2])
+        raise ValueError(
+            f"Axis {axis} of X has length {length}, and PCA is expecting {expected}: X "
+            f"has shape {source.shape}, and the features {fitted.shape}."
+        )
+    return found
+
+
+def _by_position(X: Any, source: BaseSource, axes: Axes | None) -> Input:
+    """Without axes, the last one holds the features and nothing is flattened."""
+    source = source if axes is None else source.counted()
+    shape = source.shape
+    if axes is None:
+        require_two_axes(shape)
+        if type(X) is np.ndarray:
+            return Input(source, Features(shape[COLUMNS:]), Samples(shape[:COLUMNS]))
+    roles = axes or Axes.in_order(0, len(shape) - 1, 1)
+    flat, rows = (
+        flattened(source, axes) if axes else source,
+        roles.stack + roles.samples,
+    )
+    features = Features(
+        tuple(shape[axis] for axis in roles.features), axes and axes.samples
+    )
+    samples = Samples(tuple(shape[axis] for axis in rows), axes)
+
+    if is_data_array(X):
+        dims, own = (
+            tuple(X.dims[i] for i in group) for group in (rows, roles.features)
+        )
+        features = replace(features, grid=Grid.of(X, (Variable.of(X, own),)))
+        samples = samples._replace(dims=dims, coordinates=along(X, dims))
+    elif library := frames.library_of(X):
+        labels = [frames.index_of(X), frames.columns_of(X, source)]
+        names = computed(labels[roles.features[0]])
+        features = replace(
+            features, names=None if names is None else Names(names), library=library
+        )
+        samples = samples._replace(
+            library=library, frame_index=labels[rows[0]] if rows else None
+        )
+    return Input(flat, features, samples)
+
+
+def _by_name(X: Any, grid: Grid, masks_allowed: bool) -> Input:
+    arrays, first = grid.matching_arrays(X, "X"), grid.variables[0]
+    others = grid.stack + first.features
+    dims = grid.stack + tuple(dim for dim in first.dims if dim not in others)
+    if COMPONENT in dims + grid.features:
+        raise ValueError(f"X has a dimension {COMPONENT!r}, as scores do. Rename it.")
+    for variable in grid.variables:
+        if set(dims + variable.features) != set(variable.dims):
+            raise ValueError(
+                f"The variable {variable.name!r} of X has dimensions {variable.dims}, "
+                f"and the rows lie along {dims}. Drop it, or make it a coordinate."
+            )
+    stored = [
+        x.variable.transpose(*dims, *each.features).data
+        for x, each in zip(arrays, grid.variables, strict=True)
+    ]
+    count, stack = len(dims), len(grid.stack)
+    if grid.is_dataset:
+        source, positions = side_by_side(stored, count), range(stack, count)
+    else:
+        source = as_source(stored[0], masks_allowed=masks_allowed)
+        positions = X.get_axis_num(dims[stack:])
+    axes = Axes.in_order(stack, count - stack, len(grid.shape))
+    features = Features(grid.shape, tuple(positions), grid=grid, by_name=True)
+    samples = Samples(
+        tuple(X.sizes[dim] for dim in dims),
+        axes,
+        dims=dims,
+        coordinates=along(X, dims, scalars=True),
+        by_name=True,
+        all_coordinates=X.coords,
+    )
+    return Input(flattened(source, axes), features, samples)
+
+
+def _first_grid(X: Any, samples: Dims, batched: bool) -> Grid:
+    if not is_xarray(X):
+        raise TypeError(
+            f"sample_axes names {samples[0]!r}, and only a DataArray or Dataset "
+            f"has named dimensions; got {type(X).__name__}. Give axis numbers."
+        )
+    if not (arrays := variables_of(X)):
+        raise ValueError("X is a Dataset without variables.")
+    for name, array in arrays.items():
+        which = f"its variable {name!r}" if is_dataset(X) else "X"
+        if lacking := [dim for dim in samples if dim not in array.dims]:
+            raise ValueError(
+                f"sample_axes names {lacking[0]!r}, and {which} has only {array.dims}."
+            )
+        if array.dtype.kind not in "biufcO" and is_dataset(X):
+            raise TypeError(
+                f"PCA needs numbers, and {which} holds {array.dtype}. Drop it."
+            )
+    first = next(iter(arrays.values()))
+    if is_dataset(X):
+        stack = first.dims[: min(first.get_axis_num(samples))] if batched else ()
+    else:
+        axes = _first_axes(X.get_axis_num(samples), X.shape, batched)
+        stack = first.dims[: len(axes.stack)]
+    return Grid.beside(X, samples, stack)
+
+
+def _first_axes(given: tuple[int, ...], shape: Shape, batched: bool) -> Axes:
+    count = len(shape)
+    for axis in given:
+        if not -count <= axis < count:
+            raise ValueError(f"sample_axes has axis {axis}, and X has shape {shape}.")
+    samples = sorted(axis % count for axis in given)
+    for axis in samples:
+        if samples.count(axis) > 1:
+            raise ValueError(f"sample_axes names axis {axis} more than once.")
+    axes = _axes_around(tuple(samples), count, batched)
+    if not axes.features:
+        raise ValueError(
+            f"sample_axes={given} leaves no feature axis in X, of shape {shape}."
+        )
+    return axes
+
+
+def _axes_around(samples: tuple[int, ...], count: int, batched: bool) -> Axes:
+    stack = tuple(range(samples[0] if batched else 0))
+    features = tuple(axis for axis in range(count) if axis not in stack + samples)
+    return Axes(stack, samples, features)
+
+
+def _later_axes(fitted: Features, shape: Shape, batched: bool) -> Axes:
+    """Where the features came last in the fit, any number of axes may count rows."""
+    samples, features = fitted.sample_axes or (0,), len(fitted.shape)
+    stack = samples[0] if batched else 0
+    count = stack + len(samples) + features
+    axes = _axes_around(samples, count, batched)
+    if axes.order == tuple(range(count)) and len(shape) >= stack + features:
+        return Axes.in_order(stack, len(shape) - stack - features, features)
+    if len(shape) != count:
+        raise ValueError(
+            f"X has shape {shape}, and the fit's layout needs {count} axes."
+        )
+    return axes
+
+
+def read_beside(given: Any, samples: Samples, name: str) -> tuple[Array, Features]:
+    """Other variables for the same rows, as a dense matrix, and their labels."""
+    given = computed(samples.align(given, name))
+    if is_column(given) and hasattr(given, "to_frame"):
+        given = given.to_frame()
+    source, count = in_memory(given), len(samples.shape)
+    rows = zip(source.shape, samples.shape, strict=False)
+    if (
+        source.density is not None
+        or len(source.shape) < count
+        or any(a != b != UNKNOWN for a, b in rows)
+    ):
+        raise ValueError(
+            f"{name} has shape {source.shape}; it must be dense, with leading axes "
+            f"{samples.shape} as the rows of X have."
+        )
+    features = Features(source.shape[count:])
+    if is_data_array(given) and samples.by_name:
+        grid = Grid.beside(given.rename(None).drop_attrs(deep=False), samples.dims)
+        features = replace(features, grid=grid, by_name=True)
+    elif (library := frames.library_of(given)) and (
+        names := frames.columns_of(given, source)
+    ) is not None:
+        features = replace(features, names=Names(names), library=library)
+    return rearranged(
+        source.cells, None, (math.prod(source.shape[:count]), features.width)
+    ), features
+
+
+def read_scores(
+    given: Any,
+    fitted: Features,
+    names: Sequence[str],
+    batched: bool,
+    masks_allowed: bool,
+) -> Input:
+    """Scores on the components of these names, whose results have the fit's layout."""
+    by_name = fitted.by_name and is_data_array(given)
+    if is_data_array(given) and (by_name or COMPONENT in given.coords):
+        if COMPONENT not in (*given.dims, *given.coords):
+            raise ValueError(
+                f"Scores need a dimension {COMPONENT!r}; got {given.dims}."
+            )
+        stack = fitted.grid.stack if by_name and fitted.grid else ()
+        given = given if COMPONENT in given.dims else given.expand_dims(COMPONENT)
+        given = given.transpose(*stack, ..., COMPONENT)
+    source = as_source(
+        given.data if is_data_array(given) else given, masks_allowed=masks_allowed
+    )
+    shape, axes = source.shape, None
+    if fitted.sample_axes is not None and shape:
+        layout = (
+            _later_axes(fitted, (*shape[:COLUMNS], *fitted.shape), batched)
+            if not by_name
+            else None
+        )
+        count = len(layout.stack) if layout else len(stack)
+        axes = Axes.in_order(count, len(shape) - 1 - count, 1)
+    source, found, samples = _by_position(given, source, axes)
+    if by_name and fitted.grid is not None:
+        fitted.grid.require_same(Grid.of(given, (), stack), "the scores")
+        samples = samples._replace(
+            by_name=True, coordinates=along(given, samples.dims, scalars=True)
+        )
+    elif axes is not None:
+        samples = samples._replace(axes=layout)
+
+    numbered = found.grid is not None and found.grid.features == (COMPONENT,)
+    labels = found.axis_names()
+    places = None if labels is None else _places(labels.keys, names, numbered)
+    if places is None:
+        require_width(shape[COLUMNS], len(names), "components")
+    elif list(places) != list(range(len(names))):
+        among_all = partial(_among_all, places, len(names))
+        source = mapped(source, among_all, width=len(names), stored_epsilons=None)
+    return Input(source, fitted, samples)
+
+
+def _places(
+    labels: Sequence[Any], names: Sequence[str], numbered: bool
+) -> Indices | None:
+    """Which component each label stands for, or None if the labels are not ours."""
+    stem = re.escape(names[0].removesuffix("0")) if names else "pca"
+    ours = [
+        (numbered and type(x) is int) or bool(re.fullmatch(rf"{stem}\d+", str(x)))
+        for x in labels
+    ]
+    if not any(ours):
+        _require_counting_up(labels)
+        return None
+    known: dict[Any, int] = {name: i for i, name in enumerate(names)}
+    known |= {i: i for i in range(len(names))} if numbered else {}
+    if unknown := [repr(label) for label in labels if label not in known]:
+        raise ValueError(
+            f"The scores have {listed(unknown)}, and this PCA has only "
+            f"{len(names)} components, counted from 0. Drop the others."
+        )
+    if len(set(labels)) < len(labels):
+        raise ValueError("The scores have a component more than once.")
+    return np.array([known[label] for label in labels])
+
+
+def _require_counting_up(labels: Sequence[Any]) -> None:
+    """Labels such as PC1, PC2 are taken by position, so they must be in order."""
+    found = [re.fullmatch(r"(.*?)(\d+)", str(label)) for label in labels]
+    parts = [(match[1], int(match[2]) - i) for i, match in enumerate(found) if match]
+    numbered = len(parts) == len(found) and len({stem for stem, _ in parts}) == 1
+    if numbered and len(set(parts)) > 1:
+        raise ValueError(
+            "The scores' columns are in another order, or have a gap: "
+            f"{listed(list(map(repr, labels)))}. Put the first component first."
+        )
+
+
+def _among_all(places: Indices, count: int, part: Source, axis: int) -> Array:
+    cut = Cut(ROWS, part.dtype, dense_width=count)
+    return part.map(
+        lambda block: spread(block.dense(part.dtype), places, count, 0.0), cut
+    )
+
+
+def require_two_axes(shape: Shape) -> None:
+    if len(shape) < 2:
+        raise ValueError(
+            f"X has shape {shape}, and PCA needs rows and columns. Reshape your data "
+            "to (1, -1) if it is one row, or to (-1, 1) if it is one feature."
+        )
+
+
+def require_width(width: int, expected: int, unit: str = "features") -> None:
+    if width != expected:
+        raise ValueError(
+            f"X has {width} {unit}, but PCA is expecting {expected} {unit} as input."
+        )

@@ -1,0 +1,93 @@
+"""Any unlabelled input becomes a source here, and then a matrix or a stack of them."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from .._platform.backend import NUMPY, instance_of
+from .._platform.buffers import is_contiguous
+from .._platform.tracing import is_recorded
+from . import files, unsupported
+from .arrays import ArraySource
+from .base import Axes, BaseSource
+from .dask import dask_source
+from .memory import in_memory
+from .slabs import COPIED_WHOLE, IndexedSource, SideBySide
+from .values import float_type, is_dask, rearranged
+
+
+def as_source(given: Any, *, masks_allowed: bool = False) -> BaseSource:
+    """A source of any shape. If masks are allowed, masked values are NaN."""
+    if type(given) is np.ndarray:
+        return in_memory(given)
+    if isinstance(given, BaseSource):
+        return given
+    if is_dask(given):
+        return dask_source(given, masks_allowed=masks_allowed)
+    if files.is_array_file(given):
+        return files.array_file_source(given, masks_allowed=masks_allowed)
+    if files.is_sparse_file(given):
+        return files.sparse_file_source(given)
+    if files.is_lazy_frame(given):
+        return files.lazy_frame_source(given)
+    if instance_of(given, "anndata", "AnnData"):
+        raise unsupported.ANNDATA.error()
+    if (
+        instance_of(given, "numpy.ma", "MaskedArray")
+        and given.size > COPIED_WHOLE
+        and np.ma.is_masked(given)
+    ):
+        return IndexedSource(
+            given, float_type(given.dtype, "X"), NUMPY, masks_allowed=masks_allowed
+        )
+    return in_memory(given, masks_allowed=masks_allowed)
+
+
+def side_by_side(arrays: Sequence[Any], leading: int) -> BaseSource:
+    """Arrays that share their leading axes, with all their other axes as one last."""
+    floats: list[Any] = [float_type(array.dtype, "X") for array in arrays]
+    joined: Any = SideBySide(arrays, leading)
+    epsilons: Any = np.repeat([[*map(NUMPY.epsilon, floats)]], joined.widths, axis=1)
+    dtype = np.result_type(*floats)
+    if any(map(is_dask, arrays)):
+        shapes = [(*joined.shape[:-1], width) for width in joined.widths]
+        flat = [
+            x.reshape(shape).astype(dtype)
+            for x, shape in zip(arrays, shapes, strict=True)
+        ]
+        source = as_source(sys.modules["dask.array"].concatenate(flat, axis=-1))
+    elif math.prod(joined.shape) <= COPIED_WHOLE:
+        source = as_source(joined[(slice(None),) * (leading + 1)].astype(dtype))
+    else:
+        source = IndexedSource(joined, dtype, NUMPY)
+    return replace(source, stored_epsilons=epsilons)
+
+
+def flattened(source: BaseSource, axes: Axes) -> BaseSource:
+    """With shape (..., n, d), and without a whole copy of a large array."""
+    if axes == Axes.in_order(len(axes.stack), 1, 1):
+        return source
+    epsilons, turned = source.stored_epsilons, axes.features != (len(source.shape) - 1,)
+    if isinstance(source, ArraySource) and _would_be_copied(source, axes):
+        source = IndexedSource(source.cells, source.dtype, source.backend)
+    flat = source.flattened(axes)
+    if epsilons is not None and turned:  # Each feature now has values of every type.
+        coarsest = float(flat.backend.xp.max(epsilons))
+        epsilons = flat.backend.full((1, flat.shape[-1]), coarsest)
+    flat.stored_epsilons = epsilons
+    return flat
+
+
+def _would_be_copied(source: ArraySource, axes: Axes) -> bool:
+    """Whether flattening would make a copy that matters and can be avoided."""
+    small = math.prod(source.shape) <= COPIED_WHOLE or source.density is not None
+    if small or is_recorded(source.cells):
+        return False
+    moved = rearranged(source.cells, axes.order)
+    return not (axes.flat_shape(source.shape) == moved.shape or is_contiguous(moved))

@@ -1,0 +1,205 @@
+"""Sources that are read a slab at a time: by index, or from start to end."""
+
+from __future__ import annotations
+
+import math
+import operator
+import sys
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import accumulate
+from typing import Any, Self
+
+import numpy as np
+
+from .._platform.buffers import join_rows
+from .._platform.standard import Array, Shape
+from .._solve.source import COLUMNS, ROWS, Cut, Source, T
+from .base import Axes, BaseSource, spans
+from .memory import in_memory
+from .sparse import is_sparse
+from .values import rearranged
+
+# Reading part of a file's chunk unpacks all of it, so a slab grows to hold whole ones.
+FILE_SLAB_BYTES, LARGEST_SLAB_BYTES = 2**20, 2**26
+
+# Up to so many values, a whole copy is cheaper than slabs and too small to matter.
+COPIED_WHOLE = 2**20
+
+
+def slab_bytes(whole_bytes: int) -> int:
+    """For data in memory: a sixteenth of it, up to a size at which threads pay."""
+    return min(max(whole_bytes // 16, FILE_SLAB_BYTES), 2**25)
+
+
+def slab_length(
+    length: int, line_bytes: int, wanted: int, least: int, chunk: int = 1
+) -> int:
+    """How many lines to read at once: whole chunks, unless those are too large."""
+    step = max(wanted // max(line_bytes, 1), min(least, length // 64), 1)
+    if chunk <= step:
+        return step - step % chunk
+    reads = math.ceil(chunk / max(LARGEST_SLAB_BYTES // max(line_bytes, 1), step))
+    return math.ceil(chunk / reads)
+
+
+@dataclass(eq=False)
+class SlabSource(BaseSource):
+    masks_allowed: bool = False
+
+    @abstractmethod
+    def slabs(self, axis: int, least: int) -> Iterator[Any]:
+        """Whole rows or whole columns in order, if possible `least` at a time."""
+
+    def fold_parts(
+        self, kernel: Callable[[Source], T], merge: Callable[[T, T], T], cut: Cut
+    ) -> T:
+        return reduce(merge, map(kernel, self._parts(cut.axis, cut.least)))
+
+    def map_parts(self, function: Callable[[Source], Array]) -> Array:
+        return join_rows(map(function, self._parts(ROWS, 1)), self.shape[ROWS])
+
+    def _parts(self, axis: int, least: int) -> Iterator[Source]:
+        stop = 0
+        for slab in self.slabs(axis, least):
+            part = in_memory(slab, masks_allowed=self.masks_allowed)
+            start, stop = stop, stop + part.shape[axis]
+            if stop > self.shape[axis]:
+                break
+            rows = slice(start, stop) if axis == ROWS else slice(None)
+            part.weights = None if self.weights is None else self.weights[..., rows, :]
+            yield self.columns.put_on(part, start if axis == COLUMNS else 0)
+        if stop != self.shape[axis]:
+            raise ValueError("X changed its length while it was being read.")
+
+
+@dataclass(eq=False)
+class IndexedSource(SlabSource):
+    """A file, or an array that would take a whole copy to flatten or to unmask."""
+
+    chunks: Shape | None = None  # of a file
+    axes: Axes | None = None
+    member_index: tuple[int, ...] = ()  # along the first axes of the stack
+
+    @property
+    def shape(self) -> Shape:
+        if self.axes is None:
+            return tuple(self.cells.shape)
+        return self.axes.flat_shape(self.cells.shape)[len(self.member_index) :]
+
+    @property
+    def in_memory(self) -> bool:
+        return self.chunks is None
+
+    def flattened(self, axes: Axes) -> Self:
+        return replace(self, axes=axes)
+
+    def member(self, index: int) -> Self:
+        indices, weights = (*self.member_index, index), self._weights_of(index)
+        return replace(self, axes=self._axes, member_index=indices, weights=weights)
+
+    @property
+    def _axes(self) -> Axes:
+        return self.axes or Axes.in_order(len(self.shape) - 2, 1, 1)
+
+    def slabs(self, axis: int, least: int) -> Iterator[Any]:
+        shape, flat, axes = self.cells.shape, list(self.shape), self._axes
+        size = math.prod(flat) * self.backend.itemsize(self.dtype)
+        wanted = slab_bytes(size) if self.in_memory else FILE_SLAB_BYTES
+        if not (group := axes.samples if axis == ROWS else axes.features):
+            whole = self.cells[(slice(None),) * len(shape)]  # a single row or column
+            yield rearranged(whole, axes.order, tuple(flat))
+            return
+        # Cut the first axis whose steps are small enough. Step through those before.
+        counts = list(accumulate((shape[i] for i in group), operator.mul))
+        depth = sum(size > 2 * wanted * count for count in counts[:-1])
+        *outer, cut = group[: depth + 1]
+        lines, chunk = max(counts[depth], 1), self.chunks[cut] if self.chunks else 1
+        inner = math.prod(shape[i] for i in group[depth + 1 :])
+        step = slab_length(
+            shape[cut], size // lines, wanted, least // max(inner, 1), chunk
+        )
+
+        index = [slice(None)] * len(shape)
+        for position in np.ndindex(*(shape[i] for i in outer)):
+            fixed = zip(
+                [*outer, *axes.stack], position + self.member_index, strict=False
+            )
+            for i, at in fixed:
+                index[i] = slice(at, at + 1)
+            for span in spans(shape[cut], step):
+                index[cut], flat[axis] = span, (span.stop - span.start) * inner
+                yield rearranged(self.cells[tuple(index)], axes.order, tuple(flat))
+
+
+@dataclass(eq=False)
+class ScannedSource(SlabSource):
+    """A table that can be read only along one axis. Across that, each slab is a scan.
+
+    `cells` is a function that starts a scan, given the fewest lines wanted at a time.
+    """
+
+    size: Shape = (0, 0)
+    major_axis: int = ROWS
+    stored_share: float | None = None
+    costly: bool = False  # to read again
+    transposed: bool = False
+
+    @property
+    def shape(self) -> Shape:
+        return self.size
+
+    @property
+    def density(self) -> float | None:
+        return self.stored_share
+
+    @property
+    def read_once(self) -> bool:
+        return self.costly and self.major_axis == ROWS
+
+    def flattened(self, axes: Axes) -> Self:
+        return replace(
+            self,
+            size=self.size[::-1],
+            major_axis=ROWS + COLUMNS - self.major_axis,
+            transposed=True,
+        )
+
+    def slabs(self, axis: int, least: int) -> Iterator[Any]:
+        if axis == self.major_axis:
+            yield from (x.T if self.transposed else x for x in self.cells(least))
+            return
+        # A stored value of a sparse matrix takes a float and an index.
+        value_bytes = 8 if self.density is None else 12 * self.density
+        line = int(value_bytes * self.size[self.major_axis])
+        for span in spans(self.size[axis], max(LARGEST_SLAB_BYTES // max(line, 1), 1)):
+            index = (span,) if axis == ROWS else (slice(None), span)
+            pieces = [x[index].copy() for x in self.slabs(self.major_axis, 1)]
+            library = sys.modules["scipy.sparse"] if is_sparse(pieces[0]) else np
+            yield (library.hstack if axis == ROWS else library.vstack)(pieces)
+
+
+class SideBySide:
+    """Arrays with the same leading axes, indexed as one whose last axis joins all."""
+
+    def __init__(self, arrays: Sequence[Any], leading: int) -> None:
+        self.arrays, self.leading = arrays, leading
+        self.widths = [math.prod(array.shape[leading:]) for array in arrays]
+        self.shape = (*arrays[0].shape[:leading], sum(self.widths))
+
+    def __getitem__(self, index: tuple[slice, ...]) -> Any:
+        (start, stop, _), pieces = index[-1].indices(self.shape[-1]), []
+        for array, width in zip(self.arrays, self.widths, strict=True):
+            rows, wanted = (
+                array[(*index[:-1], ...)],
+                range(max(start, 0), min(stop, width)),
+            )
+            if len(wanted) == width:
+                pieces.append(rows.reshape(*rows.shape[: self.leading], width))
+            elif wanted:
+                places = np.unravel_index(wanted, array.shape[self.leading :])
+                pieces.append(rows[(..., *places)])
+            start, stop = start - width, stop - width
+        return np.concatenate(pieces, axis=-1)
