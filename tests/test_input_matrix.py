@@ -191,6 +191,15 @@ def nested():
     return torch.nested.nested_tensor(NESTED, layout=torch.jagged)
 
 
+class SparseOnGpu:
+    """The emulator has no cuSPARSE, so this stands for CuPy's class."""
+
+    __module__ = "cupyx.scipy.sparse._csr"
+
+    def get(self):
+        return KINDS["csr"](X, None)
+
+
 # For each entry of the table: a call that meets it, and one that follows its advice.
 ADVICE = {
     "IMPUTING_STREAM": (
@@ -237,6 +246,10 @@ ADVICE = {
         lambda: PCA(K).fit(T.to_sparse()),
         lambda: PCA(K).fit(T.to_sparse().to_dense()),
     ),
+    "SPARSE_CUPY": (
+        lambda: PCA(K).fit(SparseOnGpu()),
+        lambda: PCA(K).fit(SparseOnGpu().get()),
+    ),
     "ITERATOR": (
         lambda: PCA(K).fit(KINDS["arrow table"](X, None).to_reader(50)),
         lambda: PCA(K).fit_batches(KINDS["arrow table"](X, None).to_reader(50)),
@@ -249,9 +262,7 @@ TABLE = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", sorted(TABLE.keys() - {"SPARSE_CUPY"})
-)  # see emulated_cupy
+@pytest.mark.parametrize("name", TABLE)
 def test_what_cannot_work_gives_advice_that_does(name):
     (refused, advised), error = ADVICE[name], TABLE[name].error()
     with pytest.raises(type(error), match=re.escape(str(error))):

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
+import pyarrow.dataset
 import pytest
 import xarray as xr
 
@@ -336,3 +337,65 @@ def test_columns_of_vectors(library):
         pca.transform(library({"a": X[:, 0], "v": [*rows[1:], [1.0, 2.0]]}))
     with pytest.raises(TypeError, match="'v'"):
         PCA(2).fit(library({"a": X[:, 0], "v": [["x", "y"]] * 40}))
+
+
+def test_a_datasets_variables_are_checked_against_a_frames_columns():
+    pca = PCA(sample_axes="index").fit(FRAME.to_xarray())
+    assert_close(pca.transform(FRAME), SCORES, atol=1e-9)
+    with pytest.raises(ValueError, match="another order"):
+        pca.transform(FRAME[list("dcba")])
+
+
+@pytest.mark.parametrize("name", [None, "id"])
+def test_a_stored_pandas_index_is_no_feature(tmp_path, name):
+    FRAME.set_axis(pd.Index(np.arange(40) ** 2, name=name)).to_parquet(
+        path := tmp_path / "a.parquet"
+    )
+    dataset = pyarrow.dataset.dataset(path)
+    for given in [
+        dataset,
+        dataset.to_table(),
+        *[pl.scan_parquet(path)] * (name is None),
+    ]:
+        pca = PCA().fit(given)
+        assert list(pca.feature_names_in_) == list("abcd")
+        assert_close(pca.transform(given), SCORES, atol=1e-9)
+
+
+@pytest.mark.parametrize("output", ["pandas", "polars"])
+@pytest.mark.parametrize("given", [TABLE, pd.DataFrame(X)], ids=["array", "numbered"])
+def test_a_model_takes_its_own_frames(given, output):
+    pca = PCA().set_output(transform=output).fit(given)
+    assert_close(pca.transform(pca.impute(given)).to_numpy(), SCORES, atol=1e-9)
+
+
+def test_the_same_labels_in_another_type():
+    days, waves = pd.date_range("2020", periods=40), [400.1, 400.2, 400.3, 400.4]
+    weights = pd.Series(1.0, days.as_unit("s"))
+    pca = PCA().fit(pd.DataFrame(X, days, waves), sample_weight=weights)
+    assert_close(
+        pca.transform(pd.DataFrame(X, None, np.float32(waves))), SCORES, atol=1e-9
+    )
+    scores = xr.DataArray(SCORES[:, ::-1], {"row": days, "component": [3.0, 2, 1, 0]})
+    assert_close(pca.inverse_transform(scores), X, atol=1e-9)
+
+
+def test_default_dimension_names_only_count_axes():
+    scores = PCA().fit(xr.DataArray(X)).transform(xr.DataArray(X.reshape(4, 10, 4)))
+    assert_close(scores, SCORES.reshape(4, 10, 4), atol=1e-9)
+
+
+def test_a_batch_that_shows_no_vector():
+    table = pl.DataFrame({"v": [None, *X.tolist()]})
+    pca = PCA(missing="skip").fit_batches([table[:0], table, table[:0], table[:1]])
+    assert pca.transform(table.lazy().head(0)).shape == (0, 4)
+    assert np.isnan(pca.transform(table[:1])).all()
+    assert_close(pca.transform(table[1:]), SCORES, atol=1e-9)
+
+
+def test_extra_variables_from_a_lazy_frame():
+    lazy = pl.from_pandas(FRAME).lazy()
+    found = analysis.correlations(PCA().fit(lazy), lazy, lazy.select("b"))
+    assert_close(
+        found[:, 1:].to_numpy()[0], np.corrcoef(X[:, 1], SCORES.T)[0, 1:], atol=1e-9
+    )

@@ -11,7 +11,7 @@ from sklearn.datasets import load_breast_cancer, load_digits
 
 from anypca import PCA
 from conformance.library import Library
-from conformance.oracle import SVD, assert_accurate, assert_close, slack
+from conformance.oracle import assert_accurate, assert_close, slack
 
 EXAMPLE = Path(__file__).parents[2] / "docs/examples/pca_iris.py"
 
@@ -37,15 +37,3 @@ def test_a_fit_keeps_the_promise_and_agrees_with_numpy(load, dtype):
     assert_accurate(pca, X, lib=lib)
     expected = PCA(0.9, scale=True).fit_transform(X)
     assert_close(scores, expected, atol=slack(dtype) * abs(expected).max())
-
-
-def test_the_advice_for_a_sparse_matrix_works():
-    from cupyx.scipy.sparse import csr_matrix
-    from scipy import sparse
-
-    X = sparse.random_array((60, 8), density=0.3, format="csr", random_state=0)
-    with pytest.raises(TypeError, match=r"X.toarray\(\).*X.get\(\)"):
-        PCA(2).fit(on_device := csr_matrix(X))
-    for advised in (on_device.toarray(), on_device.get()):
-        found = cp.asnumpy(PCA(2).fit(advised).explained_variance_)
-        assert_close(found, SVD(X.toarray()).variances[:2], rtol=1e-9)

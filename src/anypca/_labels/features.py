@@ -153,9 +153,8 @@ class Features:
 
     def all_names(self) -> Any:
         """The original labels, or else a name for each feature."""
-        return (
-            self.names.original if self.names else [*map(self.name, range(self.width))]
-        )
+        names = self.axis_names()
+        return names.original if names else [*map(self.name, range(self.width))]
 
     def _describe_kept(self, column: int) -> str:
         index = column if self.kept is None else int(self.kept[column])
@@ -164,12 +163,14 @@ class Features:
         return f"column {self.names.keys[index] if self.names else index!r}"
 
     def axis_names(self) -> Names | None:
-        """From a frame, or from the coordinate of a single feature dimension."""
-        if self.grid is None or self.grid.is_dataset or len(self.shape) > 1:
+        """From a frame, a Dataset, or the coordinate of a single feature dimension."""
+        if self.names is not None or self.grid is None or len(self.shape) > 1:
             return self.names
+        if self.grid.is_dataset:
+            return Names([*map(self.grid.describe, range(self.width))])
         dim = self.grid.features[0]
         named = any(each.name == dim for each in self.grid.coordinates)
-        return Names(self.grid.labelled().indexes[dim]) if named else self.names
+        return Names(self.grid.labelled().indexes[dim]) if named else None
 
     # Matching other input
 
@@ -180,7 +181,9 @@ class Features:
             moved = set(own) & set(other.grid.variables[0].dims) - {
                 a for a, b in zip(own, theirs, strict=False) if a == b
             }
-            if moved:
+            # xarray's default names only count the axes, of which X may have more.
+            counted = {len(x.variables[0].dims) for x in (self.grid, other.grid)}
+            if moved and not (len(counted) > 1 and own[0].startswith("dim_")):
                 raise ValueError(
                     f"The features of {name} lie along {theirs}, and the fit's along "
                     f"{own}. Transpose it, or give sample_axes as names."
@@ -215,7 +218,8 @@ class Features:
         outlines = [each._outline() for each in (self, other) if each.by_name]
         if len(set(outlines)) > 1:
             raise ValueError(
-                f"{purpose} needs equal features; got {outlines[0]} and {outlines[1]}."
+                f"{purpose} needs equal features in the same order; got {outlines[0]} "
+                f"and {outlines[1]}."
             )
         self.require_same_labels(other, "the other model")
         if self.shape != other.shape:
@@ -233,10 +237,10 @@ class Features:
                 )
         return self.with_labels_of(other)
 
-    def _outline(self) -> tuple[Any, ...]:
+    def _outline(self) -> str:
         assert self.grid is not None
-        variables = tuple((each.name, each.features) for each in self.grid.variables)
-        return variables if self.grid.is_dataset else self.grid.features
+        variables = [f"{x.name}{list(x.features)}" for x in self.grid.variables]
+        return ", ".join(variables if self.grid.is_dataset else self.grid.features)
 
     # Labelling results
 

@@ -11,7 +11,7 @@ import numpy as np
 from .._platform.backend import instance_of
 from .._sources.base import BaseSource
 from .._sources.files import is_lazy_frame
-from .._sources.frames import is_column, is_frame
+from .._sources.frames import index_columns, is_column, is_frame
 from .._sources.values import is_dask
 
 
@@ -35,12 +35,16 @@ def columns_of(given: Any, source: BaseSource) -> Any:
     """A label for each column of the source. Entry i of a vector "a" is "a[i]"."""
     if is_column(given) or instance_of(given, "dask.dataframe", "Series"):
         return None
+    schema = None
     if library_of(given) == "pandas":
         names = given.columns
     elif library_of(given) == "polars":
         names = given.collect_schema().names()
     else:
-        names = (getattr(given, "projected_schema", None) or given.schema).names
+        schema = getattr(given, "projected_schema", None) or given.schema
+        names = schema.names
+    if stored_index := index_columns(names, schema):
+        names = [name for name in names if name not in stored_index]
     if all(length is None for length in source.vector_lengths):
         return names
     return [

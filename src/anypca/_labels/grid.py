@@ -190,7 +190,11 @@ class Grid:
         coordinates = [
             x._replace(name=names.get(x.name, x.name)) for x in self.coordinates
         ]
-        return replace(self, coordinates=tuple(coordinates))
+        variables = [
+            x._replace(features=tuple(names.get(d, d) for d in x.features))
+            for x in self.variables
+        ]
+        return replace(self, variables=tuple(variables), coordinates=tuple(coordinates))
 
     def broadcast(self, given: Any, name: str) -> NDArray[Any]:
         """A value for each feature, from some of their dimensions."""

@@ -54,7 +54,7 @@ class Names:
     def require_same(self, given: Names, what: str = "The columns") -> None:
         own, theirs = vars(self).get("original"), vars(given).get("original")
         indexes = all(instance_of(x, "pandas", "Index") for x in (own, theirs))
-        if (indexes and own.equals(theirs)) or self.keys == given.keys:  # type: ignore[union-attr]
+        if (indexes and own.equals(theirs)) or _are_alike(self.keys, given.keys):  # type: ignore[union-attr]
             return
         known, present = set(self.keys), set(given.keys)
         faults = {
@@ -73,6 +73,24 @@ class Names:
             f"{what} differ from those in fit ({found}). Select them as in the fit, "
             "whose are in feature_names_in_ or on the result of label."
         )
+
+
+def _are_alike(a: Sequence[Key], b: Sequence[Key]) -> bool:
+    """Some libraries have only text for names, and some keep numbers in float32."""
+    if a == b or [*map(str, a)] == [*map(str, b)]:
+        return True
+    floats = all(type(key) is float for key in (*a, *b))
+    return (
+        floats
+        and np.array_equal(np.array(a, "f4"), np.array(b, "f4"))
+        and sorted(a) != sorted(b)
+    )
+
+
+def are_equal_indexes(a: Any, b: Any) -> bool:
+    """Of the same labels in the same order, whatever type holds them."""
+    a, b = as_index(a), as_index(b)
+    return bool(a.equals(b) or a.astype(object).equals(b.astype(object)))
 
 
 def keys_of(labels: Iterable[Any]) -> tuple[Key, ...]:

@@ -49,7 +49,7 @@ class Input(NamedTuple):
         """For the columns of a table: this input's own, or else the fit's."""
         if len(fitted.shape) > 1:
             return None
-        return (self.features if self.features.names else fitted).all_names()
+        return (self.features if self.features.axis_names() else fitted).all_names()
 
 
 def read_first(
@@ -61,6 +61,11 @@ def read_first(
     if is_dataset(X):
         raise unsupported.DATASET_WITHOUT_NAMES.error()
     source = as_source(X.data if is_data_array(X) else X, masks_allowed=masks_allowed)
+    if 0 in source.vector_lengths and source.shape[ROWS]:
+        raise ValueError(
+            "A column of vectors in X starts with only nulls or empty vectors. "
+            "Drop those rows."
+        )
     axes = (
         None if sample_axes is None else _first_axes(sample_axes, source.shape, batched)
     )
@@ -80,6 +85,10 @@ def read_later(X: Any, fitted: Features, batched: bool, masks_allowed: bool) -> 
         if is_dataset(X):
             raise TypeError("X is a Dataset, and the fit saw a single array.")
     source = as_source(X.data if is_data_array(X) else X, masks_allowed=masks_allowed)
+    if source.vector_lengths.count(0) == 1:  # Without a vector, only the fit can tell.
+        lacking = max(fitted.width - source.shape[COLUMNS], 0)
+        lengths = tuple(lacking if x == 0 else x for x in source.vector_lengths)
+        source = as_source(X, vector_lengths=lengths)
     axes = (
         None
         if fitted.sample_axes is None
@@ -90,8 +99,8 @@ def read_later(X: Any, fitted: Features, batched: bool, masks_allowed: bool) -> 
     if axes is None:
         require_width(found.features.width, fitted.width)
     elif found.features.shape != fitted.shape:
-        lengths = zip(axes.features, found.features.shape, fitted.shape, strict=True)
-        axis, length, expected = next(each for each in lengths if each[1] != each[2])
+        pairs = zip(axes.features, found.features.shape, fitted.shape, strict=True)
+        axis, length, expected = next(each for each in pairs if each[1] != each[2])
         raise ValueError(
             f"Axis {axis} of X has length {length}, and PCA is expecting {expected}: X "
             f"has shape {source.shape}, and the features {fitted.shape}."
@@ -237,10 +246,15 @@ def _later_axes(fitted: Features, shape: Shape, batched: bool) -> Axes:
 
 def read_beside(given: Any, samples: Samples, name: str) -> tuple[Array, Features]:
     """Other variables for the same rows, as a dense matrix, and their labels."""
+    if is_dataset(given):
+        raise TypeError(f"{name} is a Dataset. Pass one of its variables at a time.")
     given = computed(samples.align(given, name))
     if is_column(given) and hasattr(given, "to_frame"):
         given = given.to_frame()
-    source, count = in_memory(given), len(samples.shape)
+    source, count = (
+        as_source(computed(given.data) if is_data_array(given) else given),
+        len(samples.shape),
+    )
     rows = zip(source.shape, samples.shape, strict=False)
     if (
         source.density is not None
@@ -260,7 +274,9 @@ def read_beside(given: Any, samples: Samples, name: str) -> tuple[Array, Feature
     ) is not None:
         features = replace(features, names=Names(names), library=library)
     return rearranged(
-        source.cells, None, (math.prod(source.shape[:count]), features.width)
+        source.whole(),
+        None,
+        (math.prod(source.shape[:count]), features.width),
     ), features
 
 
@@ -319,7 +335,8 @@ def _places(
     """Which component each label stands for, or None if the labels are not ours."""
     stem = re.escape(names[0].removesuffix("0")) if names else "pca"
     ours = [
-        (numbered and type(x) is int) or bool(re.fullmatch(rf"{stem}\d+", str(x)))
+        (numbered and not isinstance(x, str))
+        or bool(re.fullmatch(rf"{stem}\d+", str(x)))
         for x in labels
     ]
     if not any(ours):

@@ -16,7 +16,7 @@ from .._sources.values import as_array, computed, is_dask, rearranged
 from . import frames
 from .features import Features
 from .grid import COMPONENT, Dims, along, data_array, is_data_array
-from .names import as_index
+from .names import are_equal_indexes, as_index
 
 REMEDIES = (
     "Reindex it like X to match by label, or pass its bare values to match by position."
@@ -69,7 +69,7 @@ class Samples(NamedTuple):
         else:
             theirs = frames.index_of(given)
         own = None if theirs is None else self.labels()
-        if own is not None and not as_index(own).equals(computed(theirs)):
+        if own is not None and not are_equal_indexes(own, computed(theirs)):
             raise ValueError(
                 f"{name} has another index than X, or the same in another order. "
                 f"{REMEDIES}"

@@ -80,7 +80,7 @@ def model_of(
     roots = features.sqrt_weights_on(source.backend)
     if settings.differentiable:
         whole = solve(constant, replace(settings, n_components=None), roots)
-        block = Block(source.map_parts(lambda part: part.cells), source.weights)  # type: ignore[attr-defined]
+        block = Block(source.whole(), source.weights)
         data, spectrum = gradients.attach(block, *whole, settings)
     else:
         data, spectrum = solve(constant, settings, roots)
@@ -112,7 +112,9 @@ def fit_of_batch(
     require_not_collated(X)
     if fit is None:
         data = read_to_fit(X, settings)
-        features = data.features.with_weights(feature_weight)
+        features = data.features.with_weights(
+            feature_weight if data.features.width else None
+        )
     else:
         data = _read_more(fit, X)
         features = fit.features.with_labels_of(data.features)
@@ -168,7 +170,7 @@ def _require_training_shape(shape: Shape, batched: bool) -> None:
             f"with sample_axes, or flatten it: reshape to (-1, {shape[-1]}). For one "
             "PCA per leading index, use batched=True."
         )
-    if shape[COLUMNS] == 0:
+    if shape[COLUMNS] == 0 and shape[ROWS]:
         raise ValueError(
             f"X has 0 feature(s) (shape={shape}) while a minimum of 1 is required."
         )

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -174,6 +175,10 @@ class BaseSource(ABC):
             lambda part: [part.map(kernel, cut)], list.__add__, cut
         )
         return self.backend.xp.concat(pieces, axis=cut.axis)
+
+    def whole(self) -> Array:
+        """All the values of a dense source, as one array."""
+        return self.map_parts(attrgetter("cells"))
 
     @property
     def columns(self) -> Columns:

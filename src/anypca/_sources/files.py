@@ -73,7 +73,9 @@ def sparse_file_source(given: Any) -> ScannedSource:
     )
 
 
-def lazy_frame_source(given: Any) -> ScannedSource:
+def lazy_frame_source(
+    given: Any, vector_lengths: tuple[int | None, ...]
+) -> ScannedSource:
     """Its first rows give the types, and the length of any vectors."""
     if instance_of(given, "polars", "LazyFrame"):
         head = given.head(HEAD_ROWS).collect()
@@ -83,7 +85,7 @@ def lazy_frame_source(given: Any) -> ScannedSource:
     else:
         scanner = _scanner(given, HEAD_ROWS)
         head, count = scanner.head(HEAD_ROWS), scanner.count_rows()
-    first = frame_source(head)
+    first = frame_source(head, vector_lengths=vector_lengths)
     width = first.shape[COLUMNS]
 
     def scan(least: int) -> Iterator[Any]:

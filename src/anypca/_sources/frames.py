@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -111,7 +112,20 @@ def _as_frame(given: Any) -> Any:
         given = given.to_frame()
     elif is_column(given):
         given = import_module("pyarrow").table({"X": given})
-    return nw.from_native(given, eager_only=True)
+    frame = nw.from_native(given, eager_only=True)
+    stored_index = index_columns(frame.columns, getattr(given, "schema", None))
+    return frame.drop(stored_index) if stored_index else frame
+
+
+def index_columns(names: Iterable[Any], schema: Any) -> list[str]:
+    """Those in which pandas has stored its index, for Arrow or Parquet."""
+    arrow = instance_of(schema, "pyarrow", "Schema")
+    marked = ((arrow and schema.pandas_metadata) or {}).get("index_columns", [])
+    return [
+        x
+        for x in names
+        if type(x) is str and (x in marked or x.startswith("__index_level_"))
+    ]
 
 
 def _is_mostly_sparse(given: Any) -> bool:
@@ -142,7 +156,7 @@ def _floats(given: Any) -> Any:
 
 
 def _vector_length(column: Any) -> int | None:
-    """That of the first vector, or None if the column holds anything else."""
+    """That of the first vector, 0 if none shows, or None if it holds anything else."""
     import narwhals as nw
 
     if column.dtype == nw.Array:
@@ -150,7 +164,10 @@ def _vector_length(column: Any) -> int | None:
     if column.dtype not in (nw.List, nw.Object):
         return None
     first = column[:1] if column[:1].null_count() == 0 else column.drop_nulls()[:1]
-    return next((len(x) for x in first.to_list() if is_vector(x)), None)
+    return next(
+        (len(x) for x in first.to_list() if is_vector(x)),
+        0 if column.dtype == nw.List else None,
+    )
 
 
 def _vectors(column: Any, length: int) -> Any:

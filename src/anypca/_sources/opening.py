@@ -17,12 +17,18 @@ from . import files, unsupported
 from .arrays import ArraySource
 from .base import Axes, BaseSource
 from .dask import dask_source
+from .frames import frame_source
 from .memory import in_memory
 from .slabs import COPIED_WHOLE, IndexedSource, SideBySide
 from .values import float_type, is_dask, rearranged
 
 
-def as_source(given: Any, *, masks_allowed: bool = False) -> BaseSource:
+def as_source(
+    given: Any,
+    *,
+    masks_allowed: bool = False,
+    vector_lengths: tuple[int | None, ...] = (),
+) -> BaseSource:
     """A source of any shape. If masks are allowed, masked values are NaN."""
     if type(given) is np.ndarray:
         return in_memory(given)
@@ -35,7 +41,9 @@ def as_source(given: Any, *, masks_allowed: bool = False) -> BaseSource:
     if files.is_sparse_file(given):
         return files.sparse_file_source(given)
     if files.is_lazy_frame(given):
-        return files.lazy_frame_source(given)
+        return files.lazy_frame_source(given, vector_lengths)
+    if vector_lengths:
+        return frame_source(given, vector_lengths=vector_lengths)
     if instance_of(given, "anndata", "AnnData"):
         raise unsupported.ANNDATA.error()
     if (

@@ -145,7 +145,7 @@ def _from_objects(array: Any, name: str) -> Any:
     if array.ndim == 0:
         raise TypeError(
             f"{name} must be an array, a list of rows or a data frame; got "
-            f"{type(array.item()).__name__}. For an iterable of batches, use "
+            f"{type(array.item()).__name__}. Collect it, or pass batches to "
             "fit_batches."
         )
     if array.ndim == 1 and array.size and all(map(is_vector, array)):
