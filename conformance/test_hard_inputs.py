@@ -262,8 +262,9 @@ def test_half_precision_activations_keep_every_direction(lib, name):
     X = lib.array(datasets.spread(2000, 64, np.geomspace(30, 4, 64), mean=3000), "f4")
     with lib.current():
         half = lib.xp.astype(X, getattr(lib.xp, name))
+        stored = lib.xp.astype(half, lib.xp.float32)
     pca = PCA().fit(half)
-    assert_accurate(pca, lib.host(lib.xp.astype(half, lib.xp.float32)), lib=lib)
+    assert_accurate(pca, lib.host(stored), lib=lib)
     assert lib.host(pca.explained_variance_).all()
     assert pca.transform(half).dtype == lib.xp.float32
 

@@ -242,10 +242,6 @@ ADVICE = {
         lambda: PCA(K).fit(nested()),
         lambda: PCA(K).fit(torch.cat(nested().unbind())),
     ),
-    "SPARSE_TENSOR": (
-        lambda: PCA(K).fit(T.to_sparse()),
-        lambda: PCA(K).fit(T.to_sparse().to_dense()),
-    ),
     "SPARSE_CUPY": (
         lambda: PCA(K).fit(SparseOnGpu()),
         lambda: PCA(K).fit(SparseOnGpu().get()),

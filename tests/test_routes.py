@@ -32,7 +32,7 @@ def route(n, d, k, **parameters):
 )
 def test_the_choice_of_route(n, d, k, expected):
     chosen = route(n, d, k)
-    assert (chosen.gram, chosen.block > 0, chosen.matrix_free) == expected
+    assert (chosen.gram, chosen.pairs > 0, chosen.matrix_free) == expected
 
 
 def test_a_huge_dense_problem_names_the_route_that_works():
@@ -56,7 +56,7 @@ def test_krylov_on_the_data(shape, dtype, kind):
     if kind == "small tail":
         X = datasets.spread(*shape, [5, 4, 3, 2, 1]) + 0.002 * datasets.noise(*shape)
     X = (X + 1e3 * (kind == "offset")).astype(dtype)
-    weights = np.arange(len(X)) % 3 if kind == "weighted" else None
+    weights = np.arange(len(X)) % 12 if kind == "weighted" else None
     pca, source = (
         PCA(5, scale=kind == "weighted", svd_solver="krylov"),
         counting_source(X),

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from ._labels.names import as_objects
 from ._model.entry import entry_points
 from ._model.fit import Fit, NotFittedError
+from ._model.stream import Stream, as_fit
 from ._platform.backend import namespace
 from ._platform.buffers import compact
 
@@ -20,16 +21,16 @@ Array: TypeAlias = Any
 
 @entry_points
 class FittedAttributes:
-    _held: Fit | None = None
+    _held: Stream | None = None
 
     @property
     def _state(self) -> Fit | None:
-        return self._held
+        return None if self._held is None else as_fit(self._held)
 
     @_state.setter
-    def _state(self, fit: Fit | None) -> None:
-        self._held = fit
-        if fit is not None and "jax" in sys.modules and fit.backend.library == "jax":
+    def _state(self, held: Stream | None) -> None:
+        self._held = held
+        if held is not None and "jax" in sys.modules and held.backend.library == "jax":
             from ._interop.pytree import register
 
             register(type(self))  # type: ignore[arg-type]
@@ -45,13 +46,13 @@ class FittedAttributes:
     @property
     def _fit(self) -> Fit:
         """The fit, with the whitening that the parameters now ask for."""
-        if self._state is None:
+        if (fit := self._state) is None:
             raise NotFittedError(
                 "This PCA is not fitted yet. Call fit, or partial_fit with at least 2 "
                 "rows in all, first."
             )
         whiten = getattr(self, "whiten", False)
-        return self._state.with_whitening(whiten, getattr(self, "whiten_ridge", 0.0))
+        return fit.with_whitening(whiten, getattr(self, "whiten_ridge", 0.0))
 
     def __sklearn_is_fitted__(self) -> bool:
         return self._state is not None and self._state.ready

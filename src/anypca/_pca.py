@@ -19,7 +19,7 @@ from ._labels.reading import Input, require_width
 from ._model import apply, likelihood
 from ._model.entry import entry_point, entry_points
 from ._model.fit import Fit
-from ._model.fitting import fit_at_once, fit_of_batch, read_to_fit
+from ._model.fitting import fit_at_once, read_to_fit
 from ._model.parameters import (
     Normalizer,
     Solver,
@@ -30,6 +30,7 @@ from ._model.parameters import (
     settings_from,
 )
 from ._model.refit import CHANGEABLE, refit
+from ._model.stream import read_batch, with_batch
 from ._model.summary import Summary, summarise
 from ._platform.backend import backend_named, is_tensor, namespace, widen
 from ._platform.threads import ModelLock
@@ -185,13 +186,13 @@ class PCA(FittedAttributes, Transformer):
         >>> PCA().partial_fit([[1.0, 2.0]]).partial_fit([[3.0, 6.0]]).mean_
         array([2., 4.])
         """
-        fit = self._state
-        settings = fit.settings if fit else self._settings()
-        batch = fit_of_batch(fit, settings, self._feature_weight, X, sample_weight)
+        stream = self._held
+        settings = stream.settings if stream else self._settings()
+        batch = read_batch(stream, settings, self._feature_weight, X, sample_weight)
         if batch is not None:
             # Other threads may have added batches while this one was measured.
             with vars(self).setdefault("_lock", ModelLock()):
-                self._state = self._state.merge(batch) if self._state else batch
+                self._state = with_batch(self._held, batch)
         return self
 
     def fit_batches(self, iterable: Iterable[Any], progress: bool = False) -> Self:

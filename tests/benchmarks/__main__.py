@@ -4,11 +4,13 @@ import argparse
 import os
 
 os.environ["SCIPY_ARRAY_API"] = "1"  # scikit-learn's dispatch needs it before import
+for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # They pin an older kernel.
+    os.environ.pop(name, None)
 
-from . import data, fits, report
-from .counts import COUNTS
-from .measure import PLACES
-from .workloads import WORKLOADS
+from . import data, fits, report  # noqa: E402
+from .counts import COUNTS  # noqa: E402
+from .measure import PLACES  # noqa: E402
+from .workloads import WORKLOADS  # noqa: E402
 
 
 def main():
@@ -33,7 +35,7 @@ def main():
         WORKLOADS + COUNTS if "numpy" in options.on and not options.quick else ()
     ):
         for result in workload() if options.only in workload.__name__ else ():
-            print(*report.workload_row(result), "MISSED" * result.missed, flush=True)
+            print(report.describe_workload(result), flush=True)
             workloads.append(result)
 
     if options.publish:

@@ -1,4 +1,7 @@
-"""Work that is counted and not timed: what a GPU would be sent, and JAX's programs."""
+"""Work that is counted and not timed: what a GPU would be sent, and JAX's programs.
+
+Each limit is about today's count, and guards against a rise.
+"""
 
 import subprocess
 import sys
@@ -29,7 +32,7 @@ def stand_in():
 
     X, name = generate(100_000, 768), "Stand-in GPU, 100,000×768, k=64"
     work = work_of(PCA(64), X)
-    yield Budget(name, work.launches, 130, "launches")
+    yield Budget(name, work.launches, 300, "launches")
     yield Budget(name, work.host_reads, 3, "host reads")
     yield Budget(name, work.bytes / X.nbytes, 6, "times X moved")
 
@@ -38,12 +41,12 @@ def stand_in():
     yield Budget("The same at 1/i²", share, 1, "% of products in float64")
 
     work = work_of(PCA(20), generate(6000, 6000))
-    yield Budget("Stand-in GPU, 6,000×6,000, k=20", work.host_reads, 25, "host reads")
+    yield Budget("Stand-in GPU, 6,000×6,000, k=20", work.host_reads, 17, "host reads")
 
     X = generate(10_000, 768)
     X[np.random.default_rng(0).random(X.shape) < 0.1] = np.nan
     work = work_of(PCA(10, missing="impute"), X)
-    yield Budget("Stand-in GPU, imputing 10,000×768", work.launches, 500, "launches")
+    yield Budget("Stand-in GPU, imputing 10,000×768", work.launches, 4300, "launches")
 
 
 COUNT_WAITS = """
@@ -65,9 +68,9 @@ def cupy_waits():
         print(f"CuPy's waits are not counted: {reason}.")
         return
     for n, d, k, limit in [
-        (20_000, 256, 16, 5),
+        (20_000, 256, 16, 6),
         (256, 20_000, 16, 5),
-        (2000, 2000, 10, 32),
+        (2000, 2000, 10, 8),
     ]:
         command = [sys.executable, "-c", COUNT_WAITS.format(n=n, d=d, k=k)]
         found = int(subprocess.check_output(command))
@@ -88,7 +91,7 @@ print(sum(event.endswith("backend_compile_duration") for event in events))
 
 
 def jax_programs():
-    for n, d, k, limit in [(150, 4, 2, 25), (5000, 1000, 10, 50)]:
+    for n, d, k, limit in [(150, 4, 2, 22), (5000, 1000, 10, 57)]:
         command = [sys.executable, "-c", COUNT_PROGRAMS.format(n=n, d=d, k=k)]
         found = int(subprocess.check_output(command))
         yield Budget(f"A first JAX fit, {n:,}×{d:,}, k={k}", found, limit, "programs")

@@ -1,11 +1,13 @@
 """The benchmark's cases, their data and the float64 answer."""
 
+from importlib import import_module
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 from scipy.fft import dct
-
-PATCHES = "patches"
+from scipy.optimize import brentq
+from sklearn.feature_extraction.text import TfidfTransformer
 
 
 class Case(NamedTuple):
@@ -16,44 +18,42 @@ class Case(NamedTuple):
     floor: float | None = None  # times scikit-learn's speed, on numpy with two cores
     gpu_floor: float = 1.0
     lean: bool = False  # extra memory must stay under a tenth of X
-    spectrum: int | str = 1  # the p of variances 1 / iᵖ, or PATCHES
+    kind: str = ""  # a key of KINDS
     quick: bool = False  # part of the short run that `nox -s gpu` makes
 
     def __str__(self):
-        kinds = {0: ", flat", 1: "", 2: ", 1/i²", 3: ", 1/i³", PATCHES: ", patches"}
         k = "all" if self.k is None else self.k
-        return f"{self.n:,}×{self.d:,} {self.dtype}, k={k}{kinds[self.spectrum]}"
+        return f"{self.n:,}×{self.d:,} {self.dtype}, k={k}, {self.kind}".strip(", ")
 
     def data(self):
-        if self.spectrum == PATCHES:
-            return patches(self.n).astype(self.dtype)
-        return generate(self.n, self.d, self.dtype, self.spectrum)
+        return KINDS[self.kind](self)
 
 
+KINDS = {
+    "": lambda case: generate(case.n, case.d, case.dtype),
+    "flat": lambda case: generate(case.n, case.d, power=0),
+    "1/i²": lambda case: generate(case.n, case.d, power=2),
+    "image patches": lambda case: patches(case.n),
+    "layer norm": lambda case: layer_norm(case.n, case.d),
+    "distilgpt2": lambda case: activations(case.n),
+}
 CASES = [
     Case(2_000_000, 16, 4, floor=1.8, lean=True, quick=True),
-    Case(20_000_000, 16, 4, lean=True),
     Case(1_000_000, 100, 10, floor=1.8, lean=True, quick=True),
     Case(500_000, 100, 10, "float64", floor=1.8, lean=True),
+    Case(100_000, 768, 2, floor=1.6),
     Case(100_000, 768, 64, floor=1.0, quick=True),
     Case(1_000, 50_000, 50, floor=3, gpu_floor=3),
     Case(1_000, 20_000, 0.9, floor=6, gpu_floor=3, quick=True),
-    Case(20_000, 1_500, 0.9, floor=4, gpu_floor=3),
     Case(20_000, 2_048, 50, floor=2.2, quick=True),
     Case(8_000, 6_000, 20, floor=2.5, gpu_floor=3),
-    Case(8_000, 2_000, 20, spectrum=0),
-    *(
-        Case(100_000, 384, k, floor=0.8, spectrum=p, quick=(p, k) == (2, None))
-        for p in (2, 3)
-        for k in (64, None)
-    ),
-    Case(100_000, 432, None, floor=0.8, spectrum=PATCHES),
-    Case(100_000, 432, 50, "uint8", floor=1.3, spectrum=PATCHES),
-    *(
-        Case(n, d, 10, dtype, floor=1.0)
-        for n, d in [(1_000, 20), (1_797, 64), (10_000, 50), (10_000, 300)]
-        for dtype in ("float32", "float64")
-    ),
+    Case(8_000, 2_000, 20, kind="flat"),
+    Case(100_000, 384, None, floor=0.8, kind="1/i²", quick=True),
+    Case(100_000, 512, None, floor=0.65, kind="layer norm"),
+    Case(100_000, 768, None, floor=0.65, kind="distilgpt2"),
+    Case(100_000, 432, 50, "uint8", floor=1.3, kind="image patches"),
+    Case(1_797, 64, 10, floor=1.0),
+    Case(10_000, 300, 10, "float64", floor=1.0),
 ]
 
 
@@ -90,5 +90,67 @@ def true_variances(X):
 
 
 def error(variances, truth):
-    """The largest relative error in a kept variance."""
-    return float(np.max(abs(variances / truth[: len(variances)] - 1)))
+    """The largest relative error in a kept variance that is not null."""
+    truth = truth[: len(variances)]
+    real = truth > 1e-12 * truth[0]
+    return float(np.max(abs(variances[real] / truth[real] - 1)))
+
+
+def log_counts(n, d, density, cell_types=15):
+    """Single-cell counts, normalised and logged as scanpy does, in float32."""
+    rng = np.random.default_rng(0)
+    markers = rng.random((cell_types, d)) < 0.05
+    logs = rng.normal(0, 1.6, d) + markers * rng.normal(0, 1.5, (cell_types, d))
+    rates = np.exp(logs)
+    depth = brentq(lambda x: np.mean(-np.expm1(-x * rates)) - density, 1e-6, 1e3)
+    blocks = []
+    for start in range(0, n, 1000):
+        kinds = rng.integers(cell_types, size=min(1000, n - start))
+        sizes = depth * rng.lognormal(-0.045, 0.3, (len(kinds), 1))
+        counts = sparse.csr_array(rng.poisson(sizes * rates[kinds]).astype("f4"))
+        blocks.append(sparse.diags_array(1e4 / counts.sum(axis=1)) @ counts)
+    return _canonical(sparse.vstack(blocks).log1p())
+
+
+def tf_idf(n, d, words=150, topics=200):
+    """Documents of Zipf's law, with a third of their words from one of many topics."""
+    rng = np.random.default_rng(0)
+    law = 1 / (np.arange(d) + 3.0)
+    terms = rng.choice(d, (n, words), p=law / law.sum())
+    topic = rng.choice(topics, (n, 1), p=law[:topics] / law[:topics].sum())
+    own = (terms + (topic + 1) * (d // (topics + 1))) % d
+    terms = np.where(rng.random(terms.shape) < 1 / 3, own, terms)
+    where = (np.arange(n).repeat(words), terms.ravel())
+    counts = sparse.csr_array((np.ones(n * words), where), (n, d))
+    return _canonical(TfidfTransformer().fit_transform(counts))
+
+
+def _canonical(matrix):
+    matrix = sparse.csr_array(matrix, dtype="f4")
+    matrix.sum_duplicates()
+    indices = (x.astype(np.int32) for x in (matrix.indices, matrix.indptr))
+    return sparse.csr_array((matrix.data, *indices), matrix.shape)
+
+
+def layer_norm(n, d):
+    """Rows with mean 0 and variance 1, then a gain and a bias for each feature."""
+    X, rng = generate(n, d) - 5, np.random.default_rng(1)
+    X -= X.mean(axis=1, keepdims=True)
+    X /= X.std(axis=1, keepdims=True)
+    return X * rng.uniform(0.5, 1.5, d).astype("f4") + rng.normal(size=d).astype("f4")
+
+
+def activations(n):
+    """distilgpt2's last hidden states, 768 wide, on the docstrings of some modules."""
+    import torch
+    from transformers import AutoModel, AutoTokenizer
+
+    modules = map(import_module, ("numpy", "scipy.stats", "scipy.signal"))
+    texts = (getattr(x, "__doc__", "") for m in modules for x in vars(m).values())
+    text = " ".join(" ".join(filter(None, texts)).split())[: 5 * n]
+    name = "distilbert/distilgpt2"
+    tokens = AutoTokenizer.from_pretrained(name)(text, verbose=False).input_ids[:n]
+    model = AutoModel.from_pretrained(name)
+    with torch.inference_mode():
+        batches = torch.tensor(tokens).reshape(-1, 125).split(16)
+        return torch.cat([model(x)[0] for x in batches]).reshape(n, -1).numpy()

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-SECONDS_PER_ENTRY = 3.0
+SECONDS_PER_ENTRY = 1.5
 
 
 class Host:

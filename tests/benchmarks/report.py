@@ -5,6 +5,8 @@ import platform
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
+from threadpoolctl import threadpool_info
+
 from . import peers
 from .workloads import Budget, Race
 
@@ -49,35 +51,61 @@ def table(header, rows):
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def fit_table(comparisons):
-    def row(c):
-        floor = (
-            f" (floor {c.case.floor:g}×)" if c.case.floor and c.place == "numpy" else ""
-        )
-        route = f"`{c.route}`<br>{c.route_ratio:.2f}× best"
-        return [
+def summary_table(comparisons, races):
+    """Speed-up and error, beside the peer that a user would otherwise choose."""
+    rows = [
+        (
             str(c.case),
-            f"**{c.speedup:.2f}×**{floor}",
-            route,
+            peers.REFERENCE,
+            c.speedup,
+            [c.results[name].error for name in (peers.OURS, peers.REFERENCE)],
+        )
+        for c in comparisons
+    ]
+    rows += [(x.name, x.peer, x.theirs / x.ours, x.errors) for x in races if x.errors]
+    lines = [
+        [name, peer, f"**{speedup:.1f}×**", *(f"{error:.0e}" for error in errors)]
+        for name, peer, speedup, errors in sorted(rows, key=lambda row: -row[2])
+    ]
+    return table(
+        ["`fit` on numpy", "Peer", "Speed-up", "Our error", "Its error"], lines
+    )
+
+
+def fit_table(comparisons):
+    rows = (
+        [
+            str(c.case),
+            f"{c.speedup:.1f}×",
+            f"`{c.route}`",
             *map(cell, c.results.values()),
         ]
+        for c in comparisons
+    )
+    return table(["Data", "Speed-up", "Route", *comparisons[0].results], rows)
 
-    header = ["Data", "Speed-up", "Route", *comparisons[0].results]
-    return table(header, map(row, comparisons))
+
+def amount(size, unit):
+    return f"{round(size, 1 if size < 10 else None):g} {unit}"
 
 
 def workload_row(result):
     if isinstance(result, Budget):
-        return [
-            result.name,
-            *(
-                f"{round(x, 1 if x < 10 else None):g} {result.unit}"
-                for x in result[1:3]
-            ),
-        ]
-    floor = f" (floor {result.floor:g}×)" if result.floor else ""
-    ratio = f"**{result.theirs / result.ours:.1f}×**{floor}"
-    return [result.name, ratio, duration(result.ours), duration(result.theirs)]
+        return [result.name, amount(result.found, result.unit)]
+    ratio = f"**{result.theirs / result.ours:.1f}×**"
+    return [
+        result.name,
+        result.peer,
+        ratio,
+        duration(result.ours),
+        duration(result.theirs),
+    ]
+
+
+def describe_workload(result):
+    target = result.limit if isinstance(result, Budget) else result.floor
+    missed = f"  MISSED its target of {target:g}" if result.missed else ""
+    return "  ".join(workload_row(result)) + missed
 
 
 def machine():
@@ -90,23 +118,34 @@ def machine():
     processor, info = platform.processor(), Path("/proc/cpuinfo")
     if info.exists() and "model name" in (text := info.read_text()):
         processor = text.split("model name")[1].splitlines()[0].strip("\t: ")
+    libraries = (x for x in threadpool_info() if "numpy" in x["filepath"])
+    blas = next(
+        (f"{x['internal_api']}'s {x.get('architecture')} kernel" for x in libraries),
+        "its own BLAS",
+    )
     return (
-        f"{os.cpu_count()} cores of an {processor}, {platform.system()}, Python "
+        f"{os.cpu_count()} cores of an {processor}, with numpy on {blas}. "
+        f"{platform.system()}, Python "
         f"{platform.python_version()}, {', '.join(map(release, PACKAGES))}."
     )
 
 
 def markdown(comparisons, workloads):
-    parts = [f"Measured on {machine()}"]
+    races, budgets = (
+        [x for x in workloads if isinstance(x, kind)] for kind in (Race, Budget)
+    )
+    on_numpy = [c for c in comparisons if c.place == "numpy"]
+    parts = [summary_table(on_numpy, races), f"Measured on {machine()}"]
+    header = ["Work", "Peer", "Speed-up", "Our time", "Its time"]
+    parts += ["## Other work", table(header, map(workload_row, races))]
+    parts += [
+        "## Memory and counts",
+        table(["Work", "Measured"], map(workload_row, budgets)),
+    ]
     for place in dict.fromkeys(c.place for c in comparisons):
         here = [c for c in comparisons if c.place == place]
-        parts += [f"## `fit` on {place}", fit_table(here)]
-    for kind, title, header in [
-        (Race, "Other work", ["Work", "Speed-up", "anypca", "scikit-learn"]),
-        (Budget, "Budgets", ["Memory, time or work", "Measured", "Limit"]),
-    ]:
-        if rows := [workload_row(w) for w in workloads if isinstance(w, kind)]:
-            parts += [f"## {title}", table(header, rows)]
+        legend = "Each cell has the time, the error and the peak extra memory."
+        parts += [f"## Each peer on {place}", legend, fit_table(here)]
     return "\n\n".join(parts) + "\n"
 
 

@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
 from sklearn.decomposition import PCA as SklearnPCA
-from sklearn.decomposition import IncrementalPCA
+from sklearn.decomposition import IncrementalPCA, TruncatedSVD
 
 from anypca import PCA, analysis
 
-from .data import generate
+from .data import error, generate, log_counts, tf_idf
 from .measure import Host, best_seconds
 
 
@@ -23,6 +22,8 @@ class Race(NamedTuple):
     ours: float
     theirs: float
     floor: float | None
+    peer: str = "scikit-learn"
+    errors: tuple[float, float] | None = None
 
     @property
     def missed(self):
@@ -40,9 +41,9 @@ class Budget(NamedTuple):
         return self.found > self.limit
 
 
-def race(name, ours, theirs, floor=None, repeats=1):
+def race(name, ours, theirs, floor=None, repeats=1, **facts):
     seconds = best_seconds({"ours": ours, "theirs": theirs}, repeats=repeats)
-    return Race(name, seconds["ours"], seconds["theirs"], floor)
+    return Race(name, seconds["ours"], seconds["theirs"], floor, **facts)
 
 
 def small():
@@ -58,7 +59,7 @@ def projection():
     X = generate(1_000_000, 100)
     ours, theirs = PCA(10), SklearnPCA(10)
     calls = (lambda: ours.fit_transform(X), lambda: theirs.fit_transform(X))
-    yield race("`fit_transform`, 1,000,000×100, k=10", *calls)
+    yield race("`fit_transform`, 1,000,000×100, k=10", *calls, 1.5)
     calls = (lambda: ours.transform(X), lambda: theirs.transform(X))
     yield race("`transform`, 1,000,000×100, k=10", *calls)
     extra = (Host().extra_bytes(calls[0]) or 0) - X.nbytes / 10
@@ -75,14 +76,57 @@ def stream():
             pca.partial_fit(batch)
         return pca.components_
 
-    name = "100 batches of 1,000×256, k=32 (`IncrementalPCA`)"
-    yield race(name, lambda: run(PCA(32)), lambda: run(IncrementalPCA(32)), 12)
+    name = "100 batches of 1,000×256, k=32"
+    yield race(
+        name,
+        lambda: run(PCA(32)),
+        lambda: run(IncrementalPCA(32)),
+        12,
+        peer="`IncrementalPCA`",
+    )
 
 
-def sparse_matrix():
-    X = sparse.random_array((100_000, 2_000), density=0.05, format="csr", rng=0)
-    calls = (lambda: PCA(50).fit(X), lambda: SklearnPCA(50, random_state=0).fit(X))
-    yield race("Sparse 100,000×2,000 float64 at 5%, k=50", *calls, 2)
+def small_batches():
+    import torch
+
+    for n, d in [(2048, 3072), (16_384, 768)]:
+        for library, put in [("numpy", np.asarray), ("torch", torch.asarray)]:
+            X = put(generate(n, d))
+            batches = [X[start : start + 32] for start in range(0, n, 32)]
+            # Reading `n_samples_` empties the buffer, and leaves the solve out.
+            calls = [
+                lambda x=x: PCA(8).fit_batches(x).n_samples_ for x in (batches, [X])
+            ]
+            name = f"{n:,}×{d:,} in batches of 32 rows, on {library}"
+            yield race(name, *calls, 0.5, peer="our own single batch")
+
+
+def race_on_sparse(name, X, ours, theirs, floor, peer):
+    """The truth is the peer's ARPACK in float64."""
+    result = race(name, lambda: ours.fit(X), lambda: theirs.fit(X), floor, peer=peer)
+    found = [pca.singular_values_.astype(float) ** 2 for pca in (ours, theirs)]
+    truth = theirs.fit(X.astype(float)).singular_values_ ** 2
+    return result._replace(errors=tuple(error(each, truth) for each in found))
+
+
+def sparse_counts():
+    for n, d, density in [(50_000, 2000, 0.08), (20_000, 20_000, 0.04)]:
+        X, name = (
+            log_counts(n, d, density),
+            f"Sparse log counts, {n:,}×{d:,} at {density:.0%}, k=50",
+        )
+        theirs = SklearnPCA(50, svd_solver="arpack", random_state=0)
+        yield race_on_sparse(name, X, PCA(50), theirs, 1.8, "scikit-learn's ARPACK")
+        extra = Host().extra_bytes(lambda X=X: PCA(50).fit(X)) or 0
+        yield Budget(name, extra / (X.data.nbytes + X.indices.nbytes), 1.5, "times X")
+
+
+def sparse_text():
+    name, X = "Sparse tf-idf, 20,000×100,000, uncentred, k=100", tf_idf(20_000, 100_000)
+    theirs = TruncatedSVD(100, algorithm="arpack", random_state=0)
+    yield race_on_sparse(
+        name, X, PCA(100, center=False), theirs, 1.2, "`TruncatedSVD`'s ARPACK"
+    )
 
 
 def stack():
@@ -91,7 +135,13 @@ def stack():
         lambda: PCA(4, batched=True).fit(X),
         lambda: [SklearnPCA(4).fit(matrix) for matrix in X],
     )
-    yield race("`batched=True`, 2,000 of 200×16, k=4 (a loop)", *calls, 6)
+    yield race(
+        "`batched=True`, 2,000 of 200×16, k=4", *calls, 6, peer="scikit-learn in a loop"
+    )
+
+    X = generate(3072, 3072).reshape(4, 768, 3072)
+    calls = (lambda: PCA(8, batched=True).fit(X), lambda: [PCA(8).fit(x) for x in X])
+    yield race("`batched=True`, 4 of 768×3,072, k=8", *calls, 0.9, peer="our own loop")
 
 
 def resampling():
@@ -101,7 +151,12 @@ def resampling():
         lambda: analysis.bootstrap(pca, X),
         lambda: [SklearnPCA(5).fit(X[rng.integers(0, 500, 500)]) for _ in range(1000)],
     )
-    yield race("`bootstrap`, 1,000 resamples of 500×20, k=5 (a loop)", *calls, 5)
+    yield race(
+        "`bootstrap`, 1,000 resamples of 500×20, k=5",
+        *calls,
+        5,
+        peer="scikit-learn in a loop",
+    )
 
 
 def imputing():
@@ -185,7 +240,9 @@ WORKLOADS = [
     small,
     projection,
     stream,
-    sparse_matrix,
+    small_batches,
+    sparse_counts,
+    sparse_text,
     stack,
     resampling,
     imputing,

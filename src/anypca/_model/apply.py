@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -20,7 +21,7 @@ from .._solve.source import ROWS, Block, Cut
 from .._sources.arrays import LEAST_ROWS, ArraySource
 from .._sources.base import Axes
 from . import likelihood, outliers
-from .fit import Fit
+from .fit import Fit, require_same_place
 from .holes import Seen, with_holes
 from .limits import Laws, checked_level
 from .missing import without_empty_rows
@@ -66,7 +67,7 @@ class RowMap(NamedTuple):
         model, features, missing = fit.model, fit.features, fit.settings.missing
         source = data.weighted(weights)
         source = source if self.takes == "scores" else features.kept_of(source)
-        fit.require_same_place(source.backend)
+        require_same_place(source.backend, fit.backend)
         *leading, height, _ = source.shape
         if stack := tuple(model.mean.shape[:-1]):
             if tuple(leading) != stack:
@@ -93,7 +94,8 @@ class RowMap(NamedTuple):
     ) -> Array:
         backend, xp = part.backend, part.backend.xp
         result_type = part.dtype if part.dtype == model.mean.dtype else backend.wide
-        dtype = products_for(part, backend.wide if self.wide or holes else result_type)
+        wide = self.wide or holes or part.density is not None  # Sparse sums are long.
+        dtype = products_for(part, backend.wide if wide else result_type)
         direct = self.takes == "shifted data" and not holes  # cheap for sparse blocks
 
         spares = is_recorded(model.components) and not holes and part.density is None
@@ -107,7 +109,6 @@ class RowMap(NamedTuple):
             return spared
 
         def kernel(block: Block) -> Array:
-            block = block if block.weights is None else block._replace(weights=None)
             rows = block.shifted(mean) if direct else block.dense(dtype)
             result = cast((sparing if spares else function)(rows), result_type)
             return (
@@ -120,7 +121,8 @@ class RowMap(NamedTuple):
             cut = Cut(ROWS, dtype, min(LEAST_ROWS, part.shape[ROWS] // 16))
         else:
             cut = Cut(ROWS, dtype, dense_width=features.width)
-        result: Array = part.map(kernel, cut)
+        unweighted = part if part.weights is None else replace(part, weights=None)
+        result: Array = unweighted.map(kernel, cut)
         # A cell that is not finite shows in the result, which is the smaller array.
         finite = xp.isfinite(xp.sum(result[..., : self.checked]))
         if (result.shape[-1] == 0 or fails(finite)) and 0 not in part.shape:

@@ -150,13 +150,6 @@ class Fit:
         )
         return replace(self, settings=settings)
 
-    def require_same_place(self, given: Backend) -> None:
-        if not given.same_place(self.backend):
-            raise TypeError(
-                f"The input is in {given}, and the model in {self.backend}. Move the "
-                "input, or move the model with pca.to(namespace, device=...)."
-            )
-
     def require_moments(self) -> Moments:
         require_streamable(self.settings)
         if self.moments is None:
@@ -181,7 +174,7 @@ class Fit:
         ours = self.require_mergeable_with(other.settings)
         theirs = other.require_moments()
         features = self.features.joined(other.features)
-        self.require_same_place(other.backend)
+        require_same_place(other.backend, self.backend)
         backend, home = self.backend, None
         with outside_inference_mode():
             if not (
@@ -206,7 +199,7 @@ class Fit:
             raise TypeError(
                 f"components_ takes an array; got {type(components).__name__}."
             )
-        self.require_same_place(backend_of(components))
+        require_same_place(backend_of(components), self.backend)
         if tuple(components.shape) != tuple(own.shape):
             refuse(
                 "The shape of components_",
@@ -231,6 +224,14 @@ def _with_all_features(model: Model, features: Features) -> Model:
     if features.kept is None:
         return model
     return model._replace(components=features.expanded(model.components, 0.0))
+
+
+def require_same_place(given: Backend, fitted: Backend) -> None:
+    if not given.same_place(fitted):
+        raise TypeError(
+            f"The input is in {given}, and the model in {fitted}. Move the input, or "
+            "move the model with pca.to(namespace, device=...)."
+        )
 
 
 def home_on(backend: Backend) -> Array:

@@ -1,33 +1,34 @@
-"""From a user's rows to a fit: all at once, or one batch of a stream."""
+"""From a user's rows to a fit, all at once."""
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 from .._labels.features import Features
 from .._labels.reading import Input, read_first, read_later
 from .._platform.ambient import outside_inference_mode
+from .._platform.backend import Backend
 from .._platform.standard import Shape
-from .._platform.tracing import is_recorded, untraceable
+from .._platform.tracing import is_recorded
 from .._solve import gradients
 from .._solve.lasting import lasting
-from .._solve.measure import Request, measure
 from .._solve.moments import Moments
 from .._solve.plan import reads_once
-from .._solve.route import require_streamable_width
-from .._solve.settings import Settings
+from .._solve.settings import KEPT_WIDTH, Settings
 from .._solve.solve import solve
-from .._solve.source import COLUMNS, ROWS, Block
+from .._solve.source import COLUMNS, ROWS, Block, Cut
 from .._sources import unsupported
-from .._sources.arrays import ArraySource
+from .._sources.arrays import THREADED_FROM, ArraySource
 from .._sources.base import BaseSource
-from .._sources.batches import require_not_collated
 from .._sources.weights import require_spread
-from .fit import Fit, home_on
+from .fit import Fit, require_same_place
 from .missing import imputed_model, require_imputable, without_empty
 from .model import Model
-from .parameters import refuse, require_streamable
+
+# From so many operations on, the calls of a fit are under a tenth of its time.
+ALONE_FROM = 2**27
 
 
 def read_to_fit(X: Any, settings: Settings) -> Input:
@@ -47,7 +48,7 @@ def fit_at_once(
 ) -> Fit:
     with outside_inference_mode():
         features = data.features.with_weights(feature_weight)
-        source, features, complete = _counted_values(
+        source, features, complete = counted_values(
             settings, data.weighted(weights), features
         )
         if source is None:
@@ -63,12 +64,13 @@ def model_of(
 ) -> tuple[Model, Moments | None]:
     """And the moments, where a fit keeps them. Unless `complete`, it imputes."""
     *stack, n, d = source.shape
-    if stack and not (
-        complete and (isinstance(source, ArraySource) or settings.differentiable)
-    ):
-        members = map(source.member, range(stack[0]))
+    if stack and _is_fitted_one_by_one(source, settings, complete):
+        alone, members = (
+            replace(settings, batched=len(stack) > 1),
+            map(source.member, range(stack[0])),
+        )
         return Model.stacked(
-            [model_of(x, settings, features, complete)[0] for x in members]
+            [model_of(x, alone, features, complete)[0] for x in members]
         ), None
 
     constant = source.detached()
@@ -83,16 +85,34 @@ def model_of(
         block = Block(source.whole(), source.weights)
         data, spectrum = gradients.attach(block, *whole, settings)
     else:
-        data, spectrum = solve(constant, settings, roots)
+        rows = constant.without_ignored_rows()
+        # A small `eigh` gains nothing from BLAS's threads, which then spin for a while.
+        small = min(n, d) <= KEPT_WIDTH and n * d >= THREADED_FROM
+        with rows.passes(Cut(ROWS, rows.dtype)) if small else nullcontext():
+            data, spectrum = solve(rows, settings, roots)
     model = Model.of(data, spectrum, settings)
     kept = settings.keeps_moments(model.n_samples, d)
     return model, lasting(constant, data.moments, settings) if kept else None
 
 
+def _is_fitted_one_by_one(
+    stack: BaseSource, settings: Settings, complete: bool
+) -> bool:
+    """Together, matrices share their calls. Alone, each can take its own best route."""
+    if settings.differentiable or is_recorded(stack.cells):
+        return False
+    if not (complete and isinstance(stack, ArraySource)):
+        return True
+    n, d = stack.shape[-2:]
+    same_count = settings.n_components is not None or stack.weights is None
+    large = n * d * min(n, d) > ALONE_FROM and not stack.backend.accelerated
+    return large and same_count
+
+
 def rows_like_the_fit(fit: Fit, X: Any, weights: Any) -> tuple[BaseSource, bool]:
     """Ready for `model_of`, and whether they are complete."""
-    data = _read_more(fit, X)
-    source, _, complete = _counted_values(
+    data = read_more(X, fit.features, fit.settings, fit.backend)
+    source, _, complete = counted_values(
         fit.settings, data.weighted(weights), fit.features
     )
     if source is None:
@@ -100,58 +120,16 @@ def rows_like_the_fit(fit: Fit, X: Any, weights: Any) -> tuple[BaseSource, bool]
     return source.counted().detached(), complete
 
 
-def fit_of_batch(
-    fit: Fit | None, settings: Settings, feature_weight: Any, X: Any, weights: Any
-) -> Fit | None:
-    """The moments of a batch for the stream `fit`, or None if it has no rows."""
-    require_streamable(settings)
-    if fit is not None:
-        fit.require_moments()
-    if isinstance(X, list | tuple) and not X:
-        return None
-    require_not_collated(X)
-    if fit is None:
-        data = read_to_fit(X, settings)
-        features = data.features.with_weights(
-            feature_weight if data.features.width else None
-        )
-    else:
-        data = _read_more(fit, X)
-        features = fit.features.with_labels_of(data.features)
-    if data.source.shape[ROWS] == 0:
-        return None
-
-    backend, home = data.source.backend, None
-    with outside_inference_mode():
-        source, features, _ = _counted_values(
-            settings, data.weighted(weights), features
-        )
-        if source is None:
-            return None
-        width, source = source.shape[COLUMNS], source.detached()
-        if isinstance(settings.n_components, int) and settings.n_components > width:
-            refuse("n_components", settings.n_components, f"at most n_features={width}")
-        require_streamable_width(width)
-
-        if not (backend.has_float64 or is_recorded(source.cells)):
-            source, home = source.on_host(), home_on(backend)
-        moments = measure(source, Request(source.backend.wide, True, settings))
-        if not isinstance(moments.mass.total, float):
-            raise untraceable("A weighted stream")
-        if moments.mass.rows == 0:
-            return None
-        moments = lasting(source, moments, settings)
-    return Fit(settings, features, moments, home=home, weighted=weights is not None)
-
-
-def _read_more(fit: Fit, X: Any) -> Input:
-    data = read_later(X, fit.features, False, fit.settings.missing != "raise")
+def read_more(
+    X: Any, features: Features, settings: Settings, backend: Backend
+) -> Input:
+    data = read_later(X, features, False, settings.missing != "raise")
     _require_training_shape(data.source.shape, batched=False)
-    fit.require_same_place(data.source.backend)
+    require_same_place(data.source.backend, backend)
     return data
 
 
-def _counted_values(
+def counted_values(
     settings: Settings, source: BaseSource, features: Features
 ) -> tuple[BaseSource | None, Features, bool]:
     """The source without what is skipped, and whether it has nothing to impute."""

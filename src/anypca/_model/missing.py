@@ -12,8 +12,6 @@ from .._platform.backend import cast
 from .._platform.host import to_host
 from .._platform.standard import Array, DType
 from .._platform.tracing import fails, needed_value
-from .._solve.missing.estimate import estimate, of_filled
-from .._solve.missing.observed import Observed
 from .._solve.route import choose_route
 from .._solve.settings import Missing, Settings
 from .._solve.source import COLUMNS, ROWS, Block, Cut, Source
@@ -92,11 +90,16 @@ def _merged(first: Counts, second: Counts) -> Counts:
 
 def require_imputable(source: Source, settings: Settings) -> None:
     """Refuse what is past the limit before any of it is read."""
+    from .._solve.missing.estimate import of_filled  # EM is imported on first use.
+
     n, d = source.shape[-2:]
     choose_route(n, d, of_filled(settings), True, source.backend.accelerated)
 
 
 def imputed_model(source: BaseSource, settings: Settings, features: Features) -> Model:
+    from .._solve.missing.estimate import estimate
+    from .._solve.missing.observed import Observed
+
     backend = source.backend
     if not backend.has_float64:
         return imputed_model(source.on_host(), settings, features).to(

@@ -104,10 +104,22 @@ class Model(NamedTuple):
     @classmethod
     def stacked(cls, members: Sequence[Model]) -> Model:
         stack, first = namespace(members[0].mean).stack, members[0]
+        longest = max(member.tail_counts.shape[-1] for member in members)
+        members = [member._with_tail_of(longest) for member in members]
         fields: Any = zip(*(member[FACTS:] for member in members), strict=True)
         arrays = [None if each[0] is None else stack(each) for each in fields]
         n_samples = max(member.n_samples for member in members)
         return cls._make([n_samples, *first[1:FACTS], *arrays])
+
+    def _with_tail_of(self, length: int) -> Model:
+        """Routes list the discarded variances at different lengths."""
+        backend, (*stack, own) = backend_of(self.mean), self.tail_counts.shape
+        zeros = backend.full((*stack, length - own), 0.0, self.mean.dtype)
+        deviations, counts = (
+            backend.xp.concat([x, zeros], axis=-1)
+            for x in (self.tail_deviations, self.tail_counts)
+        )
+        return self._replace(tail_deviations=deviations, tail_counts=counts)
 
     def map(self, function: Callable[[Array], Array]) -> Model:
         arrays: Any = self[FACTS:]

@@ -21,11 +21,15 @@ SHORT_ROW, FOLDED_ROWS = 256, 64
 
 def subtract_row(block: Any, row: Any, *, overwrite: bool = False) -> Array:
     """`block - row`. With `overwrite`, it may take the block's memory."""
-    if type(block) is not np.ndarray or not block.flags.c_contiguous:
+    if (
+        type(block) is not np.ndarray
+        or block.size < 2**14
+        or not block.flags.c_contiguous
+    ):
         return block - row  # type: ignore[no-any-return]
     *stack, height, width = shape = block.shape
     folded = math.gcd(height, FOLDED_ROWS)
-    if block.size >= 2**14 and width <= SHORT_ROW and folded > 1:
+    if width <= SHORT_ROW and folded > 1:
         block = block.reshape(*stack, -1, folded * width)
         row = row.repeat(folded, -2).reshape(*row.shape[:-1], -1)
     return np.subtract(block, row, block if overwrite else None).reshape(shape)  # type: ignore[no-any-return]
@@ -85,3 +89,26 @@ def _empty_like(x: Array, axis: int, length: int) -> Array:
     if is_tensor(x):  # Only this kind stays batched under vmap.
         return x.new_empty(shape)  # type: ignore[attr-defined,no-any-return]
     return backend.xp.empty((*shape,), dtype=x.dtype, device=backend.device)
+
+
+class GrowingRows:
+    """A matrix that gains rows, up to a limit, without a copy where it can."""
+
+    def __init__(self, rows: Array, most: int) -> None:
+        mutable = backend_of(rows).mutable
+        self._room = _empty_like(rows, -2, most) if mutable else None
+        self.replace(rows)
+
+    def replace(self, rows: Array) -> None:
+        self.array = rows
+        if self._room is not None:
+            self.array = self._room[:0, :]
+            self.append(rows)
+
+    def append(self, rows: Array) -> None:
+        if self._room is None:
+            self.array = namespace(rows).concat([self.array, rows], axis=0)
+            return
+        stop = self.array.shape[0] + rows.shape[0]
+        self._room[self.array.shape[0] : stop, :] = rows
+        self.array = self._room[:stop, :]

@@ -44,6 +44,10 @@ def _numpy() -> Any:
         (array := np.empty(shape, dtype)).fill(value)
         return array
 
+    def clip(x: Any, min: Any = None, max: Any = None) -> Any:
+        x = x if min is None else np.maximum(x, min)
+        return x if max is None else np.minimum(x, max)
+
     reductions = {"sum": np.add, "max": np.maximum, "min": np.minimum}
     return _replacing(
         np,
@@ -52,6 +56,7 @@ def _numpy() -> Any:
         reshape=lambda x, shape: x.reshape(shape),
         take=np.ndarray.take,
         full=full,
+        clip=clip,
         argsort=np.ndarray.argsort,
     )
 
@@ -80,6 +85,7 @@ def _torch() -> Any:
 
     return _replacing(
         standard,
+        clip=torch.clamp,
         cumulative_sum=cumulative_sum,
         # Under vmap, old releases can batch a stable sort but not a stable argsort.
         argsort=lambda x, axis, stable: torch.sort(x, dim=axis, stable=stable).indices,

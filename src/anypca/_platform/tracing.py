@@ -84,8 +84,10 @@ def tally(*conditions: Array) -> Tally:
     """How many of the conditions hold everywhere before one does not."""
     xp = namespace(conditions[0])
     if xp is NUMPY.xp:  # several times quicker on small arrays
-        held = [xp.count_nonzero(each) == each.size for each in conditions]
-        return [*held, False].index(False)
+        for held, each in enumerate(conditions):
+            if not _holds(each, hidden=0):
+                return held
+        return len(conditions)
     count: Array = cast(xp.all(conditions[-1]), xp.int8)
     for condition in conditions[-2::-1]:
         count = xp.where(xp.all(condition), count + 1, 0)
@@ -99,9 +101,17 @@ def counted(count: Tally, hidden: int) -> int:
 
 def surely(condition: Array) -> bool:
     """Whether the condition is known to hold everywhere."""
-    return counted(tally(condition), hidden=0) == 1
+    return _holds(condition, hidden=0)
 
 
 def fails(condition: Array) -> bool:
     """Whether the condition is known to be false somewhere."""
-    return counted(tally(condition), hidden=1) == 0
+    return not _holds(condition, hidden=1)
+
+
+def _holds(condition: Any, hidden: int) -> bool:
+    if type(condition) is np.bool_:
+        return bool(condition)
+    if type(condition) is np.ndarray:
+        return bool(np.count_nonzero(condition) == condition.size)
+    return counted(tally(condition), hidden) == 1

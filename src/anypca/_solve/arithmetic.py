@@ -29,9 +29,10 @@ def divide(numerator: Array, denominator: Array) -> Array:
 
 def root(x: Array) -> Array:
     """The square root, with value and gradient 0 where x is not positive."""
-    xp, vanishes = namespace(x), x <= 0
+    xp = namespace(x)
     if not is_recorded(x):
-        return xp.sqrt(xp.where(vanishes, 0.0, x))
+        return xp.sqrt(xp.clip(x, min=0.0))
+    vanishes = x <= 0
     return xp.where(vanishes, 0.0, xp.sqrt(xp.where(vanishes, 1.0, x)))
 
 

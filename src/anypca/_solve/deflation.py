@@ -31,6 +31,10 @@ class Deflated:
     def times(self, vectors: Array) -> Array:
         return self.outside(self.whole.times(self.outside(vectors)))
 
+    def projected(self, vectors: Array) -> tuple[Array, Array]:
+        image, inner = self.whole.projected(self.outside(vectors))
+        return self.outside(image), inner
+
     def outside(self, vectors: Array) -> Array:
         return vectors - (vectors @ self.locked.mT) @ self.locked
 

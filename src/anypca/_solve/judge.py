@@ -58,19 +58,27 @@ def _checks(
     values, checks = pairs.values, [is_finite(pairs)]
     impossible = backend_of(values).positions(values.shape[-2]) >= rank
     if exposure is not None:
-        kept = reported(values, settings) & ~impossible
-        checks.append(_products_suffice(pairs, kept, rank, variances, exposure))
+        checks.append(_products_suffice(pairs, rank, variances, exposure, settings))
     if rounding is not None:
         share = max(precision.blurred_below, precision.floor)
         checks.append((values > share * values[..., :1, :] + rounding) | impossible)
     return tally(*checks)
 
 
+def have_their_digits(operator: Operator, pairs: Pairs, settings: Settings) -> Array:
+    """A flag for each pair, and a last one for the mean of those not reported."""
+    data = operator.data
+    return _products_suffice(
+        pairs, data.rank, data.variances, operator.exposure(), settings
+    )
+
+
 def _products_suffice(
-    pairs: Pairs, kept: Array, rank: Array, variances: Array, exposure: Array
+    pairs: Pairs, rank: Array, variances: Array, exposure: Array, settings: Settings
 ) -> Array:
-    """Whether the reported variances, and the mean of all others, kept their digits."""
-    (values, vectors), xp = pairs, backend_of(rank).xp
+    (values, vectors), backend = pairs, backend_of(rank)
+    xp, possible = backend.xp, backend.positions(values.shape[-2]) < rank
+    kept = reported(values, settings) & possible
     # Columns of variances, their exposures and their number; then a row for the others.
     own = [values, (vectors * vectors) @ exposure.mT, xp.ones_like(values)]
     each = xp.concat(own, axis=-1) * ones_where(kept)

@@ -66,6 +66,7 @@ def column_sizes(
 
 
 def _measure_part(request: Request, part: Source) -> Moments:
+    part = part.without_ignored_rows()
     backend, (n, d), epsilons = part.backend, part.shape[-2:], part.epsilons()
     mass, bits = Mass.of(part.row_weights(), n), 8 * backend.itemsize(part.dtype)
     if mass.rows == 0:

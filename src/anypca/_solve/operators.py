@@ -29,6 +29,12 @@ class Product(Protocol):
     def times(self, vectors: Array) -> Array:
         """`vectors @ matrix`."""
 
+    def projected(self, vectors: Array) -> tuple[Array, Array]:
+        """`vectors @ matrix` and `vectors @ matrix @ vectors.mT`, in the widest float.
+
+        They come from the data's projections, which keep small variances' digits.
+        """
+
     def iterating(self, vectors: int) -> AbstractContextManager[None]:
         """Surrounds many calls of `times`."""
 
@@ -46,12 +52,6 @@ class Operator(Product, Protocol):
 
     def diagonal(self) -> Array:
         """As a row. Where that would take a pass, its mean stands for each entry."""
-
-    def projected(self, vectors: Array) -> tuple[Array, Array]:
-        """`vectors @ matrix` and `vectors @ matrix @ vectors.mT`, for refining.
-
-        They come from the data's projections, which keep small variances' digits.
-        """
 
     def exposure(self) -> Array:
         """The part of the diagonal that has only float32's digits."""

@@ -77,25 +77,33 @@ def _probes_find_no_error(axes: Array, strengths: Array) -> bool:
 
 
 def orthonormal_beyond(basis: Array, block: Array) -> Array:
-    """Orthonormal rows that span the block's part outside the basis (SVQB).
+    """Orthonormal rows that span the block's part outside the basis.
 
     Where the block has run out of directions, its rounding errors supply new ones.
     """
-    block, _ = _svqb(basis, block)
+    block, _ = _projected_round(basis, block)
     for _ in range(MOST_ROUNDS - 1):
-        block, settled = _svqb(basis, block)
+        block, settled = _projected_round(basis, block)
         if surely(settled):
             break
     return block
 
 
 @stage
-def _svqb(basis: Array, block: Array) -> tuple[Array, Array]:
+def _projected_round(basis: Array, block: Array) -> tuple[Array, Array]:
     """One round, and whether it changed so little that another has nothing to mend."""
+    block, values, lengths = svqb(block - (block @ basis.mT) @ basis)
+    return block, (values > 0.5) & (namespace(block).abs(lengths.mT - 1) < 0.25)
+
+
+def svqb(block: Array) -> tuple[Array, Array, Array]:
+    """Nearly orthonormal rows of the same span (Stathopoulos and Wu's SVQB).
+
+    Also gives the eigenvalues of the old rows' cosines, and their lengths.
+    """
     xp, epsilon = namespace(block), backend_of(block).epsilon(block.dtype)
-    block = block - (block @ basis.mT) @ basis
     overlaps = block @ block.mT
     lengths = root(diagonal(overlaps))
     values, vectors = eigh(divide(divide(overlaps, lengths), lengths.mT))
     mix = divide(vectors / xp.sqrt(xp.clip(values, min=epsilon)), lengths)
-    return mix @ block, (values > 0.5) & (xp.abs(lengths.mT - 1) < 0.25)
+    return mix @ block, values, lengths

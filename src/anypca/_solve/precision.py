@@ -17,7 +17,7 @@ SCATTERED_ERROR, REPEATED_ERROR = 4.0, 50.0
 FLOAT32_EPSILON = 2.0**-23
 
 # Up to here, float32 products save less time than judging them takes.
-FEW_OPERATIONS = 2**21
+FEW_OPERATIONS = 2**23
 
 
 @dataclass(frozen=True)
@@ -53,9 +53,7 @@ def precision_of_moments(backend: Backend) -> Precision:
 
 def products_for(source: Source, dtype: DType) -> DType:
     """The float in which products are as good as `dtype`, and as fast as can be."""
-    # With sparse cells the time goes to the indices, whatever the type.
-    widened = source.density is not None or float32_products_lowered(source.backend)
-    return source.backend.wide if widened else dtype
+    return source.backend.wide if float32_products_lowered(source.backend) else dtype
 
 
 def precisions(source: Source) -> list[Precision]:

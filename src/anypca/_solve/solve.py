@@ -8,6 +8,7 @@ from .judge import Verdict, judge
 from .moments import Moments
 from .plan import plan
 from .route import LARGEST_ORDER
+from .second_pass import remeasured
 from .settings import Settings
 from .source import Source
 from .spectrum import Spectrum, keep
@@ -26,7 +27,7 @@ def solve(
     kept too, which are not held to the accuracy.
     """
     too_coarse = None
-    for attempt in plan(source, settings):  # cheapest first
+    for attempt in plan(source, settings, roots):  # cheapest first
         if attempt.precision is too_coarse:
             continue
         moments = attempt.measure()  # rereads a part whose guessed mean or unit was off
@@ -37,9 +38,11 @@ def solve(
         for solver in attempt.solvers:
             found = solver(operator)  # 3. Solve: Krylov, Krylov with locking, or eigh.
             match judge(operator, found, settings):
-                case Verdict.COARSE:  # Start again with float64 products.
-                    too_coarse = attempt.precision
-                    break
+                case Verdict.COARSE:  # Measure a few pairs again, or all, in float64.
+                    if (mended := remeasured(operator, found, settings)) is None:
+                        too_coarse = attempt.precision
+                        break
+                    found = mended
                 case Verdict.UNCONVERGED:  # Go on to a surer solver.
                     continue
                 case Verdict.BLURRED:  # Solve again among the small variances.

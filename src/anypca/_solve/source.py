@@ -109,6 +109,10 @@ class Source(Protocol):
         """Whether a fit of tall data has promised to take a single pass."""
 
     @property
+    def in_memory(self) -> bool:
+        """Whether a pass costs nothing but its arithmetic."""
+
+    @property
     def density(self) -> float | None:
         """The share of cells that are stored, if they are sparse."""
 
@@ -116,8 +120,15 @@ class Source(Protocol):
         """Of the float that each column was stored in, (1, d)."""
 
     def row_weights(self) -> Array | None: ...
-    def sample(self) -> Block:
-        """A few rows from all over a part."""
+    def without_ignored_rows(self) -> Source:
+        """The same sums, without products for rows of weight 0, where that is cheap."""
+
+    @property
+    def has_sample(self) -> bool:
+        """Whether it is a part."""
+
+    def sample(self, count: int = 0) -> Block:
+        """Evenly spaced rows of a part: about so many, or else 2√n."""
 
     def require_finite(self, sizes: Array, remedy: str) -> None:
         """Name the first column whose size is not finite."""

@@ -6,12 +6,12 @@ import math
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
 
 from .._platform import buffers, threads
-from .._platform.standard import Array
-from .._platform.tracing import is_recorded
+from .._platform.standard import Array, Shape
+from .._platform.tracing import is_recorded, value
 from .._solve.arithmetic import LONG_RUN
 from .._solve.source import FEW_CELLS, ROWS, Block, Cut, Source, T
 from .base import Axes, BaseSource, spans
@@ -23,6 +23,9 @@ THREAD_BLOCK_BYTES, CPU_BLOCK_BYTES, GPU_BLOCK_BYTES = 2**20, 2**23, 2**29
 FUSED_BLOCK_BYTES = 2**25  # each further block would be another program to compile
 
 THREADED_FROM = 2**22  # cells; starting threads takes as long as a pass over fewer
+# Gathering rows costs about a tenth of a pass.
+DROPPED_BELOW = 0.9
+
 LEAST_ROWS = 64  # for a product to run at speed
 
 
@@ -45,11 +48,33 @@ class ArraySource(BaseSource):
         cells, weights, first_column = self._block(axis, span)
         return replace(self, cells=cells, weights=weights, first_column=first_column)
 
-    def sample(self) -> Block:
-        """Evenly spaced rows, about 2√n of them."""
+    @property
+    def has_sample(self) -> bool:
+        return True
+
+    def sample(self, count: int = 0) -> Block:
+        return self._block(ROWS, self._sampled_rows(count))
+
+    def _sampled_rows(self, count: int) -> slice:
         n = self.shape[ROWS]
-        step = max(1, math.isqrt(n) // 2)
-        return self._block(ROWS, slice(0, n, step))
+        return slice(0, n, max(1, n // count if count else math.isqrt(n) // 2))
+
+    def as_block(self) -> Block:
+        return self._block(ROWS, slice(0, self.shape[ROWS]))
+
+    def without_ignored_rows(self) -> BaseSource:
+        weights: Any = self.weights
+        *stack, n, d = self.shape
+        if weights is None or stack or n * d <= FEW_CELLS or not self.backend.mutable:
+            return self
+        xp: Any = self.backend.xp
+        if not 0 < value(xp.count_nonzero(weights), 0) < DROPPED_BELOW * n:
+            return self
+        rows = xp.nonzero(weights[:, 0])[0]
+        shared: dict[str, Any] = {
+            x.name: getattr(self, x.name) for x in fields(ArraySource)
+        }
+        return ChosenRows(**shared | {"weights": weights[rows]}, rows=rows)
 
     def fold_parts(
         self, kernel: Callable[[Source], T], merge: Callable[[T, T], T], cut: Cut
@@ -138,3 +163,27 @@ class MappedSource(ArraySource):
     def _step(self, cut: Cut) -> int:
         least = min(cut.least, self.shape[cut.axis] // 64)
         return super()._step(cut._replace(least=least))
+
+
+@dataclass(eq=False, kw_only=True)
+class ChosenRows(ArraySource):
+    """Some rows of an array, which are gathered a block at a time."""
+
+    rows: Array
+
+    @property
+    def shape(self) -> Shape:
+        return (self.rows.shape[0], self.cells.shape[-1])
+
+    def without_ignored_rows(self) -> BaseSource:
+        return self
+
+    def _block(self, axis: int, span: slice) -> Block:
+        weights = self.weights
+        if axis != ROWS:
+            return Block(
+                self.cells[self.rows, span], weights, self.first_column + span.start
+            )
+        return Block(
+            self.cells[self.rows[span]], None if weights is None else weights[span, :]
+        )

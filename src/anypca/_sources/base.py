@@ -101,6 +101,9 @@ class BaseSource(ABC):
         """With its number of rows and their weights at hand, which may take a read."""
         return self
 
+    def without_ignored_rows(self) -> BaseSource:
+        return self
+
     def stacked(self) -> Self:
         """With all matrices of a stack in each part."""
         return self
@@ -154,7 +157,11 @@ class BaseSource(ABC):
     def passes(self, cut: Cut) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def sample(self) -> Block:
+    @property
+    def has_sample(self) -> bool:
+        return False
+
+    def sample(self, count: int = 0) -> Block:
         raise NotImplementedError("Only a part in memory has a sample.")
 
     @abstractmethod

@@ -15,13 +15,13 @@ from typing import Any, Self
 import numpy as np
 
 from .._platform.ambient import computing_on
+from .._platform.compressed import is_sparse
 from .._platform.host import to_host
 from .._platform.standard import Array, Shape
 from .._solve.source import COLUMNS, ROWS, Cut, Source, T
 from .base import UNKNOWN, Axes, BaseSource, Columns, spans
 from .frames import frame_source
 from .memory import in_memory
-from .sparse import is_sparse
 from .values import as_array, is_dask, rearranged
 from .weights import checked_weights
 

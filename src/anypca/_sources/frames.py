@@ -11,7 +11,6 @@ import numpy as np
 
 from .._platform.backend import NUMPY, instance_of
 from .arrays import ArraySource
-from .sparse import SparseSource
 from .values import FLOAT32, as_array, float_type, is_vector
 
 _FRAMES = (
@@ -91,11 +90,18 @@ def frame_source(
             "encode them."
         )
     dtype = FLOAT32 if np.all(epsilons == NUMPY.epsilon(FLOAT32)) else NUMPY.wide
-    cells = import_module("scipy.sparse").hstack(cells).tocsr() if sparse else cells
-    kind = SparseSource if sparse else ArraySource
-    return kind(
-        cells.astype(dtype, copy=False), dtype, NUMPY, epsilons, vector_lengths=lengths
-    )
+    kind = ArraySource
+    if sparse:
+        from .._platform.compressed import compressed
+        from .sparse import SparseSource
+
+        kind, cells = (
+            SparseSource,
+            compressed(import_module("scipy.sparse").hstack(cells)).astype(dtype),
+        )
+    else:
+        cells = cells.astype(dtype, copy=False)
+    return kind(cells, dtype, NUMPY, epsilons, vector_lengths=lengths)
 
 
 def listed(items: list[str], most: int = 10) -> str:

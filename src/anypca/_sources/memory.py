@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from .._platform.backend import NUMPY, backend_of
+from .._platform.compressed import is_sparse
 from .arrays import ArraySource, MappedSource
 from .frames import frame_source, is_column_of_vectors, is_frame
-from .sparse import is_sparse, sparse_source
 from .values import as_array, float_type, float_type_on
 
 
@@ -18,6 +18,8 @@ def in_memory(given: Any, *, masks_allowed: bool = False) -> ArraySource:
     if type(given) is np.ndarray and given.dtype.kind == "f":
         return ArraySource(given, float_type(given.dtype, "X"), NUMPY)
     if is_sparse(given):
+        from .sparse import sparse_source
+
         return sparse_source(given)
     if is_frame(given) or is_column_of_vectors(given):
         return frame_source(given)

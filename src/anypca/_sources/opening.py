@@ -1,4 +1,7 @@
-"""Any unlabelled input becomes a source here, and then a matrix or a stack of them."""
+"""Any unlabelled input becomes a source here, and then a matrix or a stack of them.
+
+The rarer kinds are imported on first use, which keeps `import anypca` quick.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,6 @@ from .._platform.tracing import is_recorded
 from . import files, unsupported
 from .arrays import ArraySource
 from .base import Axes, BaseSource
-from .dask import dask_source
 from .frames import frame_source
 from .memory import in_memory
 from .slabs import COPIED_WHOLE, IndexedSource, SideBySide
@@ -35,6 +37,8 @@ def as_source(
     if isinstance(given, BaseSource):
         return given
     if is_dask(given):
+        from .dask import dask_source
+
         return dask_source(given, masks_allowed=masks_allowed)
     if files.is_array_file(given):
         return files.array_file_source(given, masks_allowed=masks_allowed)

@@ -15,11 +15,11 @@ from typing import Any, Self
 import numpy as np
 
 from .._platform.buffers import join_rows
+from .._platform.compressed import is_sparse
 from .._platform.standard import Array, Shape
 from .._solve.source import COLUMNS, ROWS, Cut, Source, T
 from .base import Axes, BaseSource, spans
 from .memory import in_memory
-from .sparse import is_sparse
 from .values import rearranged
 
 # Reading part of a file's chunk unpacks all of it, so a slab grows to hold whole ones.

@@ -63,12 +63,6 @@ NESTED_TENSOR = Unsupported(
     "Pass all its rows, as `torch.cat(X.unbind())`",
     TypeError,
 )
-SPARSE_TENSOR = Unsupported(
-    "A sparse tensor",
-    "is not read",
-    "Pass `X.to_dense()`, or a scipy.sparse matrix",
-    TypeError,
-)
 SPARSE_CUPY = Unsupported(
     "A sparse CuPy matrix",
     "is not read",

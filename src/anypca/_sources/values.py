@@ -18,6 +18,7 @@ from .._platform.backend import (
     is_tensor,
     namespace,
 )
+from .._platform.compressed import Compressed, is_sparse
 from .._platform.standard import Array, DType, Shape
 from . import unsupported
 
@@ -54,7 +55,9 @@ def rearranged(
 
 def take(x: Any, indices: Indices, axis: int = -1) -> Array:
     """Of an array or a sparse matrix, along an axis that is counted from the end."""
-    if not is_array(x) or is_dask(x):
+    if isinstance(x, Compressed):
+        return x.take(indices, axis)  # type: ignore[return-value]
+    if is_dask(x):
         return x[(*[slice(None)] * (x.ndim + axis), indices)]  # type: ignore[no-any-return]
     xp = namespace(x)
     places = xp.asarray(indices, dtype=xp.int32, device=backend_of(x).device)
@@ -75,8 +78,8 @@ def as_array(given: Any, name: str, *, masks_allowed: bool = False) -> Any:
         return _with_nan_under_mask(given, name, masks_allowed)
     if is_tensor(given) and given.is_nested:
         raise unsupported.NESTED_TENSOR.error()
-    if is_tensor(given) and str(given.layout) != "torch.strided":
-        raise unsupported.SPARSE_TENSOR.error()
+    if is_sparse(given):
+        raise TypeError(f"{name} is sparse, which only X may be. Make it dense.")
     if type(given).__module__.startswith("cupyx.scipy.sparse"):
         raise unsupported.SPARSE_CUPY.error()
     if isinstance(given, Iterator) or instance_of(
