@@ -33,7 +33,8 @@ class Library:
 
     def host(self, array):
         """A result as numpy, after checking that it stayed where its input was."""
-        assert isinstance(array, self.array_type)
+        scalar = self.array_type is np.ndarray and isinstance(array, np.generic)
+        assert scalar or isinstance(array, self.array_type)
         assert compat.device(array) == self.device
         if compat.is_cupy_array(array):
             return array.get()

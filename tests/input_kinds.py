@@ -72,6 +72,7 @@ KINDS = {
     "sparse dask": lambda X, _: da.from_array(
         sparse.csr_matrix(X), (70, -1), asarray=False
     ),
+    "empty dask block": lambda X, _: da.from_array(X, ((5, 0, len(X) - 5), -1)),
     "dask frame": lambda X, _: dd.from_pandas(frame(X), npartitions=2),
     "pandas": lambda X, _: frame(X),
     "sparse pandas": lambda X, _: frame(X).astype(pd.SparseDtype(float, 0)),

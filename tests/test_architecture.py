@@ -66,6 +66,7 @@ def use(x: NDArray[np.float32], t: torch.Tensor, j: jax.Array) -> None:
     assert_type(pca.score(x), float)
     assert_type(pca.n_components_, int)
     assert_type(pca.summary(), Summary)
+    PCA(np.argmax(x) + 1).truncate(np.argmax(x))
     plot.scree(pca).set_title(pca.solver_)
     print(pca.transform([[1.0, 2.0]]).shape, pca.components_.shape, NotFittedError)
 

@@ -2,10 +2,8 @@
 
 import doctest
 import importlib
-import os
 import re
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
@@ -14,9 +12,11 @@ import numpy as np
 import pytest
 import torch
 
-from anypca import _pca
+from anypca import _pca, convert
 from conformance import datasets
-from conformance.oracle import SVD, assert_close
+from conformance.oracle import assert_close
+
+from .processes import on_ranks
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "docs" / "examples"
@@ -62,8 +62,9 @@ def test_the_code_on_a_page(page):
             assert runner.run(block, clear_globs=False).failed == 0
 
 
-def test_docstrings():
-    failed, attempted = doctest.testmod(_pca)
+@pytest.mark.parametrize("module", [_pca, convert])
+def test_docstrings(module):
+    failed, attempted = doctest.testmod(module)
     assert failed == 0 < attempted
 
 
@@ -102,26 +103,17 @@ def test_wine_figures(run, tmp_path):
     assert drawn == {path.name for path in ROOT.glob("docs/figures/wine_*")}
 
 
-def test_two_gloo_ranks(run, tmp_path):
-    meeting = {"INIT_METHOD": (tmp_path / "meet").as_uri(), "WORLD_SIZE": "2"}
-    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, EXAMPLES / "torch_distributed.py"],
-            env=os.environ | meeting | loopback | {"RANK": rank},
-            stdout=subprocess.PIPE,
-        )
-        for rank in "01"
-    ]
-    try:
-        printed = [rank.communicate(timeout=120)[0].splitlines()[-1] for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    batches_of = run("torch_distributed.py")[0]["batches_of"]
-    expected = SVD(torch.cat([*batches_of(0), *batches_of(1)]).numpy()).variances[:3]
-    for line in printed:
-        assert_close(list(map(float, line.split())), [10_000, *expected], rtol=2e-7)
+def test_the_distributed_example_resumes_and_counts_each_token_once(run, tmp_path):
+    command = [sys.executable, EXAMPLES / "torch_distributed.py", "--steps"]
+    for steps in ("8", "20"):
+        printed = on_ranks(2, [*command, steps], tmp_path / f"meet {steps}")
+    assert "Resuming at step 8" in printed[0]
+
+    example = run("torch_distributed.py")[0]
+    batches = [example["batch"](step, rank) for step in range(20) for rank in (0, 1)]
+    counts = {int(text.splitlines()[-1].split()[0]) for text in printed}
+    assert counts == {sum(int(mask.sum()) for _, mask in batches)}
+    assert printed[0].splitlines()[-1] == printed[1].splitlines()[-1]
 
 
 def test_whitening_activations(run):

@@ -200,6 +200,9 @@ class SparseOnGpu:
         return KINDS["csr"](X, None)
 
 
+# These are checked where there are several processes or devices.
+SEVERAL_DEVICES = {"PLACEMENT", "GRAM_ON_SHARDS", "ALL_ROWS_OF_RANKS", "SEVERAL_HOSTS"}
+
 # For each entry of the table: a call that meets it, and one that follows its advice.
 ADVICE = {
     "IMPUTING_STREAM": (
@@ -258,7 +261,7 @@ TABLE = {
 }
 
 
-@pytest.mark.parametrize("name", TABLE)
+@pytest.mark.parametrize("name", sorted(TABLE.keys() - SEVERAL_DEVICES))
 def test_what_cannot_work_gives_advice_that_does(name):
     (refused, advised), error = ADVICE[name], TABLE[name].error()
     with pytest.raises(type(error), match=re.escape(str(error))):

@@ -217,3 +217,13 @@ def test_an_unfitted_model_is_a_pytree_without_leaves():
     leaves, structure = jax.tree.flatten(PCA(2))
     assert leaves == []
     assert jax.tree.unflatten(structure, leaves).n_components == 2
+
+
+def test_vmap_over_single_rows():
+    X = jax.numpy.asarray(datasets.decaying(60, 8), dtype="float32")
+    pca = PCA().fit(X)
+    scores = jax.vmap(pca.transform)(X)
+    assert_close(np.asarray(scores), np.asarray(pca.transform(X)), atol=1e-5)
+    assert_close(
+        np.asarray(jax.vmap(pca.inverse_transform)(scores)), np.asarray(X), atol=1e-4
+    )

@@ -77,7 +77,7 @@ def test_fitted_arrays_own_their_memory(X):
         owners = [
             array.base is None for array in arrays if isinstance(array, np.ndarray)
         ]
-        assert owners == [True] * 8
+        assert owners == [True] * 7
 
 
 def test_numpy_scalars_serve_as_parameters():

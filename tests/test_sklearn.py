@@ -1,6 +1,8 @@
 """One changed import."""
 
 import inspect
+import json
+import pickle
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from sklearn.base import clone
 from sklearn.compose import make_column_transformer
 from sklearn.datasets import load_iris
 from sklearn.decomposition import PCA as Reference
+from sklearn.decomposition import IncrementalPCA
 from sklearn.exceptions import UnsetMetadataPassedError
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
@@ -17,7 +20,8 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils import estimator_html_repr
 from sklearn.utils.estimator_checks import check_estimator
 
-from anypca import PCA
+from anypca import PCA, NotFittedError, analysis
+from anypca.convert import from_sklearn, to_sklearn
 from conformance import datasets
 from conformance.oracle import assert_close
 
@@ -125,3 +129,72 @@ def test_subclasses(pca, tmp_path):
     for twin in (fitted, loaded, fitted.to(np), fitted.truncate(2)):
         assert type(twin) is type(pca)
         assert_close(twin.transform(X), expected[:, : twin.n_components_], atol=1e-9)
+
+
+@pytest.mark.parametrize("kind", [Reference, IncrementalPCA])
+@pytest.mark.parametrize("whiten", [False, True])
+def test_from_sklearn(kind, whiten):
+    frame = load_iris(as_frame=True).data
+    theirs = kind(2, whiten=whiten).fit(frame)
+    ours = from_sklearn(theirs)
+    assert_close(ours.transform(frame), theirs.transform(frame), atol=1e-12)
+    for name in ("explained_variance_ratio_", "singular_values_", "noise_variance_"):
+        assert_close(getattr(ours, name), getattr(theirs, name))
+    assert whiten or np.allclose(ours.get_precision(), theirs.get_precision())
+    assert (ours.n_samples_, list(ours.feature_names_in_)) == (150, list(frame))
+    with pytest.raises(ValueError, match="not fitted"):
+        from_sklearn(kind())
+    with pytest.raises(TypeError, match="from_components"):
+        from_sklearn(StandardScaler())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"whiten": True},
+        {"center": False},
+        {"scale": True},
+        {"feature_weight": [1, 2, 3, 4]},
+    ],
+)
+def test_to_sklearn(options):
+    frame = load_iris(as_frame=True).data
+    ours = PCA(2, **options).fit(frame)
+    theirs, scores = to_sklearn(ours), ours.transform(frame)
+    assert isinstance(theirs, Reference) != bool(
+        options.keys() & {"scale", "feature_weight"}
+    )
+    assert_close(theirs.transform(frame), scores, atol=1e-12)
+    assert_close(
+        theirs.inverse_transform(scores), ours.inverse_transform(scores), atol=1e-12
+    )
+    assert list(theirs.get_feature_names_out()) == ["pca0", "pca1"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"whiten": "zca"},
+        {"whiten": True, "whiten_ridge": 0.1},
+        {"whiten": True},
+        {"feature_weight": [0, 1, 1, 1, 1]},
+        {"sample_axes": 1},
+    ],
+)
+def test_to_sklearn_refuses_what_has_no_equal(options):
+    with pytest.raises(ValueError, match="no equal"):
+        to_sklearn(PCA(**options).fit(np.c_[X, X[:, 0]]))
+
+
+def test_code_that_is_written_for_scikit_learn():
+    with pytest.raises(sklearn.exceptions.NotFittedError) as caught:
+        PCA().transform(X)
+    assert isinstance(pickle.loads(pickle.dumps(caught.value)), NotFittedError)
+    pca = PCA(2).fit(X)
+    assert json.loads(json.dumps(pca.noise_variance_)) == pytest.approx(0.0510223)
+    pca.loadings_ = "mine"
+    assert pca.loadings_ == "mine"
+    assert_close(
+        analysis.rotate(pca).variances.sum(), pca.explained_variance_.sum(), rtol=1e-9
+    )

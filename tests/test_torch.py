@@ -430,3 +430,25 @@ def test_the_module_of_a_stack_with_several_sample_axes():
     expected = abs(svd.standardised @ svd.axes.T).reshape(3, 20, 8)
     assert_close(abs(layer(given)[1].numpy()), expected, atol=1e-9)
     assert_close(layer.inverse(layer(given)).numpy(), given.numpy(), atol=1e-9)
+
+
+def test_a_stream_goes_through_a_safe_checkpoint(tmp_path):
+    X = datasets.decaying(120, 8)
+    torch.save(
+        {"pca": PCA(3).partial_fit(torch.tensor(X[:50])).state_dict()},
+        tmp_path / "a.pt",
+    )
+    pca = PCA().load_state_dict(torch.load(tmp_path / "a.pt", weights_only=True)["pca"])
+    found = pca.partial_fit(torch.tensor(X[50:])).explained_variance_
+    assert_close(found.numpy(), SVD(X).variances[:3], rtol=1e-9)
+
+
+@pytest.mark.parametrize("whiten", [False, "zca"])
+def test_vmap_over_single_rows(whiten):
+    X = torch.tensor(datasets.decaying(60, 8))
+    pca = PCA(whiten=whiten).fit(X)
+    scores = torch.vmap(pca.transform)(X)
+    assert_close(scores.numpy(), pca.transform(X).numpy(), atol=1e-12)
+    assert_close(
+        torch.vmap(pca.inverse_transform)(scores).numpy(), X.numpy(), atol=1e-9
+    )

@@ -1,7 +1,5 @@
 """Stream a small transformer's masked activations from a hook, whiten and export."""
 
-import io
-
 import torch
 
 from anypca import PCA
@@ -33,9 +31,8 @@ with torch.no_grad(), layer.register_forward_hook(collect, with_kwargs=True):
         layer(embedding(tokens), src_key_padding_mask=~mask)
 
 # Checkpoint
-pca.save(stream := io.BytesIO())
-torch.save({"layer": layer.state_dict(), "pca": stream.getvalue()}, "checkpoint.pt")
-pca = PCA.load(io.BytesIO(torch.load("checkpoint.pt")["pca"]))
+torch.save({"layer": layer.state_dict(), "pca": pca.state_dict()}, "checkpoint.pt")
+pca = PCA().load_state_dict(torch.load("checkpoint.pt", weights_only=True)["pca"])
 
 # Whiten and export
 whitener = pca.refit(n_components=None, whiten="zca", whiten_ridge=1e-4)

@@ -1,4 +1,4 @@
-"""The fitted attributes. All but the components are copies, so as to be read-only."""
+"""The fitted attributes. All but the components are copies."""
 
 from __future__ import annotations
 
@@ -6,14 +6,18 @@ import math
 import sys
 from typing import Any, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
 from ._labels.names import as_objects
+from ._model.assigning import Assigned, assembled, checked_array
 from ._model.entry import entry_points
-from ._model.fit import Fit, NotFittedError
+from ._model.fit import Fit
 from ._model.stream import Stream, as_fit
+from ._model.unknown import NotFittedError, known
+from ._platform.ambient import outside_inference_mode
 from ._platform.backend import namespace
-from ._platform.buffers import compact
+from ._solve.settings import Settings
 
 # A model is in the library of its data, which no annotation can know.
 Array: TypeAlias = Any
@@ -22,6 +26,11 @@ Array: TypeAlias = Any
 @entry_points
 class FittedAttributes:
     _held: Stream | None = None
+    # Arrays that were assigned, while they do not go with the rest.
+    _assigned: Assigned | None = None
+
+    def _settings(self) -> Settings:
+        raise NotImplementedError
 
     @property
     def _state(self) -> Fit | None:
@@ -30,22 +39,44 @@ class FittedAttributes:
     @_state.setter
     def _state(self, held: Stream | None) -> None:
         self._held = held
+        vars(self).pop("_assigned", None)
         if held is not None and "jax" in sys.modules and held.backend.library == "jax":
             from ._interop.pytree import register
 
             register(type(self))  # type: ignore[arg-type]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        self._state = state.get("_held")
         vars(self).update(state)
-        self._state = self._held
+
+    def _assign(self, name: str, given: Any) -> None:
+        fit = self._state
+        with outside_inference_mode():
+            assigned = (self._assigned or {}) | {name: checked_array(name, given, fit)}
+            settings = fit.settings if fit else self._settings()
+            try:
+                self._state = assembled(fit, settings, assigned)
+            except ValueError:  # Further arrays may mend that. If not, `_fit` raises.
+                self._assigned = assigned
+
+    def _assignable(self, name: str, field: str) -> Array:
+        if name in (assigned := self._assigned or {}):
+            return assigned[name]
+        fit = self._state if assigned and self._state else self._fit
+        array = known(getattr(fit.whole_model, field))
+        return fit.features.expanded(array, math.nan) if name == "mean_" else array
 
     def _copy(self, x: Array, for_skipped: float | None = None) -> Array:
+        if known(x) is None:
+            return None
         x = x if for_skipped is None else self._fit.features.expanded(x, for_skipped)
         return namespace(x).astype(x, x.dtype, copy=True)
 
     @property
     def _fit(self) -> Fit:
         """The fit, with the whitening that the parameters now ask for."""
+        if self._assigned:
+            assembled(self._state, self._settings(), self._assigned)
         if (fit := self._state) is None:
             raise NotFittedError(
                 "This PCA is not fitted yet. Call fit, or partial_fit with at least 2 "
@@ -62,13 +93,17 @@ class FittedAttributes:
         """Orthonormal axes, shape (k, d). Each one's largest entry is positive.
 
         Signs may be flipped, as in ``pca.components_[0] *= -1``. The flips last through
-        `save`, `to` and `truncate`, and end at the next fit or batch.
+        `save`, `to` and `truncate`, and end at the next fit or batch. So does assigning
+        this, `mean_` or `explained_variance_`. Its leading rows truncate the model.
         """
-        return self._fit.whole_model.components
+        return self._assignable("components_", "components")
 
     @components_.setter
     def components_(self, components: Array) -> None:
-        self._state = self._fit.with_components(components)
+        solved = self._state.solved if self._state else []
+        # After `*=` it is the model's own array, and the work is done.
+        if not any(components is model.components for model in solved):
+            self._assign("components_", components)
 
     @property
     def loadings_(self) -> Array:
@@ -76,14 +111,22 @@ class FittedAttributes:
 
         With ``scale=True`` these are the correlations of features and scores.
         """
-        fit = self._fit
-        loadings = fit.features.expanded(fit.model.loadings(), 0.0).mT
-        return compact(loadings, loadings.dtype)
+        own = vars(self)
+        return own["loadings_"] if "loadings_" in own else self._fit.loadings()
+
+    @loadings_.setter
+    def loadings_(self, loadings: Any) -> None:
+        # Many scikit-learn programs keep their own here. No method reads it.
+        vars(self)["loadings_"] = loadings
 
     @property
     def mean_(self) -> Array:
         """Each feature's mean, shape (d,). 0 with ``center=False``, NaN if skipped."""
-        return self._copy(self._fit.whole_model.mean, math.nan)
+        return self._copy(self._assignable("mean_", "mean"))
+
+    @mean_.setter
+    def mean_(self, mean: Array) -> None:
+        self._assign("mean_", mean)
 
     @property
     def scale_(self) -> Array:
@@ -96,7 +139,11 @@ class FittedAttributes:
     @property
     def explained_variance_(self) -> Array:
         """The variance along each component, with divisor n - 1, shape (k,)."""
-        return self._copy(self._fit.whole_model.variances)
+        return self._copy(self._assignable("explained_variance_", "variances"))
+
+    @explained_variance_.setter
+    def explained_variance_(self, variances: Array) -> None:
+        self._assign("explained_variance_", variances)
 
     @property
     def explained_variance_ratio_(self) -> Array:
@@ -110,8 +157,9 @@ class FittedAttributes:
 
     @property
     def noise_variance_(self) -> Array:
-        """The discarded variance over d - k, as an array without axes."""
-        return self._copy(self._fit.whole_model.noise_variance)
+        """The discarded variance over d - k, as a numpy scalar or a 0-d array."""
+        variance = self._copy(self._fit.whole_model.noise_variance)
+        return variance[()] if isinstance(variance, np.ndarray) else variance
 
     @property
     def n_components_(self) -> int:
@@ -121,7 +169,7 @@ class FittedAttributes:
     @property
     def n_samples_(self) -> int:
         """The number of rows of positive weight, n."""
-        return self._fit.count
+        return int(known(self._fit.count))
 
     @property
     def n_features_in_(self) -> int:
@@ -143,4 +191,4 @@ class FittedAttributes:
     @property
     def solver_(self) -> str:
         """The route: ``"covariance_eigh"``, ``"gram_eigh"`` or ``"krylov"``."""
-        return self._fit.whole_model.solver
+        return str(known(self._fit.whole_model.solver))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from importlib import import_module
 from typing import IO, Any, Literal, Protocol, Self, TypeVar, overload
@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from ._attributes import Array, FittedAttributes
 from ._interop.sklearn import Transformer, defaults_of
-from ._interop.transfer import transfer
+from ._interop.transfer import moved
 from ._labels.names import Names, as_objects
+from ._labels.placement import together
 from ._labels.reading import Input, require_width
 from ._model import apply, likelihood
 from ._model.entry import entry_point, entry_points
@@ -30,9 +31,9 @@ from ._model.parameters import (
     settings_from,
 )
 from ._model.refit import CHANGEABLE, refit
-from ._model.stream import read_batch, with_batch
+from ._model.stream import checked_batch, read_batch, with_batch
 from ._model.summary import Summary, summarise
-from ._platform.backend import backend_named, is_tensor, namespace, widen
+from ._platform.backend import is_tensor, namespace, widen
 from ._platform.threads import ModelLock
 from ._platform.tracing import python_float
 from ._solve.settings import Missing, Rule, Settings, Whiten
@@ -90,6 +91,10 @@ class PCA(FittedAttributes, Transformer):
         Refuse NaN cells; leave out the columns and rows that are wholly NaN; or
         also estimate the PCA of the complete data by EM. That needs an int
         `n_components`, unless d ≤ 256 and n ≥ 10 d.
+    half_life : float, optional
+        Halve a row's weight for every so many rows of positive weight that come after
+        it, so that a stream follows a drift. Each read of such a stream keeps the signs
+        nearest to those last read.
     batched : bool
         Fit one PCA for each leading index of (..., n, d) data. Fitted arrays gain
         those leading axes. With `sample_axes`, they are the axes before the first one.
@@ -121,7 +126,7 @@ class PCA(FittedAttributes, Transformer):
 
     def __init__(
         self,
-        n_components: int | float | Rule | None = None,
+        n_components: int | float | np.number[Any] | Rule | None = None,
         *,
         whiten: Whiten = False,
         whiten_ridge: float = 0.0,
@@ -130,6 +135,7 @@ class PCA(FittedAttributes, Transformer):
         sample_axes: int | str | Sequence[int] | Sequence[str] | None = None,
         feature_weight: Any = None,
         missing: Missing = "raise",
+        half_life: float | None = None,
         batched: bool = False,
         differentiable: bool = False,
         svd_solver: Solver = "auto",
@@ -148,6 +154,7 @@ class PCA(FittedAttributes, Transformer):
         self.sample_axes = sample_axes
         self.feature_weight = feature_weight
         self.missing = missing
+        self.half_life = half_life
         self.batched = batched
         self.differentiable = differentiable
         self.svd_solver = svd_solver
@@ -187,8 +194,13 @@ class PCA(FittedAttributes, Transformer):
         array([2., 4.])
         """
         stream = self._held
-        settings = stream.settings if stream else self._settings()
-        batch = read_batch(stream, settings, self._feature_weight, X, sample_weight)
+        with together(X):
+            settings = stream.settings if stream else self._settings()
+            data = read_batch(stream, settings, X)
+            settings = self._agreed(settings, data)
+            batch = checked_batch(
+                stream, settings, self._feature_weight, data, sample_weight
+            )
         if batch is not None:
             # Other threads may have added batches while this one was measured.
             with vars(self).setdefault("_lock", ModelLock()):
@@ -218,11 +230,17 @@ class PCA(FittedAttributes, Transformer):
         # A model that has seen no rows, such as an empty shard's, adds nothing.
         if self._state:
             self._state.require_mergeable_with(other._settings())
-            return self._holding(self._state.unshared())
+            return self._holding(
+                self._state.unshared()
+                if self._state.settings.half_life is None
+                else replace(self._state, solved=[], last_read=None)
+            )
         other._fit.require_mergeable_with(settings := self._settings())
-        return self._holding(replace(other._fit, settings=settings, solved=[]))
+        return self._holding(
+            replace(other._fit, settings=settings, solved=[], last_read=None)
+        )
 
-    def truncate(self, k: int | None = None) -> Self:
+    def truncate(self, k: int | np.integer[Any] | None = None) -> Self:
         """A new PCA of the first k components (default: all), without the moments."""
         fit, kept = self._fit, self.n_components_
         if k is not None and not (is_count(k) and k <= kept):
@@ -263,9 +281,21 @@ class PCA(FittedAttributes, Transformer):
         return getattr(self, "feature_weight", None)
 
     def _fitted(self, X: Any, sample_weight: Any) -> tuple[Fit, Input]:
-        settings = self._settings()
-        data = read_to_fit(X, settings)
-        return fit_at_once(settings, self._feature_weight, data, sample_weight), data
+        with together(X):
+            data = read_to_fit(X, settings := self._settings())
+            settings = self._agreed(settings, data)
+            return fit_at_once(
+                settings, self._feature_weight, data, sample_weight
+            ), data
+
+    def _agreed(self, settings: Settings, data: Input | None) -> Settings:
+        """The settings, checked against the other ranks' if the rows have any."""
+        if data is None or data.source.ranks is None:
+            return settings
+        from ._interop.agreement import agreed
+
+        features = data.features.with_weights(self._feature_weight)
+        return agreed(data.source.ranks, settings, features)[0]
 
     def _read(self, X: Any, *, masks_allowed: bool = False) -> tuple[Fit, Input]:
         return (fit := self._fit), apply.read(fit, X, masks_allowed=masks_allowed)
@@ -280,13 +310,17 @@ class PCA(FittedAttributes, Transformer):
     def _holding(self, fit: Fit | None) -> Self:
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
-        vars(twin).pop("_lock", None)
+        for name in ("_lock", "loadings_"):
+            vars(twin).pop(name, None)
         twin._state = fit
         return twin
 
     @entry_point
     def __copy__(self) -> Self:
-        return self._holding(self._state and self._state.unshared())
+        twin = self._holding(self._state and self._state.unshared())
+        own = vars(self).keys() & {"_assigned", "loadings_"}
+        vars(twin).update({name: vars(self)[name] for name in own})
+        return twin
 
     # Projecting
 
@@ -396,13 +430,16 @@ class PCA(FittedAttributes, Transformer):
 
     def score(self, X: Any, y: Any = None) -> float:
         """The mean log-likelihood of the rows."""
-        scores = computed(apply.log_density.flat(*self._read(X)))
-        if 0 in scores.shape:
+        fit, data = self._read(X)
+        scores = computed(apply.log_density.flat(fit, data))
+        if 0 in scores.shape and data.source.ranks is None:
             raise ValueError("X has no rows, and a mean needs at least one.")
         xp = namespace(scores)
         scored = ~xp.isnan(scores)  # a skipped row has no score
         total = xp.sum(xp.where(scored, widen(scores), 0.0))
-        return python_float(total / xp.sum(xp.astype(scored, total.dtype)))
+        sums = xp.stack([total, xp.sum(xp.astype(scored, total.dtype))])
+        sums = sums if data.source.ranks is None else data.source.ranks.reduce(sums)
+        return python_float(sums[0] / sums[1])
 
     def get_covariance(self) -> Array:
         """The model's covariance in the data's own units, shape (d, d)."""
@@ -445,21 +482,53 @@ class PCA(FittedAttributes, Transformer):
         namespace : module
             Such as ``numpy``, ``torch`` or ``jax.numpy``.
         device : optional
-            By default, that library's default device.
+            By default, that library's default device. With one of JAX's shardings, the
+            model is replicated over its devices.
         dtype : float32 or float64, optional
             By default the model's own, or float32 on a device without float64.
         """
-        return self._holding(
-            transfer(self._fit, backend_named(namespace, device), dtype)
-        )
+        return self._holding(moved(self._fit, namespace, device, dtype))
 
     def save(self, path: str | os.PathLike[str] | IO[bytes]) -> None:
         """Write the model as ``.npz``: atomically to this very path, or to a file."""
         from ._interop import saved
 
+        saved.write(path, type(self), self._saved())
+
+    def state_dict(self) -> dict[str, Any]:
+        """The whole model or stream, for a checkpoint.
+
+        Returns
+        -------
+        dict
+            Copies of its arrays, in their own library, and one string. A torch model's
+            passes ``torch.load(weights_only=True)``.
+        """
+        from ._interop.state import state_of
+
+        return state_of(type(self), self._saved())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> Self:
+        """Take on a model or stream, with its parameters. A failure changes nothing.
+
+        Parameters
+        ----------
+        state : dict
+            From `state_dict`. The model will be in the library and on the device of
+            its arrays.
+        """
+        from ._interop.state import from_state
+
+        fit, parameters, output = from_state(type(self), state)
+        vars(self).update(parameters, _output=output)
+        self._state = fit
+        return self
+
+    def _saved(self) -> Any:
+        from ._interop.saved import Saved
+
         parameters = self._own_parameters() | self.get_params()
-        state = saved.Saved(self._fit, parameters, self._output)
-        saved.write(path, type(self), state)
+        return Saved(self._fit, parameters, self._output)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str] | IO[bytes]) -> Self:

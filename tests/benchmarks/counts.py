@@ -5,12 +5,16 @@ Each limit is about today's count, and guards against a rise.
 
 import subprocess
 import sys
+import tempfile
+from itertools import product
+from pathlib import Path
 
 import numpy as np
 
 from anypca import PCA
 
 from .. import emulated_cupy
+from ..processes import on_ranks
 from .data import generate
 from .workloads import Budget
 
@@ -97,4 +101,34 @@ def jax_programs():
         yield Budget(f"A first JAX fit, {n:,}×{d:,}, k={k}", found, limit, "programs")
 
 
-COUNTS = [stand_in, cupy_waits, jax_programs]
+SEND = """
+import sys, torch, torch.distributed as dist
+from anypca import PCA
+from anypca.distributed import all_reduce
+from tests.processes import join_group
+
+def sent_on_loopback():
+    dist.barrier()
+    fields = open("/proc/net/dev").read().split("lo:")[1].split()
+    dist.barrier()
+    return int(fields[8])
+
+join_group()
+pca = PCA(8).partial_fit(torch.randn(int(sys.argv[1]), 512))
+before = sent_on_loopback()
+all_reduce(pca)
+print((sent_on_loopback() - before) // dist.get_world_size())
+"""
+
+
+def traffic():
+    """All that crosses the loopback device, with its headers, over the ranks."""
+    for ranks, n in product((2, 4), (1000, 100_000)) if sys.platform == "linux" else ():
+        with tempfile.TemporaryDirectory() as folder:
+            command = [sys.executable, "-c", SEND, str(n)]
+            sent = int(on_ranks(ranks, command, Path(folder) / "meet")[0])
+        name = f"Sent by each of {ranks} ranks in `all_reduce`, with {n:,}×512 on each"
+        yield Budget(name, sent / 1e6, 2 * 8 * 512**2 / 1e6, "MB")
+
+
+COUNTS = [stand_in, cupy_waits, jax_programs, traffic]

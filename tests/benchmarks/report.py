@@ -105,7 +105,8 @@ def workload_row(result):
 def describe_workload(result):
     target = result.limit if isinstance(result, Budget) else result.floor
     missed = f"  MISSED its target of {target:g}" if result.missed else ""
-    return "  ".join(workload_row(result)) + missed
+    errors = [f"{error:.0e}" for error in getattr(result, "errors", None) or ()]
+    return "  ".join(workload_row(result) + errors) + missed
 
 
 def machine():

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .._model.model import DISCARDED, PER_COMPONENT
 from .._platform.standard import Shape
 from .rules import (
     ByVersion,
@@ -65,6 +66,7 @@ PARAMETERS = {
     "whiten_ridge": 2,
     "sample_axes": 2,
     "feature_weight": 2,
+    "half_life": 3,
 }
 SETTINGS: dict[str, Rule] = {
     "n_components": ByVersion({1: COUNT, 2: either(COUNT, one_of("parallel"))}),
@@ -81,11 +83,15 @@ SETTINGS: dict[str, Rule] = {
     "svd_solver": one_of("auto", "full", *ROUTES),
     "tol": NOT_NEGATIVE,
     "n_oversamples": int_from(1),
+    "half_life": since(3, either(NULL, POSITIVE)),
     "seed": int_from(0),
 }
+# A model that was assigned or converted lacks some of these.
+MAY_BE_UNKNOWN = ("n_samples", "solver", "effective_rows", *PER_COMPONENT, *DISCARDED)
 MODEL: dict[str, Rule] = {
-    "n_samples": int_from(2),
-    "solver": one_of(*ROUTES),
+    "n_samples": ByVersion({1: int_from(2), 3: either(NULL, int_from(2))}),
+    "solver": ByVersion({1: one_of(*ROUTES), 3: one_of(None, *ROUTES)}),
+    "unknown": since(3, list_of(one_of(*MAY_BE_UNKNOWN)), []),
     "whiten": WHITEN,
     "scaled": FLAG,
 }
@@ -203,6 +209,7 @@ ARRAYS = {
     "moments.scatter": Entry("dd", np.isfinite),
     "moments.epsilon": Entry("1d", finite_size),
     "moments.unit": Entry("1d", finite_positive, optional=True),
+    "moments.last_read": Entry("jw", np.isfinite, optional=True, since=3),
 }
 
 
@@ -256,6 +263,10 @@ def _sizes_of_axes(
         and header[name.partition(".")[0]]
         and (name in outlines or not entry.optional)
     }
+    if model := header["model"]:
+        due -= {f"model.{name}" for name in model["unknown"]}
+        for key in ("n_samples", "solver"):
+            require((model[key] is None) == (key in model["unknown"]), f"model.{key}")
     odd = (due ^ outlines.keys()) | (due ^ set(header["arrays"]))
     require(not odd, f"missing or unknown arrays {sorted(odd)}")
 

@@ -33,6 +33,19 @@ def write(
     more_parameters: Collection[str],
 ) -> None:
     """Write only what `read` would accept, and to a path atomically."""
+    text = checked_text(header, arrays, more_parameters)
+    entries: dict[str, Any] = {HEADER: np.array(text), **arrays}
+    if isinstance(path, str | os.PathLike):
+        with _replacing(Path(path).resolve()) as file:
+            np.savez(file, **entries)
+    else:  # whole, so that its offsets count from its own start
+        np.savez(content := io.BytesIO(), **entries)
+        path.write(content.getbuffer())
+
+
+def checked_text(
+    header: Header, arrays: Arrays, more_parameters: Collection[str]
+) -> str:
     outlines = {name: (array.shape, array.dtype) for name, array in arrays.items()}
     try:
         text = json.dumps(
@@ -42,13 +55,7 @@ def write(
         check_values(arrays)
     except (TypeError, ValueError) as error:
         raise ValueError(f"This PCA cannot be saved: {error}.") from error
-    entries: dict[str, Any] = {HEADER: np.array(text), **arrays}
-    if isinstance(path, str | os.PathLike):
-        with _replacing(Path(path).resolve()) as file:
-            np.savez(file, **entries)
-    else:  # whole, so that its offsets count from its own start
-        np.savez(content := io.BytesIO(), **entries)
-        path.write(content.getbuffer())
+    return text
 
 
 def _plain(value: Any) -> Any:
@@ -103,7 +110,7 @@ def _read(
     foreign = ValueError(f"{label} is a foreign file: not a model that PCA.save wrote.")
     if not b"PK\x03\x04".startswith(file.read(4)):
         raise foreign
-    with _as_corrupt(label):
+    with as_corrupt(label):
         archive = _Archive(file) if zipfile.is_zipfile(file) else None
     if archive is None:
         raise ValueError(
@@ -112,24 +119,29 @@ def _read(
     if HEADER not in archive.entries:
         raise foreign
 
-    with _as_corrupt(label):
+    with as_corrupt(label):
         header = archive.header()
         version = header["version"]
-        if type(version) is not int or version <= VERSION:
-            names = sorted(archive.entries.keys() - {HEADER})
-            outlines = {name: archive.outline(name) for name in names}
-            header = checked_header(header, outlines, more_parameters)
-            arrays = {name: archive.array(name) for name in names}
-            check_values(arrays)
-            return restore(header, arrays)
-    raise ValueError(
-        f"{label} has format version {version}, which is newer than this release "
-        f"reads ({VERSION}). Upgrade anypca."
-    )
+    require_readable(label, version)
+    with as_corrupt(label):
+        names = sorted(archive.entries.keys() - {HEADER})
+        outlines = {name: archive.outline(name) for name in names}
+        header = checked_header(header, outlines, more_parameters)
+        arrays = {name: archive.array(name) for name in names}
+        check_values(arrays)
+        return restore(header, arrays)
+
+
+def require_readable(label: str, version: object) -> None:
+    if type(version) is int and version > VERSION:
+        raise ValueError(
+            f"{label} has format version {version}, which is newer than this release "
+            f"reads ({VERSION}). Upgrade anypca."
+        )
 
 
 @contextmanager
-def _as_corrupt(label: str) -> Iterator[None]:
+def as_corrupt(label: str) -> Iterator[None]:
     try:
         yield
     except MemoryError:

@@ -14,6 +14,7 @@ from .._labels.features import Features
 from .._model.entry import entry_point
 from .._model.fit import Fit
 from .._model.model import FACTS, Model
+from .._model.unknown import Unknown
 from .saved_labels import from_features
 
 
@@ -25,6 +26,7 @@ class Static:
     attributes: dict[str, Any] = field(compare=False)
     fit: Fit | None = field(compare=False)
     facts: tuple[Any, ...] = ()
+    unknown: dict[str, Any] = field(compare=False, default_factory=dict)
 
 
 _digests: WeakKeyDictionary[Features, bytes] = WeakKeyDictionary()
@@ -48,14 +50,28 @@ def register(cls: Any) -> None:
         if fit is None:
             return (), Static(key, attributes, None)
         # The moments stay behind: they may be on the host, in a float that JAX lacks.
-        model, empty = fit.whole_model, replace(fit, moments=None, solved=[], home=None)
+        model, empty = (
+            fit.whole_model,
+            replace(fit, moments=None, solved=[], home=None, last_read=None),
+        )
         key += (fit.settings, fit.weighted, _digest(fit.features))
-        return model[FACTS:], Static(key, attributes, empty, model[:FACTS])
+        unknown = {
+            name: x for name, x in model._asdict().items() if isinstance(x, Unknown)
+        }
+        arrays = tuple(None if isinstance(x, Unknown) else x for x in model[FACTS:])
+        return arrays, Static(
+            (*key, *unknown), attributes, empty, model[:FACTS], unknown
+        )
 
     def unflatten(static: Static, arrays: tuple[Any, ...]) -> Any:
         pca, fit = object.__new__(cls), static.fit
         if fit is not None:
-            fit = replace(fit, solved=[Model._make([*static.facts, *arrays])])
+            fit = replace(
+                fit,
+                solved=[
+                    Model._make([*static.facts, *arrays])._replace(**static.unknown)
+                ],
+            )
         vars(pca).update(static.attributes, _held=fit)
         return pca
 

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from .._model.fit import Fit
 from .._model.model import Model
-from .._platform.backend import NUMPY, cast
-from .._platform.host import to_host
+from .._model.unknown import Unknown
+from .._platform.backend import NUMPY, backend_of, cast
+from .._platform.host import move, to_host
 from .._solve.lasting import on_host
 from .._solve.moments import Moments
 from .._solve.settings import Settings
@@ -32,6 +33,13 @@ class Saved(NamedTuple):
 
 
 def write(path: npz.Target, cls: type, saved: Saved) -> None:
+    header, arrays = described(saved)
+    held = {name: to_host(x) for name, x in arrays.items()}
+    npz.write(path, header, held, defaults_of(cls))
+
+
+def described(saved: Saved) -> tuple[Header, dict[str, Any]]:
+    """The arrays stay in their library."""
     fit, parameters, output = saved
     if not isinstance(parameters.get("random_state"), int | None):
         parameters = parameters | {"random_state": fit.settings.seed}
@@ -46,7 +54,7 @@ def write(path: npz.Target, cls: type, saved: Saved) -> None:
         "output": output,
         "settings": _fields(fit.settings, SETTINGS),
         "weighted": fit.weighted,
-        "model": model and _fields(model, MODEL),
+        "model": model and _model_facts(model),
         "moments": moments
         and {"mass": _fields(moments.mass, MASS), "result_bits": moments.result_bits},
     }
@@ -54,25 +62,30 @@ def write(path: npz.Target, cls: type, saved: Saved) -> None:
         arrays |= {
             name: getattr(holder, field, None) for field, name in _entries(group)
         }
-    held = {name: to_host(x) for name, x in arrays.items() if x is not None}
-    npz.write(path, header, held, defaults_of(cls))
+    if fit.last_read is not None and moments and not fit.solved:
+        like = moments.mean
+        arrays["moments.last_read"] = move(fit.last_read, backend_of(like), like.dtype)
+    return header, {
+        name: x for name, x in arrays.items() if not isinstance(x, Unknown | None)
+    }
 
 
 def read(path: npz.Target, cls: type) -> Saved:
-    return npz.read(path, defaults_of(cls), _restored)
+    return npz.read(path, defaults_of(cls), restored)
 
 
-def _restored(header: Header, arrays: Arrays) -> Saved:
+def restored(header: Header, arrays: Arrays) -> Saved:
     def held(group: str) -> dict[str, Any]:
         return {field: arrays.get(name) for field, name in _entries(group)}
 
     settings = Settings(**with_tuples(header["settings"]))
     model, moments = header["model"], header["moments"]
-    model = model and Model(**model, **held("model"), ridge=settings.whiten_ridge)
+    if model:
+        unknown = {name: Unknown(name) for name in model.pop("unknown")}
+        model = Model(**model | held("model") | unknown, ridge=settings.whiten_ridge)
+    last_read = (of_moments := held("moments")).pop("last_read")
     if moments:
-        moments = Moments(
-            Mass(**moments["mass"]), moments["result_bits"], **held("moments")
-        )
+        moments = Moments(Mass(**moments["mass"]), moments["result_bits"], **of_moments)
         # Moments are in the widest float of their device, which is now the host.
         moments = moments.map(lambda array: cast(array, NUMPY.wide))
     weighted = header["weighted"]
@@ -89,6 +102,7 @@ def _restored(header: Header, arrays: Arrays) -> Saved:
         moments,
         [model] if model else [],
         weighted=weighted,
+        last_read=last_read,
     )
 
     parameters = header["parameters"] | {
@@ -100,6 +114,16 @@ def _restored(header: Header, arrays: Arrays) -> Saved:
     if "feature_weight" in parameters:
         parameters["feature_weight"] = to_feature_weight(parameters["feature_weight"])
     return Saved(fit, parameters, header["output"])
+
+
+def _model_facts(model: Model) -> Header:
+    unknown = [
+        name for name in Model._fields if isinstance(getattr(model, name), Unknown)
+    ]
+    facts = _fields(model, MODEL.keys() - {"unknown"})
+    return {key: None if key in unknown else facts[key] for key in sorted(facts)} | {
+        "unknown": unknown
+    }
 
 
 def _fields(holder: object, names: Iterable[str]) -> Header:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._model.fit import Fit
+from .._model.unknown import Unknown, known
 
 
 def state_of(fit: Fit) -> dict[str, Any]:
@@ -18,6 +19,9 @@ def state_of(fit: Fit) -> dict[str, Any]:
     stack, kept[features.kept] = model.mean.ndim - 1, True
     samples = (*range(stack), *(features.sample_axes or (stack,)))
     count = len(samples) + len(features.shape)
+    deviations = model.deviations
+    if isinstance(deviations, Unknown) and not model.whiten:  # They go unused.
+        deviations = torch.ones_like(model.components[..., 0])
     facts = {
         "whiten": bool(model.whiten),
         "zca": model.whiten == "zca",
@@ -30,6 +34,6 @@ def state_of(fit: Fit) -> dict[str, Any]:
         "mean_low": features.expanded(model.mean_low, 0.0),
         "scale": features.expanded(model.scale, 1.0),
         "components": model.components,
-        "deviations": model.deviations,
+        "deviations": known(deviations),
         "ridge": fit.backend.full((), model.ridge, model.mean.dtype),
     } | {key: torch.tensor(x, device=fit.backend.device) for key, x in facts.items()}

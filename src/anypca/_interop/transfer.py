@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from .._model.fit import Fit, home_on
 from .._model.model import Model
 from .._model.parameters import refuse
+from .._model.unknown import Unknown
 from .._platform.ambient import computing_on, outside_inference_mode
-from .._platform.backend import Backend, cast
+from .._platform.backend import Backend, backend_named, cast
 from .._platform.host import host_float64, move
 from .._platform.tracing import fails
 from .._solve.lasting import on_host
 
 
-def transfer(fit: Fit, target: Backend, dtype: Any = None) -> Fit:
+def transfer(
+    fit: Fit, target: Backend, dtype: Any = None, *, solving: bool = True
+) -> Fit:
+    """If `solving`, a stream is solved first, so that its results stay the same."""
     source, moments = fit.backend, fit.moments
-    solved = [fit.whole_model] if fit.ready else []
+    solved = [fit.whole_model] if fit.solved or (solving and fit.ready) else []
+    last_read = None if solved or fit.last_read is None else host_float64(fit.last_read)
     bits = _bits(dtype, target) or (fit.bits if target.has_float64 else 32)
     for model in solved if bits == 32 else ():
         _require_float32_range(source, model)
@@ -31,8 +38,24 @@ def transfer(fit: Fit, target: Backend, dtype: Any = None) -> Fit:
         if moments and target.has_float64:
             moments = moments.map(lambda array: move(array, target, target.wide))
         home = home_on(target) if moments and not target.has_float64 else None
+        last_read = None if last_read is None else move(last_read, target, wanted)
     moments = moments and moments._replace(result_bits=bits)
-    return replace(fit, moments=moments, solved=solved, home=home)
+    return replace(fit, moments=moments, solved=solved, home=home, last_read=last_read)
+
+
+def moved(fit: Fit, namespace: Any, device: Any, dtype: Any) -> Fit:
+    """For `PCA.to`. Given one of JAX's shardings, each of its devices gets a copy."""
+    if not hasattr(device, "device_set"):
+        return transfer(fit, backend_named(namespace, device), dtype)
+    jax, fit = sys.modules["jax"], transfer(fit, backend_named(namespace, None), dtype)
+    if hasattr(device, "mesh"):
+        device = jax.NamedSharding(device.mesh, jax.sharding.PartitionSpec())
+    put, moments = partial(jax.device_put, device=device), fit.moments
+    if fit.home is not None:
+        fit = replace(fit, home=put(fit.home))
+    elif moments is not None:
+        fit = replace(fit, moments=moments.map(put))
+    return replace(fit, solved=[model.map(put) for model in fit.solved])
 
 
 def _bits(dtype: Any, target: Backend) -> int | None:
@@ -49,7 +72,8 @@ def _bits(dtype: Any, target: Backend) -> int | None:
 
 def _require_float32_range(backend: Backend, model: Model) -> None:
     xp = backend.xp
-    spreads = xp.concat([model.scale, model.deviations], axis=-1)
+    sizes = [x for x in (model.scale, model.deviations) if not isinstance(x, Unknown)]
+    spreads = xp.concat(sizes, axis=-1)
     narrow = cast(spreads, xp.float32)
     held = xp.isfinite(narrow) & ((narrow >= 2.0**-126) | (spreads == 0))
     if fails(xp.concat([held, xp.isfinite(cast(model.mean, xp.float32))], axis=-1)):

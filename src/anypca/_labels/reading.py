@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._platform.standard import Array, Shape
+from .._platform.tracing import is_one_of_a_batch
 from .._solve.source import COLUMNS, ROWS, Cut, Source
 from .._sources import unsupported
 from .._sources.base import UNKNOWN, Axes, BaseSource
@@ -34,6 +35,7 @@ from .grid import (
     variables_of,
 )
 from .names import Names
+from .placement import Placement, is_dtensor
 from .samples import Samples
 
 
@@ -60,7 +62,7 @@ def read_first(
         return _by_name(X, _first_grid(X, sample_axes, batched), masks_allowed)
     if is_dataset(X):
         raise unsupported.DATASET_WITHOUT_NAMES.error()
-    source = as_source(X.data if is_data_array(X) else X, masks_allowed=masks_allowed)
+    source = _opened(X, masks_allowed)
     if 0 in source.vector_lengths and source.shape[ROWS]:
         raise ValueError(
             "A column of vectors in X starts with only nulls or empty vectors. "
@@ -84,7 +86,7 @@ def read_later(X: Any, fitted: Features, batched: bool, masks_allowed: bool) -> 
             return _by_name(X, fitted.grid.found_in(X), masks_allowed)
         if is_dataset(X):
             raise TypeError("X is a Dataset, and the fit saw a single array.")
-    source = as_source(X.data if is_data_array(X) else X, masks_allowed=masks_allowed)
+    source = _opened(X, masks_allowed)
     if source.vector_lengths.count(0) == 1:  # Without a vector, only the fit can tell.
         lacking = max(fitted.width - source.shape[COLUMNS], 0)
         lengths = tuple(lacking if x == 0 else x for x in source.vector_lengths)
@@ -108,10 +110,17 @@ def read_later(X: Any, fitted: Features, batched: bool, masks_allowed: bool) -> 
     return found
 
 
+def _opened(X: Any, masks_allowed: bool) -> BaseSource:
+    bare = X.data if is_data_array(X) else X.to_local() if is_dtensor(X) else X
+    return as_source(bare, masks_allowed=masks_allowed)
+
+
 def _by_position(X: Any, source: BaseSource, axes: Axes | None) -> Input:
     """Without axes, the last one holds the features and nothing is flattened."""
     source = source if axes is None else source.counted()
     shape = source.shape
+    if axes is None and len(shape) == 1 and is_one_of_a_batch(X):
+        axes = Axes.in_order(0, 0, 1)
     if axes is None:
         require_two_axes(shape)
         if type(X) is np.ndarray:
@@ -132,6 +141,11 @@ def _by_position(X: Any, source: BaseSource, axes: Axes | None) -> Input:
         )
         features = replace(features, grid=Grid.of(X, (Variable.of(X, own),)))
         samples = samples._replace(dims=dims, coordinates=along(X, dims))
+    elif is_dtensor(X):
+        placement = Placement.of(X)
+        if placement.ranks is not None and roles.samples[:1] != (0,):
+            raise unsupported.PLACEMENT.error()
+        flat.ranks, samples = placement.ranks, samples._replace(placement=placement)
     elif library := frames.library_of(X):
         labels = [frames.index_of(X), frames.columns_of(X, source)]
         names = computed(labels[roles.features[0]])
@@ -248,6 +262,8 @@ def read_beside(given: Any, samples: Samples, name: str) -> tuple[Array, Feature
     """Other variables for the same rows, as a dense matrix, and their labels."""
     if is_dataset(given):
         raise TypeError(f"{name} is a Dataset. Pass one of its variables at a time.")
+    samples.require_all_here()
+    given = given.full_tensor() if is_dtensor(given) else given
     given = computed(samples.align(given, name))
     if is_column(given) and hasattr(given, "to_frame"):
         given = given.to_frame()
@@ -297,9 +313,7 @@ def read_scores(
         stack = fitted.grid.stack if by_name and fitted.grid else ()
         given = given if COMPONENT in given.dims else given.expand_dims(COMPONENT)
         given = given.transpose(*stack, ..., COMPONENT)
-    source = as_source(
-        given.data if is_data_array(given) else given, masks_allowed=masks_allowed
-    )
+    source = _opened(given, masks_allowed)
     shape, axes = source.shape, None
     if fitted.sample_axes is not None and shape:
         layout = (

@@ -11,12 +11,14 @@ import numpy as np
 from .._platform.backend import backend_of
 from .._platform.host import to_host
 from .._platform.standard import Shape
+from .._sources import unsupported
 from .._sources.base import Axes, BaseSource
 from .._sources.values import as_array, computed, is_dask, rearranged
 from . import frames
 from .features import Features
 from .grid import COMPONENT, Dims, along, data_array, is_data_array
 from .names import are_equal_indexes, as_index
+from .placement import Placement
 
 REMEDIES = (
     "Reindex it like X to match by label, or pass its bare values to match by position."
@@ -32,6 +34,7 @@ class Samples(NamedTuple):
     coordinates: Any = None  # along those
     by_name: bool = False  # whether results are xarray's too
     all_coordinates: Any = None  # if it held data, and not scores
+    placement: Placement | None = None  # of a DTensor
 
     def labels(self) -> Any:
         """The rows' labels as a pandas index, or None."""
@@ -103,6 +106,8 @@ class Samples(NamedTuple):
         """The source with `sample_weight`, which has the shape of the sample axes."""
         if given is None:
             return source
+        if self.placement is not None:
+            given = self.placement.own_part(given, "sample_weight")
         given = self.align(given, "sample_weight")
         if self.axes is None:
             return source.weighted(given.data if is_data_array(given) else given)
@@ -127,7 +132,7 @@ class Samples(NamedTuple):
         """One value for each flat row, or a value for each component."""
         result = self._unflattened(result)
         if not self.by_name:
-            return result
+            return self._placed(result)
         return data_array(
             result, (*self.dims, COMPONENT)[: result.ndim], self.coordinates
         )
@@ -142,10 +147,17 @@ class Samples(NamedTuple):
                 else self.all_coordinates
             )
             return features.grid.wrap(result, self.dims, own, like_data=True)
-        if self.axes is None:
-            return result
-        result = rearranged(result, None, (*result.shape[:-1], *features.shape))
-        return rearranged(result, tuple(np.argsort(self.axes.order).tolist()))
+        if self.axes is not None:
+            result = rearranged(result, None, (*result.shape[:-1], *features.shape))
+            result = rearranged(result, tuple(np.argsort(self.axes.order).tolist()))
+        return self._placed(result)
+
+    def _placed(self, result: Any) -> Any:
+        return result if self.placement is None else self.placement.wrap(result)
+
+    def require_all_here(self) -> None:
+        if self.placement is not None and self.placement.ranks is not None:
+            raise unsupported.ALL_ROWS_OF_RANKS.error()
 
     def _unflattened(self, result: Any) -> Any:
         if self.axes is None or len(self.axes.samples) == 1:

@@ -68,6 +68,8 @@ class RowMap(NamedTuple):
         source = data.weighted(weights)
         source = source if self.takes == "scores" else features.kept_of(source)
         require_same_place(source.backend, fit.backend)
+        if not source.gives_columns:  # Its parts are on several devices.
+            model = model.map(source.beside_parts)
         *leading, height, _ = source.shape
         if stack := tuple(model.mean.shape[:-1]):
             if tuple(leading) != stack:

@@ -7,20 +7,22 @@ from typing import Any
 
 from .._labels.features import Features
 from .._platform.ambient import outside_inference_mode
-from .._platform.backend import Backend, backend_of, cast, is_array
+from .._platform.backend import Backend, backend_of, cast
+from .._platform.buffers import compact
 from .._platform.standard import Array
 from .._platform.tracing import (
-    fails,
     is_recorded,
     outside_any_trace,
     stop_gradient,
 )
+from .._solve.arithmetic import sum_across
 from .._solve.lasting import on_host
 from .._solve.moments import Moments
 from .._solve.settings import KEPT_WIDTH, Settings
 from .._solve.solve import solve
 from .model import Model
-from .parameters import checked_size, checked_whiten, refuse, require_streamable
+from .parameters import checked_size, checked_whiten, require_streamable
+from .unknown import NotFittedError
 
 WHO_HAS_MOMENTS = (
     f"A stream has them. fit keeps them only for up to {KEPT_WIDTH} features and at "
@@ -28,12 +30,11 @@ WHO_HAS_MOMENTS = (
     "truncate drops them, and so does passing through JAX as a pytree."
 )
 
+# A row keeps at least 2⁻⁹⁰⁰ of its weight, so that it still counts as a row.
+MOST_HALVINGS = 900
+
 # These only say how the moments are read, so the first model's values stand.
-MAY_DIFFER_IN_A_MERGE = ("n_components", "whiten", "whiten_ridge", "seed")
-
-
-class NotFittedError(ValueError, AttributeError):
-    """A result was asked of a model that has not seen enough rows."""
+MAY_DIFFER_IN_A_MERGE = ("n_components", "whiten", "whiten_ridge")
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +49,7 @@ class Fit:
     # An array on a device without float64, whose moments wait on the host.
     home: Array | None = None
     weighted: bool = False  # whether any of its rows came with `sample_weight`
+    last_read: Array | None = None  # with `half_life`: components, whose signs to keep
 
     @classmethod
     def of(
@@ -130,6 +132,10 @@ class Fit:
             model = _with_all_features(model, self.features)
             if self.home is not None:
                 model = model.to(self.backend, self.backend.wide)
+            if self.last_read is not None:
+                model = model._replace(
+                    components=_signed_like(self.last_read, model.components)
+                )
         if not is_recorded(model.components):  # a tracer must not outlive its trace
             self.solved[:] = [model]
         return model
@@ -161,11 +167,8 @@ class Fit:
         return self.moments
 
     def require_mergeable_with(self, settings: Settings) -> Moments:
-        ours, theirs = vars(self.settings), vars(settings)
-        if differences := ", ".join(
-            f"{name}={ours[name]!r} and {theirs[name]!r}"
-            for name in ours
-            if ours[name] != theirs[name] and name not in MAY_DIFFER_IN_A_MERGE
+        if differences := self.settings.differences_from(
+            settings, *MAY_DIFFER_IN_A_MERGE
         ):
             raise ValueError(f"merge needs equal parameters; got {differences}.")
         return self.require_moments()
@@ -186,32 +189,26 @@ class Fit:
         weighted = self.weighted or other.weighted
         return Fit(self.settings, features, moments, home=home, weighted=weighted)
 
+    def followed_by(self, later: Fit) -> Fit:
+        """A stream with its next rows. With a half-life, those outweigh its own."""
+        if (half_life := self.settings.half_life) is None:
+            return self.merge(later)
+        moments = self.require_moments()
+        mass = moments.mass.times(2.0 ** -min(later.count / half_life, MOST_HALVINGS))
+        merged = replace(self, moments=moments._replace(mass=mass)).merge(later)
+        return replace(
+            merged,
+            last_read=self.solved[0].components if self.solved else self.last_read,
+        )
+
     def unshared(self) -> Fit:
         """A copy whose components can be flipped on their own."""
         with outside_inference_mode():
             return replace(self, solved=[model.unshared() for model in self.solved])
 
-    def with_components(self, components: Any) -> Fit:
-        own = self.whole_model.components
-        if components is own:  # after `*=`, which has done its work
-            return self
-        if not is_array(components):
-            raise TypeError(
-                f"components_ takes an array; got {type(components).__name__}."
-            )
-        require_same_place(backend_of(components), self.backend)
-        if tuple(components.shape) != tuple(own.shape):
-            refuse(
-                "The shape of components_",
-                tuple(components.shape),
-                str(tuple(own.shape)),
-            )
-        real = self.backend.xp.isdtype(components.dtype, ("real floating", "integral"))
-        with outside_inference_mode():
-            if not real or fails(self.backend.xp.isfinite(components)):
-                raise ValueError("components_ must hold finite real numbers.")
-            model = self.whole_model._replace(components=cast(components, own.dtype))
-        return replace(self, solved=[model]).unshared()
+    def loadings(self) -> Array:
+        loadings = self.features.expanded(self.model.loadings(), 0.0).mT
+        return compact(loadings, loadings.dtype)
 
     def truncate(self, count: int) -> Fit:
         with outside_inference_mode():
@@ -224,6 +221,17 @@ def _with_all_features(model: Model, features: Features) -> Model:
     if features.kept is None:
         return model
     return model._replace(components=features.expanded(model.components, 0.0))
+
+
+def _signed_like(earlier: Array, components: Array) -> Array:
+    xp, k = backend_of(components).xp, min(earlier.shape[0], components.shape[0])
+    overlaps = sum_across(components[:k, :] * cast(earlier[:k, :], components.dtype))
+    first = xp.where(overlaps < 0, -components[:k, :], components[:k, :])
+    return (
+        first
+        if k == components.shape[0]
+        else xp.concat([first, components[k:, :]], axis=0)
+    )
 
 
 def require_same_place(given: Backend, fitted: Backend) -> None:

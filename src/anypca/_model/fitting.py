@@ -13,6 +13,7 @@ from .._platform.backend import Backend
 from .._platform.standard import Shape
 from .._platform.tracing import is_recorded
 from .._solve import gradients
+from .._solve.arithmetic import ones_where, sum_down
 from .._solve.lasting import lasting
 from .._solve.moments import Moments
 from .._solve.plan import reads_once
@@ -22,8 +23,9 @@ from .._solve.source import COLUMNS, ROWS, Block, Cut
 from .._sources import unsupported
 from .._sources.arrays import THREADED_FROM, ArraySource
 from .._sources.base import BaseSource
+from .._sources.opening import with_all_ranks
 from .._sources.weights import require_spread
-from .fit import Fit, require_same_place
+from .fit import MOST_HALVINGS, Fit, require_same_place
 from .missing import imputed_model, require_imputable, without_empty
 from .model import Model
 
@@ -40,6 +42,10 @@ def read_to_fit(X: Any, settings: Settings) -> Input:
         data.source.density is not None or not data.source.in_memory
     ):
         raise unsupported.DIFFERENTIABLE_STORAGE.error()
+    if settings.differentiable:
+        data.samples.require_all_here()
+    if settings.svd_solver == "gram_eigh" and not data.source.gives_columns:
+        raise unsupported.GRAM_ON_SHARDS.error()
     return data
 
 
@@ -53,10 +59,12 @@ def fit_at_once(
         )
         if source is None:
             raise ValueError("X has no values in any row of positive weight.")
+        source = decayed(source, settings.half_life)
         if not (reads_once(source, settings) and len(source.shape) == 2):
             source = source.counted()
+        weighted = weights is not None or settings.half_life is not None
         model, moments = model_of(source, settings, features, complete)
-        return Fit.of(settings, features, moments, model, weights is not None)
+        return Fit.of(settings, features, moments, model, weighted)
 
 
 def model_of(
@@ -74,6 +82,9 @@ def model_of(
         ), None
 
     constant = source.detached()
+    if source.ranks is not None:
+        constant = with_all_ranks(constant)
+        n, source = constant.mass().rows, constant
     settings.require_fittable(
         n if source.weights is None else require_spread(source.weights), d
     )
@@ -112,12 +123,29 @@ def _is_fitted_one_by_one(
 def rows_like_the_fit(fit: Fit, X: Any, weights: Any) -> tuple[BaseSource, bool]:
     """Ready for `model_of`, and whether they are complete."""
     data = read_more(X, fit.features, fit.settings, fit.backend)
+    data.samples.require_all_here()
     source, _, complete = counted_values(
         fit.settings, data.weighted(weights), fit.features
     )
     if source is None:
         raise ValueError("X has no values in any row of positive weight.")
-    return source.counted().detached(), complete
+    return decayed(source, fit.settings.half_life).counted().detached(), complete
+
+
+def decayed(source: BaseSource, half_life: float | None) -> BaseSource:
+    """Halve each row's weight for every so many rows of positive weight after it."""
+    if half_life is None:
+        return source
+    source, backend = source.counted(), source.backend
+    weights = source.weights
+    weights = backend.full((source.shape[ROWS], 1), 1.0) if weights is None else weights
+    counted = ones_where(weights > 0)
+    after = sum_down(counted) - backend.xp.cumulative_sum(counted, axis=ROWS)
+    if source.ranks is not None:
+        after = after + source.ranks.before_and_after(float(sum_down(counted)))[1]
+    most = MOST_HALVINGS if backend.has_float64 else MOST_HALVINGS // 9
+    halvings = backend.xp.clip(after / half_life, max=most)
+    return source.weighted((weights * 2.0**-halvings)[..., 0]).counted()
 
 
 def read_more(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -16,6 +17,7 @@ from .._solve.route import choose_route
 from .._solve.settings import Missing, Settings
 from .._solve.source import COLUMNS, ROWS, Block, Cut, Source
 from .._sources.base import BaseSource
+from .._sources.opening import with_all_ranks
 from .._sources.view import mapped
 from .model import Model
 
@@ -34,7 +36,9 @@ def without_empty(
     source, weighed = source.counted().stacked(), replace(features, empty=None)
     by_row, by_column = _count_missing(weighed.kept_of(source.detached()))
     xp, weights, d = source.backend.xp, source.weights, by_column.shape[COLUMNS]
-    most = needed_value(xp.max(by_row), f'missing="{option}"')
+    most = (
+        needed_value(xp.max(by_row), f'missing="{option}"') if source.shape[ROWS] else 0
+    )
     has_values = by_row < d
     counted = cast(
         has_values if weights is None else has_values & (weights > 0), by_row.dtype
@@ -42,7 +46,11 @@ def without_empty(
     # Each column's NaN in the rows that count, summed over any stack.
     in_empty_rows = float(xp.sum(cast(~has_values, by_row.dtype)))
     missing = to_host(by_column).reshape(-1, d).sum(axis=0) - in_empty_rows
-    if not (rows := float(xp.sum(counted))):
+    rows = float(xp.sum(counted))
+    if source.ranks is not None:
+        rows, *by_column_of_all = source.ranks.reduce([rows, *missing.tolist()])
+        missing = np.array(by_column_of_all)
+    if not rows:
         return None, features, True
     if most == d:
         given = counted if weights is None else counted * weights
@@ -115,7 +123,11 @@ def imputed_model(source: BaseSource, settings: Settings, features: Features) ->
             "features. Skip it with a feature_weight of 0, or fit each matrix alone."
         )
     roots = features.sqrt_weights_on(backend)
-    filled = partial(mapped, source, stored_epsilons=None)
+
+    def filled(function: Callable[[Source, int], Array]) -> Source:
+        own = source if source.ranks is None else source.cells
+        return with_all_ranks(mapped(own, function, stored_epsilons=None))
+
     data, spectrum, seen = estimate(source, observed, settings, roots, filled)
     return Model.of(data, spectrum, settings, seen)
 

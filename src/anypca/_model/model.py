@@ -16,8 +16,10 @@ from .._solve.pairs import Tail
 from .._solve.settings import Settings, Whiten
 from .._solve.spectrum import Spectrum
 from .._solve.standardise import Standardised
+from .unknown import Unknown
 
 PER_COMPONENT = ("deviations", "variances", "ratios", "singular_values")
+DISCARDED = ("noise_deviation", "noise_variance", "tail_deviations", "tail_counts")
 
 
 class Model(NamedTuple):
@@ -123,7 +125,7 @@ class Model(NamedTuple):
 
     def map(self, function: Callable[[Array], Array]) -> Model:
         arrays: Any = self[FACTS:]
-        mapped = [x if x is None else function(x) for x in arrays]
+        mapped = [x if isinstance(x, Unknown | None) else function(x) for x in arrays]
         return Model._make([*self[:FACTS], *mapped])
 
     def astype(self, dtype: DType) -> Model:
@@ -148,6 +150,16 @@ class Model(NamedTuple):
         dtype, (k, d) = self.mean.dtype, self.components.shape[-2:]
         if count == k:
             return self.unshared()
+        fields: dict[str, Any] = {
+            "components": compact(self.components[..., :count, :], dtype)
+        }
+        for name in PER_COMPONENT:
+            if not isinstance(own := getattr(self, name), Unknown):
+                fields[name] = compact(own[..., :count], dtype)
+        if isinstance(self.tail_counts, Unknown):
+            fields |= {name: Unknown(name) for name in DISCARDED}
+            return self._replace(**fields)
+
         wide = self.astype(backend_of(self.mean).wide)
         unit = wide.deviations[..., None, :1]
         noise = divide(wide.noise_deviation[..., None, None], unit) ** 2
@@ -157,15 +169,12 @@ class Model(NamedTuple):
             dropped, Tail(earlier, wide.tail_counts[..., None], noise * (d - k))
         )
 
-        fields = _noise(tail, unit, (count, d), dtype)
-        for name in PER_COMPONENT:
-            fields[name] = compact(getattr(self, name)[..., :count], dtype)
+        fields |= _noise(tail, unit, (count, d), dtype)
         if wide.noise_shares is not None:
             left = wide.noise_shares[..., None, :] * noise * (d - k)
             left = left + dropped.mT @ wide.components[..., count:, :] ** 2
             fields["noise_shares"] = compact(divide(left, tail.total)[..., 0, :], dtype)
-        components = compact(self.components[..., :count, :], dtype)
-        return self._replace(components=components, **fields)
+        return self._replace(**fields)
 
     def loadings(self) -> Array:
         """As rows, (..., k, d), with any feature weights undone."""

@@ -93,6 +93,7 @@ def _checked(given: Mapping[str, Any]) -> Settings:
         whiten=checked_whiten(given["whiten"]),
         whiten_ridge=checked_size("whiten_ridge", given["whiten_ridge"]),
         sample_axes=_sample_axes(given["sample_axes"]),
+        half_life=_half_life(given["half_life"]),
         svd_solver=SYNONYMS.get(solver, solver),
         tol=checked_size("tol", given["tol"]),
         n_oversamples=int(given["n_oversamples"]),
@@ -108,6 +109,13 @@ def consistent(settings: Settings) -> Settings:
     if settings.missing == "impute" and settings.differentiable:
         raise unsupported.DIFFERENTIABLE_IMPUTING.error()
     return settings
+
+
+def _half_life(given: Any) -> float | None:
+    number = isinstance(given, Real) and not isinstance(given, bool)
+    if not (given is None or (number and 0 < float(given) < math.inf)):
+        refuse("half_life", given, "None or a positive number of rows")
+    return None if given is None else float(given)
 
 
 def _sample_axes(given: Any) -> tuple[int, ...] | tuple[str, ...] | None:

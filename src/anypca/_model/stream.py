@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._labels.features import Features
+from .._labels.reading import Input
 from .._platform.ambient import computing_on, outside_inference_mode
 from .._platform.backend import Backend
 from .._platform.tracing import fails, is_recorded, surely, untraceable
@@ -24,8 +25,9 @@ from .._solve.source import ROWS
 from .._sources.arrays import ArraySource
 from .._sources.base import BaseSource
 from .._sources.batches import require_not_collated
+from .._sources.opening import with_all_ranks
 from .fit import Fit, home_on, require_same_place
-from .fitting import counted_values, read_more, read_to_fit
+from .fitting import counted_values, decayed, read_more, read_to_fit
 from .parameters import refuse, require_streamable
 
 # The buffer is full at this many rows for each column, or this many values if that is
@@ -67,7 +69,7 @@ class Buffered:
                 rows = _concatenated([batch.rows for batch in self.batches])
                 new = _measured(self.settings, self.features, rows, weighted)
                 assert new is not None
-                self.cache[:] = [self.earlier.merge(new) if self.earlier else new]
+                self.cache[:] = [self.earlier.followed_by(new) if self.earlier else new]
         return self.cache[0]
 
     def __reduce__(self) -> Any:
@@ -81,22 +83,28 @@ def _itself(fit: Fit) -> Fit:
 Stream = Fit | Buffered
 
 
-def read_batch(
-    stream: Stream | None, settings: Settings, feature_weight: Any, X: Any, weights: Any
-) -> Fit | Batch | None:
-    """A small batch's rows or a large one's moments. None if it has no rows."""
+def read_batch(stream: Stream | None, settings: Settings, X: Any) -> Input | None:
+    """None if it is an empty list."""
     require_streamable(settings)
     if isinstance(stream, Fit):
         stream.require_moments()
     if isinstance(X, list | tuple) and not X:
         return None
     require_not_collated(X)
-    data = (
-        read_to_fit(X, settings)
-        if stream is None
-        else read_more(X, stream.features, settings, stream.backend)
-    )
-    if data.source.shape[ROWS] == 0:
+    if stream is None:
+        return read_to_fit(X, settings)
+    return read_more(X, stream.features, settings, stream.backend)
+
+
+def checked_batch(
+    stream: Stream | None,
+    settings: Settings,
+    feature_weight: Any,
+    data: Input | None,
+    weights: Any,
+) -> Fit | Batch | None:
+    """A small batch's rows or a large one's moments. None if it has no rows."""
+    if data is None or (data.source.shape[ROWS] == 0 and data.source.ranks is None):
         return None
     if stream is None:
         features = data.features.with_weights(feature_weight)
@@ -125,7 +133,7 @@ def with_batch(stream: Stream | None, batch: Fit | Batch) -> Stream:
     ):
         stream = stream.folded()
     if isinstance(batch, Fit):
-        return batch if stream is None else as_fit(stream).merge(batch)
+        return batch if stream is None else as_fit(stream).followed_by(batch)
 
     features, (height, width) = batch.features, batch.rows.shape
     if stream is not None:  # Two threads may each have read a first batch.
@@ -150,7 +158,7 @@ def _capacity(width: int) -> int:
 
 def _can_wait(source: BaseSource) -> bool:
     """JAX would compile anew for each number of batches."""
-    if not isinstance(source, ArraySource) or source.backend.compiles:
+    if not isinstance(source, ArraySource) or source.backend.compiles or source.ranks:
         return False
     return source.weights is None or surely(source.backend.xp.max(source.weights) > 0)
 
@@ -193,10 +201,17 @@ def _measured(
     backend, home = source.backend, None
     if not (backend.has_float64 or is_recorded(source.cells)):
         source, home = source.on_host(), home_on(backend)
+    source = with_all_ranks(decayed(source, settings.half_life))
     moments = measure(source, Request(source.backend.wide, True, settings))
     if not isinstance(moments.mass.total, float):
         raise untraceable("A weighted stream")
     if moments.mass.rows == 0:
         return None
     moments = lasting(source, moments, settings)
-    return Fit(settings, features, moments, home=home, weighted=weighted)
+    return Fit(
+        settings,
+        features,
+        moments,
+        home=home,
+        weighted=weighted or settings.half_life is not None,
+    )

@@ -5,7 +5,13 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from importlib import import_module
 
 import numpy as np
@@ -33,7 +39,12 @@ def _computing_on(backend: Backend) -> Iterator[None]:
             ):
                 stack.enter_context(torch.autocast(kind, enabled=False))
         elif library == "jax":
-            stack.enter_context(sys.modules["jax"].default_matmul_precision("highest"))
+            jax = sys.modules["jax"]
+            stack.enter_context(jax.default_matmul_precision("highest"))
+            if hasattr(jax, "set_mesh") and not jax.sharding.get_abstract_mesh().empty:
+                # Shards are read one device at a time. Inside `jit` the mesh must stay.
+                with suppress(ValueError):
+                    stack.enter_context(jax.set_mesh(None))
         elif library == "cupy":
             # CuPy computes and allocates on the current device, wherever operands are.
             stack.enter_context(sys.modules["cupy"].cuda.Device(backend.device.id))

@@ -84,12 +84,13 @@ def backend_of(x: Array) -> Backend:
     if (xp := namespace(x)) is NUMPY.xp:
         return NUMPY
     device, cupy = compat.device(x), compat.is_cupy_array(x)
-    if hasattr(device, "device_set"):
-        device = None  # a JAX sharding, which suits this array's shape only
+    kind = getattr(device, "type", None) or getattr(device, "platform", "cpu")
+    # A JAX sharding suits one shape only, and an uncommitted array goes anywhere.
+    if hasattr(device, "device_set") or (device and not getattr(x, "committed", True)):
+        device = None
     has_float64 = (
         _torch_has_float64(device) if is_tensor(x) else _has_float64(xp, device)
     )
-    kind = getattr(device, "type", None) or getattr(device, "platform", "cpu")
     return Backend(
         xp,
         device,

@@ -115,3 +115,10 @@ def _holds(condition: Any, hidden: int) -> bool:
     if type(condition) is np.ndarray:
         return bool(np.count_nonzero(condition) == condition.size)
     return counted(tally(condition), hidden) == 1
+
+
+def is_one_of_a_batch(x: Any) -> bool:
+    """Whether x may stand for each row in turn, as under `vmap`."""
+    if is_tensor(x):
+        return bool(sys.modules["torch"]._C._functorch.is_functorch_wrapped_tensor(x))
+    return instance_of(x, "jax.core", "Tracer")

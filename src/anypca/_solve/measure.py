@@ -56,19 +56,22 @@ def column_sizes(
 ) -> Array:
     """The largest magnitude in each column, which must be finite."""
 
-    def sizes_in(block: Block) -> Array:
-        return block.sizes(dtype, holes)
-
-    dtype, largest = source.dtype, source.backend.xp.maximum
-    sizes = widen(source.fold(sizes_in, largest, Cut(ROWS, dtype)))
+    kernel, largest = partial(_sizes, source.dtype, holes), source.backend.xp.maximum
+    sizes = widen(source.fold(kernel, largest, Cut(ROWS, source.dtype)))
     source.require_finite(sizes, remedy)
     return sizes
 
 
+def _sizes(dtype: DType, holes: bool, block: Block) -> Array:
+    if block.cells.shape[ROWS] == 0:  # There is no largest of none.
+        return sum_down(block.dense(dtype))
+    return block.sizes(dtype, holes)
+
+
 def _measure_part(request: Request, part: Source) -> Moments:
     part = part.without_ignored_rows()
-    backend, (n, d), epsilons = part.backend, part.shape[-2:], part.epsilons()
-    mass, bits = Mass.of(part.row_weights(), n), 8 * backend.itemsize(part.dtype)
+    backend, d, epsilons = part.backend, part.shape[-1], part.epsilons()
+    mass, bits = part.mass(), 8 * backend.itemsize(part.dtype)
     if mass.rows == 0:
         zeros = backend.full((1, d), 0.0)
         return Moments(mass, bits, zeros, zeros, zeros, zeros, epsilons)

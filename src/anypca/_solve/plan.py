@@ -84,7 +84,9 @@ def reads_once(source: Source, settings: Settings) -> bool:
 def _route(source: Source, settings: Settings, float64: bool) -> Route:
     (n, d), accelerated = source.shape[-2:], source.backend.accelerated
     facts = (source.density, settings.keeps_moments(n, d), source.in_memory)
-    return choose_route(n, d, settings, float64, accelerated, *facts)
+    return choose_route(
+        n, d, settings, float64, accelerated, *facts, source.gives_columns
+    )
 
 
 def _from_moments(

@@ -45,11 +45,14 @@ def choose_route(
     density: float | None = None,
     formed: bool = False,
     in_memory: bool = True,
+    gives_columns: bool = True,
 ) -> Route:
     """The cheapest route. `formed` says that the covariance matrix comes anyway."""
     solver, k = settings.svd_solver, settings.n_components
     named_side = solver in ("covariance_eigh", "gram_eigh")
-    gram = solver == "gram_eigh" if named_side else d > n and not formed
+    gram = (
+        solver == "gram_eigh" if named_side else d > n and gives_columns and not formed
+    )
     order, length = (n, d) if gram else (d, n)
     dense = Route(gram, dense_fits=order <= LARGEST_ORDER)
 

@@ -29,7 +29,16 @@ class Settings:
     n_oversamples: int
     whiten_ridge: float
     sample_axes: tuple[int, ...] | tuple[str, ...] | None
+    half_life: float | None
     seed: int = field(compare=False)  # changes no result beyond the stated accuracy
+
+    def differences_from(self, other: Settings, *ignored: str) -> str:
+        """For an error. Empty if there are none."""
+        return ", ".join(
+            f"{name}={own!r} and {getattr(other, name)!r}"
+            for name, own in vars(self).items()
+            if own != getattr(other, name) and name not in ("seed", *ignored)
+        )
 
     def keeps_moments(self, n: int, d: int) -> bool:
         streams = not (self.batched or self.differentiable or self.missing == "impute")

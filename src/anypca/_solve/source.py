@@ -11,6 +11,7 @@ from .._platform.backend import Backend, cast, namespace, widen
 from .._platform.buffers import subtract_row
 from .._platform.standard import Array, DType, Shape
 from .arithmetic import max_down, product_over_rows, sum_down
+from .weights import Mass
 
 T = TypeVar("T")
 ROWS, COLUMNS = -2, -1
@@ -119,7 +120,12 @@ class Source(Protocol):
     def epsilons(self) -> Array:
         """Of the float that each column was stored in, (1, d)."""
 
+    @property
+    def gives_columns(self) -> bool:
+        """Whether a block can hold whole columns, as the Gram route needs."""
+
     def row_weights(self) -> Array | None: ...
+    def mass(self) -> Mass: ...
     def without_ignored_rows(self) -> Source:
         """The same sums, without products for rows of weight 0, where that is cheap."""
 
@@ -153,10 +159,10 @@ def total(
     source: Source, kernel: Callable[[Block], list[Array]], cut: Cut
 ) -> list[Array]:
     """The sums over all blocks, in the widest float, of the arrays returned."""
-    return [widen(each) for each in source.fold(kernel, _add, cut)]
+    return [widen(each) for each in source.fold(kernel, added, cut)]
 
 
-def _add(totals: list[Array], terms: list[Array]) -> list[Array]:
+def added(totals: list[Array], terms: list[Array]) -> list[Array]:
     for index, term in enumerate(terms):
         totals[index] = widen(totals[index])
         totals[index] += term

@@ -41,6 +41,10 @@ class Mass(NamedTuple):
         others = a.others + b.total
         return Mass(a.rows + b.rows, a.heaviest, others, a.other_squares + squares)
 
+    def times(self, factor: float) -> Mass:
+        """The same rows, with all their weights multiplied."""
+        return Mass(self.rows, *(factor * each for each in self[1:]))
+
     @property
     def total(self) -> float | Array:
         return self.heaviest + self.others

@@ -17,7 +17,8 @@ from .._platform.backend import NUMPY, Backend
 from .._platform.host import host_float64, to_host
 from .._platform.standard import Array, DType, Shape
 from .._platform.tracing import fails, needed_value, stop_gradient
-from .._solve.source import COLUMNS, Block, Cut, Source, T
+from .._solve.source import COLUMNS, ROWS, Block, Cut, Source, T
+from .._solve.weights import Mass
 from .weights import checked_weights
 
 S = TypeVar("S", bound="BaseSource")
@@ -61,6 +62,7 @@ class BaseSource(ABC):
     first_column: int = 0  # of a part, within the whole
     # Of each column of a frame: None for numbers, or the length of its vectors.
     vector_lengths: tuple[int | None, ...] = ()
+    ranks: Any = None  # the process group, if these are one rank's rows of more
 
     @property
     def shape(self) -> Shape:
@@ -77,6 +79,17 @@ class BaseSource(ABC):
     @property
     def in_memory(self) -> bool:
         return False
+
+    @property
+    def gives_columns(self) -> bool:
+        return self.ranks is None
+
+    def mass(self) -> Mass:
+        return Mass.of(self.weights, self.shape[ROWS])
+
+    def beside_parts(self, x: Array) -> Array:
+        """An array in a form that can be used with each part."""
+        return x
 
     def epsilons(self) -> Array:
         if self.stored_epsilons is not None:

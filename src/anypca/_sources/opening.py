@@ -40,6 +40,10 @@ def as_source(
         from .dask import dask_source
 
         return dask_source(given, masks_allowed=masks_allowed)
+    if _is_sharded_by_rows(given):
+        from .shards import shard_source
+
+        return shard_source(given)
     if files.is_array_file(given):
         return files.array_file_source(given, masks_allowed=masks_allowed)
     if files.is_sparse_file(given):
@@ -59,6 +63,15 @@ def as_source(
             given, float_type(given.dtype, "X"), NUMPY, masks_allowed=masks_allowed
         )
     return in_memory(given, masks_allowed=masks_allowed)
+
+
+def _is_sharded_by_rows(given: Any) -> bool:
+    if not instance_of(given, "jax", "Array") or is_recorded(given):
+        return False
+    if not given.is_fully_addressable:
+        raise unsupported.SEVERAL_HOSTS.error()
+    own = given.sharding.shard_shape(given.shape)
+    return len(own) > 1 and own[0] < given.shape[0] and own[1:] == given.shape[1:]
 
 
 def side_by_side(arrays: Sequence[Any], leading: int) -> BaseSource:
@@ -85,6 +98,8 @@ def flattened(source: BaseSource, axes: Axes) -> BaseSource:
     """With shape (..., n, d), and without a whole copy of a large array."""
     if axes == Axes.in_order(len(axes.stack), 1, 1):
         return source
+    if not source.gives_columns and source.ranks is None and axes.samples[:1] != (0,):
+        source = in_memory(source.cells)  # Its shards are not of rows after all.
     epsilons, turned = source.stored_epsilons, axes.features != (len(source.shape) - 1,)
     if isinstance(source, ArraySource) and _would_be_copied(source, axes):
         source = IndexedSource(source.cells, source.dtype, source.backend)
@@ -103,3 +118,12 @@ def _would_be_copied(source: ArraySource, axes: Axes) -> bool:
         return False
     moved = rearranged(source.cells, axes.order)
     return not (axes.flat_shape(source.shape) == moved.shape or is_contiguous(moved))
+
+
+def with_all_ranks(source: BaseSource) -> BaseSource:
+    """For the solver: the rows of all ranks, if these are one rank's."""
+    if source.ranks is None:
+        return source
+    from .ranks import across_ranks
+
+    return across_ranks(source)

@@ -11,8 +11,8 @@ class Unsupported(NamedTuple):
     advice: str
     kind: type[Exception] = ValueError
 
-    def error(self) -> Exception:
-        text = f"{self.case} {self.reason}. {self.advice}."
+    def error(self, detail: str = "") -> Exception:
+        text = f"{self.case} {self.reason}. {self.advice}. {detail}".strip()
         return self.kind(text.replace("`", ""))
 
 
@@ -67,6 +67,28 @@ SPARSE_CUPY = Unsupported(
     "A sparse CuPy matrix",
     "is not read",
     "Pass `X.toarray()` to stay on the GPU, or `X.get()` to keep it sparse on the host",
+    TypeError,
+)
+PLACEMENT = Unsupported(
+    "A DTensor",
+    "must be replicated, or sharded over one mesh dimension by rows on axis 0",
+    "Call `X.redistribute(placements=[Shard(0)])`",
+)
+GRAM_ON_SHARDS = Unsupported(
+    '`svd_solver="gram_eigh"`',
+    "needs whole columns, which rows on several devices do not give",
+    'Pass `svd_solver="auto"`',
+)
+ALL_ROWS_OF_RANKS = Unsupported(
+    "A sharded DTensor",
+    "gives no gradients through a fit, and no plots, `correlations` or `bootstrap`",
+    "Pass `X.full_tensor()`",
+    TypeError,
+)
+SEVERAL_HOSTS = Unsupported(
+    "A JAX array on several hosts",
+    "is not read",
+    "Stream each host's shards, and `merge` the models",
     TypeError,
 )
 ITERATOR = Unsupported(

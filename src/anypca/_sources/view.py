@@ -35,6 +35,7 @@ def view(source: BaseSource, change: Change, **facts: Any) -> BaseSource:
         source.dtype,
         source.backend,
         weights=source.weights,
+        ranks=source.ranks,
         change=change,
         **own | facts,
     )
@@ -77,6 +78,7 @@ def _mapped(
         part.backend,
         weights=part.weights,
         first_column=part.first_column,
+        ranks=part.ranks,
         most_workers=part.most_workers,
     )
 
@@ -100,6 +102,13 @@ class View(BaseSource):
     @property
     def read_once(self) -> bool:
         return bool(self.cells.read_once)
+
+    @property
+    def gives_columns(self) -> bool:
+        return bool(self.cells.gives_columns)
+
+    def beside_parts(self, x: Array) -> Array:
+        return self.cells.beside_parts(x)  # type: ignore[no-any-return]
 
     def weighted(self, given: Any) -> Self:
         return self._over(self.cells.weighted(given))

@@ -74,7 +74,9 @@ def rotate(pca: PCA, method: Method = "varimax", normalize: bool = True) -> Rota
     order = np.argsort(-squares, kind="stable")
     rotation, names = (rotation * signs)[:, order], [f"rotated{i}" for i in range(k)]
     return Rotation(
-        by_feature(fit, beside_model(fit, to_host(pca.loadings_) @ rotation), names),
+        by_feature(
+            fit, beside_model(fit, to_host(pca._fit.loadings()) @ rotation), names
+        ),
         beside_model(fit, squares[order] * deviations[0] ** 2),
         beside_model(fit, rotation),
         partial(_transform, copy(pca), turn=np.linalg.inv(rotation).T, names=names),

@@ -57,6 +57,7 @@ def beside(pca: PCA, X: Any) -> PCA:
 def on_rows(pca: PCA, row_map: apply.RowMap, X: Any) -> tuple[Numbers, Samples]:
     """A table with a line for each row of X."""
     fit, data = beside(pca, X)._read(X)
+    data.samples.require_all_here()
     found = host(row_map.flat(fit, data))
     return found.astype(float).reshape(-1, found.shape[-1]), data.samples
 

@@ -27,7 +27,7 @@ def loadings(
 ) -> Axes:
     """Bars for the `top` features with the largest loadings on one component."""
     title = canvas.title(pca, component)
-    values = to_host(pca.loadings_)[:, component]
+    values = to_host(pca._fit.loadings())[:, component]
     shown, ax = canvas.largest(abs(values), top)[::-1], canvas.axes(ax)
     colours = ["C0" if value >= 0 else canvas.ACCENT for value in values[shown]]
     ax.barh(range(len(shown)), values[shown], color=colours)
@@ -57,7 +57,7 @@ def biplot(
     right edges.
     """
     canvas.titles(pca, components)
-    arrows = to_host(pca.loadings_)[:, list(components)].astype(float)
+    arrows = to_host(pca._fit.loadings())[:, list(components)].astype(float)
     shown = canvas.largest(np.hypot(*arrows.T), top)
 
     def add_arrows(ax: Axes) -> None:
@@ -102,7 +102,7 @@ def correlation_circle(
     elif sample_weight is not None:
         raise ValueError("sample_weight weights the rows of X. Pass X too.")
     elif settings.scale and settings.center:
-        found = to_host(pca.loadings_)
+        found = to_host(pca._fit.loadings())
     else:
         raise ValueError(
             "Pass X too: without scale=True, loadings are no correlations."
@@ -121,6 +121,7 @@ def correlation_circle(
 
 def _correlations_with_own_features(pca: PCA, X: Any, weights: Any) -> Numbers:
     fit, data = pca._read(X, masks_allowed=True)
+    data.samples.require_all_here()
     # `impute` gives the rows as a dense table, with any holes filled.
     values = canvas.host(apply.impute.flat(fit, data, weights))
     values = values.reshape(-1, fit.features.width)

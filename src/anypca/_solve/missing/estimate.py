@@ -79,7 +79,7 @@ def estimate(
     offset = ((observed.mean - data.mean) - data.mean_low) * data.factor
 
     filler = _Filler(observed, posterior, factors.loadings, gain, offset, None)
-    if d > n or settings.svd_solver == "gram_eigh":
+    if source.gives_columns and (d > n or settings.svd_solver == "gram_eigh"):
         filler = filler._replace(all_scores=source.map(filler.scores, posterior.cut()))
     # The spare axes give the others room to turn, and need not have converged.
     plain, spectrum = solve(view(filler.fill), of_filled(settings), spare=SPARE_AXES)

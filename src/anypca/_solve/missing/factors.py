@@ -176,7 +176,7 @@ def _score_sums(observed: Observed, posterior: Posterior, block: Block) -> list[
     cells, seen, weights = observed.read(block)
     means, squares = posterior.scores(cells, seen)
     squares += means * means.mT
-    squares = namespace(cells).reshape(squares, (cells.shape[0], -1)) * weights
+    squares = namespace(cells).reshape(squares, (-1, means.shape[1] ** 2)) * weights
     return [seen.mT @ squares, sum_down(squares), cells.mT @ (means[:, :, 0] * weights)]
 
 

@@ -149,7 +149,9 @@ def _expected_sums(
         filled, covariance = _conditional(precision, most, *own)
         parts.append(filled)
         left, start = left + covariance, group.stop
-    filled = xp.concat([*parts, centred[start:, :]] if start < m else parts, axis=0)
+    filled = xp.concat(
+        [*parts, centred[start:, :]] if start < m else parts or [centred], axis=0
+    )
     weighted = filled * weights
     return [sum_down(weighted), weighted.mT @ filled + left]
 

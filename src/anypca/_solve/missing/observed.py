@@ -25,7 +25,7 @@ class Observed(NamedTuple):
     @classmethod
     def of(cls, source: Source) -> Observed:
         backend, unit = source.backend, power_of_two(column_sizes(source, holes=True))
-        mass = Mass.of(source.row_weights(), source.shape[ROWS])
+        mass = source.mass()
         columns = cls(mass, unit, 0 * unit, unit**0, 0 * unit)
 
         def sums(block: Block) -> list[Array]:

@@ -1,0 +1,99 @@
+"""Models from arrays: by assignment, as in scikit-learn, and by `from_components`."""
+
+import io
+from itertools import permutations
+
+import numpy as np
+import pytest
+
+from anypca import PCA, analysis
+from anypca.convert import from_components
+
+from . import datasets
+from .oracle import SVD, assert_accurate, assert_close, signed
+
+DATA = datasets.decaying(60, 8).astype(np.float32)
+TRUTH = SVD(DATA)
+AXES = signed(TRUTH.axes)
+ARRAYS = {
+    "components_": AXES[2:5],
+    "mean_": TRUTH.mean,
+    "explained_variance_": TRUTH.variances[2:5],
+}
+SCORES = TRUTH.standardised @ AXES.T
+
+
+@pytest.mark.parametrize("order", [*permutations(ARRAYS)], ids=str)
+@pytest.mark.parametrize("before", ["unfitted", "fitted", "other width"])
+def test_assigning_in_any_order(lib, order, before):
+    pca = PCA(2, whiten=True)
+    if before != "unfitted":
+        pca.fit(lib.array(DATA[:, : 8 if before == "fitted" else 5] + 1))
+    for name in order:
+        setattr(pca, name, lib.array(ARRAYS[name], np.float32))
+        assert_close(lib.host(getattr(pca, name)), ARRAYS[name], rtol=1e-6)
+    expected = SCORES[:, 2:5] / np.sqrt(TRUTH.variances[2:5])
+    assert_close(lib.host(pca.transform(lib.array(DATA))), expected, atol=1e-4)
+    assert_accurate(pca.fit(lib.array(DATA)), DATA, lib=lib)
+
+
+@pytest.mark.main_path
+def test_leading_rows_truncate_and_others_leave_the_variances_unknown(lib):
+    pca = PCA(5).fit(X := lib.array(DATA))
+    pca.components_ = pca.components_[:2, :]
+    assert_accurate(pca.set_params(n_components=2), DATA, lib=lib)
+    pca.components_ = pca.components_[1:, :]
+    assert_close(lib.host(pca.transform(X)), SCORES[:, 1:2], atol=1e-4)
+    with pytest.raises(ValueError, match="Assign explained_variance_"):
+        pca.hotelling_t2(X)
+
+
+def test_what_is_unknown_is_said_and_the_rest_works(lib):
+    X, mean = lib.array(DATA), lib.array(TRUTH.mean, np.float32)
+    pca = from_components(lib.array(AXES[:3], np.float32), mean=mean)
+    pca.save(file := io.BytesIO())
+    loaded = PCA.load(io.BytesIO(file.getvalue())).to(lib.module, device=lib.device)
+    for twin in (pca, loaded, PCA().load_state_dict(pca.state_dict()), pca.truncate(3)):
+        rebuilt = lib.host(twin.inverse_transform(twin.transform(X)))
+        assert_close(rebuilt + lib.host(twin.residuals(X)), DATA, atol=1e-5)
+        assert_close(lib.host(twin.truncate(1).transform(X)), SCORES[:, :1], atol=1e-4)
+        assert not hasattr(twin, "explained_variance_")
+        assert not hasattr(twin, "n_samples_")
+    for call in [
+        pca.score,
+        pca.outliers,
+        pca.impute,
+        lambda _: pca.summary(),
+        lambda _: pca.get_covariance(),
+        lambda _: pca.loadings_,
+        lambda _: analysis.rotate(pca),
+        lambda X: analysis.blame(pca, X),
+        lambda X: pca.set_params(whiten=True).transform(X),
+    ]:
+        with pytest.raises(ValueError, match="This needs the"):
+            call(
+                lib.array(datasets.with_holes(DATA, 0.1), np.float32)
+                if call == pca.impute
+                else X
+            )
+
+
+def test_arrays_that_disagree(lib):
+    components, short = (
+        lib.array(AXES[:3], np.float32),
+        lib.array(np.ones(2), np.float32),
+    )
+    for options, message in [
+        ({"mean": short}, r"mean_ has shape \(2,\).*\(8,\)"),
+        ({"explained_variance": short}, r"\(2,\).*\(3,\)"),
+        ({"explained_variance": lib.array([1, -1, 1], np.float32)}, "negative"),
+        ({"whiten": True}, "needs explained_variance"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            from_components(components, **options)
+    pca = PCA(3)
+    pca.components_ = components
+    with pytest.raises(ValueError, match="Assign mean_"):
+        pca.transform(lib.array(DATA))
+    pca.mean_ = None
+    assert_close(lib.host(pca.transform(lib.array(DATA))), DATA @ AXES[:3].T, atol=1e-4)

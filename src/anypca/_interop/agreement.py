@@ -1,0 +1,52 @@
+"""Checking that all ranks mean the same fit, before they add up their rows."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .._labels.features import Features
+from .._solve.settings import Settings
+from .format import LAYOUT, VERSION
+from .rules import Record, checked
+from .saved_labels import from_features, to_features, with_tuples
+
+if TYPE_CHECKING:
+    from .._sources.ranks import Ranks
+
+
+def agreed(
+    ranks: Ranks, settings: Settings, features: Features | None, facts: Any = None
+) -> tuple[Settings, Features | None, Any]:
+    """Those of the first rank that has features, which this rank's must match.
+
+    They travel as JSON, in the saved format's terms.
+    """
+    text = None
+    if features is not None:
+        header, arrays = from_features(features)
+        content = {
+            "settings": vars(settings),
+            "facts": facts,
+            "arrays": arrays,
+        } | header
+        text = json.dumps(content, default=lambda x: x.tolist())
+    if (text := ranks.first_text(text)) is None:
+        return settings, None, None
+
+    content = json.loads(text)
+    content["layout"] = checked("layout", content["layout"], Record(LAYOUT), VERSION)
+    arrays = {
+        name: np.array(x) for name, x in content["arrays"].items() if x is not None
+    }
+    first, theirs = (
+        Settings(**with_tuples(content["settings"])),
+        to_features(content, arrays),
+    )
+    if differences := first.differences_from(settings):
+        raise ValueError(f"All ranks need equal parameters; got {differences}.")
+    joined = theirs if features is None else features.joined(theirs, "A fit over ranks")
+    return replace(settings, seed=first.seed), joined, content["facts"]

@@ -1,0 +1,158 @@
+"""A model from arrays that were assigned to it, as scikit-learn programs do."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from .._labels.features import Features
+from .._platform.backend import backend_of, cast, namespace
+from .._platform.standard import Array
+from .._platform.tracing import fails, surely
+from .._solve.settings import Settings
+from .._sources.values import as_array, float_type_on
+from .fit import Fit, require_same_place
+from .model import DISCARDED, PER_COMPONENT, Model, round_mean
+from .unknown import NotFittedError, Unknown
+
+# By the attribute's name. A mean of None stands for zeros.
+Assigned = dict[str, Any]
+
+
+def checked_array(name: str, given: Any, fit: Fit | None) -> Array | None:
+    """A copy. Its shape is checked later, since the others may be about to change."""
+    if given is None and name == "mean_":
+        return None
+    array = as_array(given, name)
+    backend = backend_of(array)
+    if fit is not None:
+        require_same_place(backend, fit.backend)
+    dtype = float_type_on(backend, array.dtype, name)
+    array = backend.xp.astype(array, dtype, copy=True)
+    counted = array
+    if (
+        fit is not None
+        and name == "mean_"
+        and array.shape[-1:] == (fit.features.width,)
+    ):
+        counted = fit.features.compressed(array)  # A skipped feature's is NaN.
+    if fails(backend.xp.isfinite(counted)):
+        raise ValueError(f"{name} must hold finite real numbers.")
+    if name == "explained_variance_" and fails(array >= 0):
+        raise ValueError(f"{name} must not be negative.")
+    return array
+
+
+def assembled(fit: Fit | None, settings: Settings, assigned: Assigned) -> Fit:
+    """The fit with the assigned arrays. It raises while they do not go together."""
+    components = assigned.get("components_")
+    if components is not None and components.ndim < 2:
+        raise ValueError(
+            f"components_ has shape {tuple(components.shape)}, and needs (k, d)."
+        )
+    if (
+        fit is None
+        or not fit.ready
+        or not (components is None or _has_features_of(fit, components))
+    ):
+        earlier, fit = fit, _from_nothing(settings, assigned, fit)
+        if earlier is not None and earlier.ready:  # Only the features have changed.
+            old = earlier.whole_model.variances
+            if getattr(old, "shape", None) == fit.whole_model.components.shape[:-1]:
+                assigned = {"explained_variance_": old} | assigned
+    model, features = fit.whole_model, fit.features
+    dtype, stack = model.mean.dtype, tuple(model.mean.shape[:-1])
+    for array in assigned.values():
+        if array is not None:
+            require_same_place(backend_of(array), fit.backend)
+
+    if components is not None:
+        model = _with_components(fit, cast(components, dtype))
+    if "mean_" in assigned:
+        mean: Any = assigned["mean_"]
+        if mean is not None:
+            _require_shape("mean_", mean, (*stack, features.width))
+        mean = 0 * model.mean if mean is None else features.compressed(mean)
+        mean, low = (cast(x, dtype) for x in round_mean(mean, 0 * mean, dtype))
+        model = model._replace(mean=mean, mean_low=low)
+    if (variances := assigned.get("explained_variance_")) is not None:
+        _require_shape(
+            "explained_variance_", variances, tuple(model.components.shape[:-1])
+        )
+        deviations = namespace(variances).sqrt(variances)
+        model = model._replace(
+            variances=cast(variances, dtype), deviations=cast(deviations, dtype)
+        )
+    return replace(fit, solved=[model])
+
+
+def _has_features_of(fit: Fit, components: Array) -> bool:
+    own, new = fit.whole_model.components.shape, components.shape
+    return (*own[:-2], own[-1]) == (*new[:-2], new[-1])
+
+
+def _require_shape(name: str, array: Array, needed: tuple[int, ...]) -> None:
+    if tuple(array.shape) != needed:
+        raise ValueError(
+            f"{name} has shape {tuple(array.shape)}, and components_ needs {needed}."
+        )
+
+
+def _with_components(fit: Fit, components: Array) -> Model:
+    model, count = fit.whole_model, components.shape[-2]
+    xp, own = namespace(components), model.components
+    if count < own.shape[-2] and surely(
+        xp.abs(components) == xp.abs(own[..., :count, :])
+    ):
+        model = fit.truncate(count).whole_model
+    elif count != own.shape[-2]:
+        model = model._replace(**_unknown(*PER_COMPONENT, *DISCARDED))
+    return model._replace(
+        components=components, correlations=None, correlated_axes=None
+    )
+
+
+def _from_nothing(settings: Settings, assigned: Assigned, earlier: Fit | None) -> Fit:
+    """A model that holds only the components' shape."""
+    if "components_" not in assigned:
+        raise NotFittedError(
+            "This PCA has no components. Assign components_ too, or call fit."
+        )
+    components = assigned["components_"]
+    *stack, _, d = components.shape
+    if "mean_" not in assigned:
+        if earlier is not None and earlier.ready:
+            raise ValueError(
+                f"components_ has shape {tuple(components.shape)}, and mean_ has "
+                f"{earlier.features.width} features. Assign both, or neither."
+            )
+        raise NotFittedError(
+            "This PCA has no mean. Assign mean_ too, or None for zeros."
+        )
+    backend, dtype = backend_of(components), components.dtype
+    zeros = backend.full((*stack, d), 0.0, dtype)
+    unknown = _unknown(
+        "n_samples", "solver", "effective_rows", *PER_COMPONENT, *DISCARDED
+    )
+    model = Model(
+        whiten=settings.whiten,
+        ridge=settings.whiten_ridge,
+        scaled=False,
+        components=components,
+        mean=zeros,
+        mean_low=zeros,
+        scale=zeros + 1,
+        **unknown,
+    )
+    plain = replace(
+        settings,
+        n_components=None,
+        sample_axes=None,
+        batched=bool(stack),
+        missing="raise",
+    )
+    return Fit(plain, Features((d,)), None, [model])
+
+
+def _unknown(*fields: str) -> dict[str, Any]:
+    return {field: Unknown(field) for field in fields}

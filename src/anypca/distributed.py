@@ -1,0 +1,107 @@
+"""Joining the streams of several processes, through torch.distributed."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from ._interop.agreement import agreed
+from ._interop.transfer import transfer
+from ._model.fit import Fit
+from ._model.parameters import require_streamable
+from ._pca import PCA
+from ._platform.ambient import computing_on, outside_inference_mode
+from ._platform.backend import backend_named
+from ._platform.host import move
+from ._solve.moments import Moments
+from ._solve.weights import Mass
+from ._sources.ranks import Ranks
+
+__all__ = ["all_reduce"]
+
+Model = TypeVar("Model", bound=PCA)
+
+
+def all_reduce(pca: Model, group: Any = None) -> Model:
+    """The PCA of all ranks' streams, the same on every rank.
+
+    Every rank of the group must call it. An error on one is raised on all.
+
+    Parameters
+    ----------
+    pca : PCA
+        This rank's stream, in torch or numpy. It may have no rows. It is left as it
+        was, so it can go on and be reduced again without counting a row twice.
+    group : torch.distributed.ProcessGroup, optional
+        By default, all processes.
+
+    Returns
+    -------
+    PCA
+        A new model, on the device of the stream.
+    """
+    own = getattr(pca, "_held", None)
+    ranks = Ranks(group, _device_for(own and own.backend, group))
+    with ranks.together(), outside_inference_mode():
+        if not isinstance(pca, PCA):
+            raise TypeError(f"all_reduce takes a PCA; got {type(pca).__name__}.")
+        fit = pca._state and pca._fit
+        require_streamable(settings := fit.settings if fit else pca._settings())
+        library = fit and fit.backend.library
+        if library not in (None, "numpy", "torch") or (fit and fit.home is not None):
+            raise TypeError(
+                f"all_reduce takes numpy, or torch with float64, and this stream is in "
+                f"{fit and fit.backend}. Move it with pca.to(numpy)."
+            )
+        place = fit and [library, torch.device(fit.backend.device).type]
+        settings, features, first_place = agreed(
+            ranks, settings, fit.features if fit else None, place
+        )
+        if features is None:
+            return pca._holding(None)
+        if place not in (None, first_place):
+            raise TypeError(
+                f"All ranks need the same library and kind of device; got "
+                f"{first_place} and {place}."
+            )
+
+        # A rank without rows learns only now where the others' are.
+        device = (
+            fit.backend.device if fit else torch.empty(0, device=first_place[1]).device
+        )
+        on_nccl = ranks.device.type == "cuda"
+        backend = backend_named(torch, ranks.device if on_nccl else device)
+        with computing_on(backend):
+            if fit is None:
+                width = features.width if features.kept is None else len(features.kept)
+                zeros = backend.full((1, width), 0.0)
+                moments = Moments(
+                    Mass.of(None, 0), 32, zeros, zeros, zeros, zeros, zeros
+                )
+            else:
+                moments = fit.require_moments().map(
+                    lambda x: move(x, backend, backend.wide)
+                )
+            (weighted,) = ranks.reduce([bool(fit and fit.weighted)], "MAX")
+            whole = Fit(
+                settings, features, ranks.moments(moments), weighted=bool(weighted)
+            )
+        target = (
+            backend_named(np, None)
+            if first_place[0] == "numpy"
+            else backend_named(torch, device)
+        )
+        return pca._holding(transfer(whole, target, solving=False))
+
+
+def _device_for(backend: Any, group: Any) -> Any:
+    """For the first messages, on which a rank without rows must agree too."""
+    if "gloo" in dist.get_backend(group) or not torch.cuda.is_available():
+        return torch.device("cpu")
+    on_cuda = backend and backend.library == "torch" and backend.device.type == "cuda"
+    return (
+        backend.device if on_cuda else torch.device("cuda", torch.cuda.current_device())
+    )
