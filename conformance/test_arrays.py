@@ -178,7 +178,8 @@ def test_save_and_load(lib, dtype, tmp_path):
     assert loaded.get_params() == pca.get_params()
     for name in SHAPES:
         array = getattr(loaded, name)
-        assert (type(array), array.dtype) == (np.ndarray, dtype)
+        kind = dtype if name == "noise_variance_" else np.ndarray
+        assert (type(array), array.dtype) == (kind, dtype)
         assert np.array_equal(array, lib.host(getattr(pca, name)))
 
 

@@ -62,7 +62,7 @@ def test_refit_from_the_kept_components_alone(lib, dtype):
 
 
 def test_refit_gives_no_component_that_float32_products_lost(lib, float64):
-    X = datasets.spread(4000, 40, np.r_[np.ones(30), np.full(10, 1e-3)]).astype("f4")
+    X = datasets.spread(8000, 40, np.r_[np.ones(30), np.full(10, 1e-3)]).astype("f4")
     pca = PCA(2).fit(lib.array(X))
     assert_accurate(pca.refit(n_components=20), X, lib=lib)
     with pytest.raises(ValueError, match="lacks the digits"):

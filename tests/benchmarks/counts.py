@@ -118,6 +118,7 @@ pca = PCA(8).partial_fit(torch.randn(int(sys.argv[1]), 512))
 before = sent_on_loopback()
 all_reduce(pca)
 print((sent_on_loopback() - before) // dist.get_world_size())
+dist.destroy_process_group()
 """
 
 

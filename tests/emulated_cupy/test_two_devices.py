@@ -55,6 +55,8 @@ CALLS = {
     "refit": lambda pca, X: pca.refit(n_components=5, feature_weight=np.arange(8)),
     "summary": lambda pca, X: pca.summary().share,
     "save": saved_and_loaded,
+    "state_dict": lambda pca, X: pca.state_dict()["model.components"],
+    "load_state_dict": lambda pca, X: PCA().load_state_dict(pca.state_dict()),
     "to": lambda pca, X: pca.to(np, dtype=np.float32),
     "copy": lambda pca, X: [copy.copy(pca), copy.deepcopy(pca)],
     "assign": with_components_assigned,

@@ -75,6 +75,18 @@ def gaussian(backend: Backend, shape: Shape, seed: int | tuple[int, ...]) -> Arr
     return move(draws, backend, backend.wide)
 
 
+def random_basis(backend: Backend, shape: Shape, seed: int) -> tuple[Array, Array]:
+    """Orthonormal rows Q and a triangle L, such that L @ Q holds normal deviates.
+
+    It is a Cholesky QR, which is accurate for far fewer rows than columns. On the host
+    it costs a GPU no synchronisation.
+    """
+    draws = np.random.default_rng(seed).standard_normal(shape)
+    lower = np.linalg.cholesky(draws @ draws.T)
+    rows = np.linalg.inv(lower) @ draws
+    return move(rows, backend, backend.wide), move(lower, backend, backend.wide)
+
+
 def chi(backend: Backend, freedoms: list[Any], seed: tuple[int, ...]) -> Array:
     """The lengths of Gaussian vectors of these sizes."""
     squares = np.random.default_rng(seed).chisquare(np.array(freedoms, float))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from .._platform.backend import backend_of, namespace
 from .._platform.buffers import GrowingRows
-from .._platform.host import gaussian, values
+from .._platform.host import gaussian, random_basis, values
 from .._platform.stages import stage
 from .._platform.standard import Array
 from .._platform.tracing import Tally, counted, surely, tally
@@ -59,17 +59,17 @@ class Subspace:
     The products are not kept, since they equal `coefficients @ Q`.
     """
 
-    def __init__(self, random: Array, guesses: Array | None, most_rows: int) -> None:
-        xp = namespace(random)
-        start = random if guesses is None else xp.concat([random, guesses], axis=0)
-        self.block = start.shape[0]
-        self.rows = GrowingRows(
-            orthonormal_beyond(start[:0, :], start), most_rows + self.block
-        )
+    def __init__(
+        self, random: Array, probes: Array, guesses: Array | None, most_rows: int
+    ) -> None:
+        """`random` is orthonormal, and `probes @ random` holds normal deviates."""
+        xp, start = namespace(random), random
+        if guesses is not None:
+            start = xp.concat([random, orthonormal_beyond(random, guesses)], axis=0)
+        self.block, self.probes = start.shape[0], probes
+        self.rows = GrowingRows(start, most_rows + self.block)
         self.coupled = self.block  # the last rows, along which the next image is large
         self.last = self.rows.array
-        # The random vectors in the first block's terms, with entries of variance 1.
-        self.probes = random @ self.rows.array.mT
         self.coefficients = backend_of(start).full((0, self.block), 0.0)
 
     def extend(self, operator: Product) -> None:
@@ -160,9 +160,8 @@ def lanczos(
     step, ahead = 0, FIRST_CHECK * math.ceil(count / block)
     random = block if start is None else block - start.shape[0]
     with operator.iterating(block):
-        space = Subspace(
-            gaussian(backend_of(trace), (random, order), search.seed), start, most_rows
-        )
+        basis = random_basis(backend_of(trace), (random, order), search.seed)
+        space = Subspace(*basis, start, most_rows)
         while ahead:
             for _ in range(ahead):
                 if space.coefficients.shape[0] + block > most_rows:
@@ -309,8 +308,8 @@ def _other_eigenvalues(ritz: Pairs, probes: Array, pairs: int) -> tuple[Array, A
     The basis starts with random vectors, so their weight on each Ritz vector is an
     estimate of that number (Lanczos quadrature).
     """
-    xp, (random, block) = namespace(ritz.values), probes.shape
-    counts = sum_across((ritz.vectors[:, :block] @ probes.mT) ** 2) / random
+    xp, random = namespace(ritz.values), probes.shape[0]
+    counts = sum_across((ritz.vectors[:, :random] @ probes.mT) ** 2) / random
     beyond = xp.clip(xp.cumulative_sum(counts, axis=0) - pairs, min=0.0)
     return xp.clip(ritz.values, min=0.0), xp.minimum(counts, beyond)
 
