@@ -101,11 +101,11 @@ def _require_shape(name: str, array: Array, needed: tuple[int, ...]) -> None:
 def _with_components(fit: Fit, components: Array) -> Model:
     model, count = fit.whole_model, components.shape[-2]
     xp, own = namespace(components), model.components
-    if count < own.shape[-2] and surely(
+    if count <= own.shape[-2] and surely(
         xp.abs(components) == xp.abs(own[..., :count, :])
     ):
-        model = fit.truncate(count).whole_model
-    elif count != own.shape[-2]:
+        return fit.truncate(count).whole_model._replace(components=components)
+    if count != own.shape[-2]:
         model = model._replace(**_unknown(*PER_COMPONENT, *DISCARDED))
     return model._replace(
         components=components, correlations=None, correlated_axes=None
