@@ -37,7 +37,7 @@ def counting_zarr(X, chunks):
 
 
 class CountingDataset(h5py.Dataset):
-    """Records the cells of each read in `sizes`, and chunks touched in `fetches`."""
+    """Records the size of each read in `sizes`, and chunks touched in `fetches`."""
 
     def __init__(self, dataset):
         super().__init__(dataset.id)
@@ -90,14 +90,14 @@ class CountingSource(ArraySource):
     floats: list = field(default_factory=list)
     before_block: Callable = lambda: None
 
-    def fold(self, kernel, merge, cut):
-        self.floats.append(cut.dtype)
+    def fold(self, kernel, merge, hint):
+        self.floats.append(hint.dtype)
 
         def watched(block):
             self.before_block()
             return kernel(block)
 
-        return super().fold(watched, merge, cut)
+        return super().fold(watched, merge, hint)
 
 
 def counting_source(X, **options):

@@ -113,3 +113,22 @@ def test_a_model_from_elsewhere(mesh, place):
         assert pca.components_.sharding == everywhere
         assert_scores(jax.jit(PCA.transform)(pca, rows), X)
         assert_scores(pca.partial_fit(rows).transform(rows), np.r_[X, X][:240])
+
+
+@pytest.mark.parametrize("mesh", ["explicit", "auto"])
+@pytest.mark.parametrize("options", [{}, {"sample_axes": 1}, {"missing": "skip"}])
+def test_a_sharded_stack(mesh, options):
+    stack = X.reshape(4, 60, 8)
+    pca = PCA(3, batched=True, **options).fit(sharded(stack, mesh))
+    scores = pca.transform(sharded(stack, mesh))
+    for found, rows in zip(np.asarray(scores), stack, strict=True):
+        assert_scores(found, rows)
+
+
+def test_shards_of_columns():
+    assert_scores(PCA(3, sample_axes=1).fit_transform(sharded(X.T.copy())), X)
+
+
+def test_the_options_that_shards_do_not_take():
+    with pytest.raises(ValueError, match='svd_solver="auto"'):
+        PCA(3, svd_solver="gram_eigh").fit(sharded(X))

@@ -200,3 +200,16 @@ def test_other_placements_and_what_they_advise():
         abs(np.corrcoef(X[:, 0], X @ SVD(X).axes[0])[0, 1]),
         rtol=1e-9,
     )
+
+
+def test_a_sharded_stack_is_refused_with_advice_that_works():
+    stack = sharded(X.reshape(6, 50, 12), [2, 4])
+    with pytest.raises(ValueError, match="to_local"):
+        PCA(3, batched=True).fit(stack)
+    found = PCA(3, batched=True).fit(stack.to_local()).explained_variance_[0]
+    assert_close(found.numpy(), SVD(X[100 * RANK :][:50]).variances[:3], rtol=1e-7)
+
+
+def test_a_sharded_dtensor_gives_no_gradients():
+    with pytest.raises(TypeError, match="full_tensor"):
+        PCA(3, differentiable=True).fit(sharded(X))

@@ -108,7 +108,7 @@ def test_a_library_whose_dlpack_takes_no_device():
 def test_the_mask_of_such_a_library_marks_missing_values():
     X = datasets.with_holes(datasets.decaying(200, 8), 0.05)
     masked = marray.masked_namespace(np).asarray(np.nan_to_num(X), mask=np.isnan(X))
-    with pytest.raises(ValueError, match="masked cells"):
+    with pytest.raises(ValueError, match="masked values"):
         PCA(2).fit(masked)
     found, expected = (PCA(2, missing="impute").fit(x).to(np) for x in (masked, X))
     assert_close(found.components_, expected.components_, atol=1e-9)

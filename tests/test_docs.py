@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 
-from anypca import _pca, convert
+import anypca
 from conformance import datasets
 from conformance.oracle import assert_close
 
@@ -62,9 +62,17 @@ def test_the_code_on_a_page(page):
             assert runner.run(block, clear_globs=False).failed == 0
 
 
-@pytest.mark.parametrize("module", [_pca, convert])
-def test_docstrings(module):
-    failed, attempted = doctest.testmod(module)
+SOURCE = Path(anypca.__file__).parent
+WITH_EXAMPLES = [
+    ".".join(path.relative_to(SOURCE.parent).with_suffix("").parts)
+    for path in sorted(SOURCE.rglob("*.py"))
+    if ">>>" in path.read_text(encoding="utf-8")
+]
+
+
+@pytest.mark.parametrize("name", WITH_EXAMPLES)
+def test_docstrings(name):
+    failed, attempted = doctest.testmod(importlib.import_module(name))
     assert failed == 0 < attempted
 
 

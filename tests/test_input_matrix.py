@@ -45,11 +45,11 @@ OPTIONS = {
 def small_slabs(monkeypatch):
     """So that these small tables are read in several parts, as large ones are."""
     for module in (slabs, opening):
-        monkeypatch.setattr(module, "COPIED_WHOLE", 0)
+        monkeypatch.setattr(module, "MAX_COPIED_WHOLE", 0)
     for module in (slabs, files):
         monkeypatch.setattr(module, "FILE_SLAB_BYTES", 2000)
-    monkeypatch.setattr(slabs, "LARGEST_SLAB_BYTES", 3000)
-    monkeypatch.setattr(files, "LEAST_BATCH_ROWS", 32)
+    monkeypatch.setattr(slabs, "MAX_SLAB_BYTES", 3000)
+    monkeypatch.setattr(files, "MIN_BATCH_ROWS", 32)
     with dask.config.set(scheduler="synchronous"):
         yield
 
@@ -201,7 +201,13 @@ class SparseOnGpu:
 
 
 # These are checked where there are several processes or devices.
-SEVERAL_DEVICES = {"PLACEMENT", "GRAM_ON_SHARDS", "ALL_ROWS_OF_RANKS", "SEVERAL_HOSTS"}
+SEVERAL_DEVICES = {
+    "PLACEMENT",
+    "GRAM_ON_SHARDS",
+    "ALL_ROWS_OF_RANKS",
+    "STACK_ON_RANKS",
+    "SEVERAL_HOSTS",
+}
 
 # For each entry of the table: a call that meets it, and one that follows its advice.
 ADVICE = {
@@ -274,3 +280,44 @@ def test_the_manual_shows_that_table():
     page = (Path(__file__).parents[1] / "docs" / "inputs.md").read_text("utf-8")
     table = "| This | Instead |\n| --- | --- |\n" + "".join(rows)
     assert table in page, f"docs/inputs.md should hold:\n{table}"
+
+
+# The kinds that stand for each row of the manual's table, and its columns' parameters.
+KINDS_OF_ROW = {
+    "A dense array in memory": ["torch"],
+    "A data frame in memory": ["pandas"],
+    "A lazy frame": ["lazy frame"],
+    "A sparse matrix, in memory or backed": ["csr", "backed csr"],
+    "An h5py, zarr or netCDF array": ["h5py"],
+    "A Dask array": ["dask"],
+    "xarray data": ["data array"],
+    "Batches, through `partial_fit`": ["torch"],
+}
+COLUMNS = [
+    {"missing": "impute"},
+    {"sample_axes": 0},
+    {"batched": True},
+    {"differentiable": True},
+    {"svd_solver": "gram_eigh"},
+]
+
+
+@pytest.mark.parametrize("row", KINDS_OF_ROW)
+def test_the_manuals_table_of_options_is_true(tmp_path, row):
+    page = (Path(__file__).parents[1] / "docs" / "inputs.md").read_text("utf-8")
+    answers = re.search(rf"^\| {re.escape(row)} \| (.*) \|$", page, re.M)[1].split(
+        " | "
+    )
+    for kind in KINDS_OF_ROW[row]:
+        given = KINDS[kind](X, tmp_path)
+        for answer, parameters in zip(answers, COLUMNS, strict=True):
+            pca = PCA(K, **parameters)
+            fit = pca.partial_fit if "partial_fit" in row else pca.fit
+            if answer == "no":
+                with pytest.raises(
+                    (TypeError, ValueError), match=next(iter(parameters))
+                ):
+                    fit(given)
+            else:
+                found = np.asarray(fit(given).explained_variance_)
+                np.testing.assert_allclose(found, SVD(X).variances[:K], rtol=1e-7)

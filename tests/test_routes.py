@@ -15,7 +15,7 @@ from .counting import counting_source
 
 def route(n, d, k, **parameters):
     settings = settings_from(PCA(k, **parameters).get_params())
-    return choose_route(n, d, settings, float64=False, accelerated=False)
+    return choose_route(n, d, settings, float64=False, is_gpu=False)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_krylov_on_the_data(shape, dtype, kind):
         counting_source(X),
     )
     pca.fit(source, sample_weight=weights)
-    assert len(source.floats) > 3  # a formed matrix would take two passes at most
+    assert len(source.floats) > 3  # an explicit matrix would take two passes at most
     svd = assert_accurate(pca, X, weights)
     assert pca.solver_ == "krylov"
     assert_close(pca.components_, signed(svd.axes[:5]), atol=2e-3)
@@ -188,7 +188,7 @@ def test_a_steep_spectrum_wastes_no_pass(power, k, floats):
 
 @pytest.mark.parametrize("d", [8, 100], ids=["whole covariance", "factors"])
 def test_em_raises_rather_than_stop_short(monkeypatch, d):
-    monkeypatch.setattr("anypca._solve.missing.squarem.MOST_ROUNDS", 3)
+    monkeypatch.setattr("anypca._solve.missing.squarem.MAX_ROUNDS", 3)
     X = datasets.planted(500, d, 2, 0.1)
     X[X[:, 0] < 1, d // 2 :] = np.nan
     with pytest.raises(ValueError, match="did not converge in 3 rounds"):

@@ -131,6 +131,12 @@ def test_saving_a_loaded_file_loses_nothing(old, path):
     with np.load(old) as before, np.load(path) as after:
         assert sorted(before) == sorted(after)
         old, new = (json.loads(file["anypca"].item()) for file in (before, after))
+        if old["version"] == new["version"]:
+            assert old == new
+            assert all(
+                np.array_equal(before[name], after[name]) for name in old["arrays"]
+            )
+            return
         if old.pop("version") == 1 and (moments := old["moments"]):
             was, now = moments.pop("mass"), new["moments"].pop("mass")
             total = now["heaviest"] + now["others"]
@@ -364,9 +370,7 @@ def keys_in(record, parents=()):
 
 @pytest.mark.parametrize("version", [1, 2, 3])
 def test_no_key_may_be_absent(path, version):
-    path.write_bytes((FIXTURES / f"version_{min(version, 2)}.npz").read_bytes())
-    if version == 3:
-        PCA.load(path).save(path)
+    path.write_bytes((FIXTURES / f"version_{version}.npz").read_bytes())
     whole, keys = path.read_bytes(), []
     rewrite(path, lambda header, _: keys.extend(keys_in(header)))
     assert ("settings", "scale") in keys
@@ -504,6 +508,41 @@ def test_a_version_2_file_opens_whole():
     assert list(pca.label(pca.mean_).part.values) == ["sepal", "petal"]
     whole = pca.partial_fit(field).refit(n_components=None)
     assert_close(whole.explained_variance_, svd.variances, rtol=1e-9)
+
+
+def loaded_as_a_state_dict(path):
+    """A state dict is a file's entries, and an array that names the device."""
+    with np.load(path) as file:
+        state = dict(file, anypca=file["anypca"].item(), device=np.zeros(0, "f4"))
+    return PCA().load_state_dict(state)
+
+
+@pytest.mark.parametrize("load", [PCA.load, loaded_as_a_state_dict])
+class TestVersion3OpensWhole:
+    def test_a_weighted_dataset(self, load):
+        """Three of iris's columns, as two variables."""
+        pca, svd = (
+            load(FIXTURES / "version_3.npz"),
+            SVD(X[:, :3], np.arange(150) % 3, scale=True),
+        )
+        assert_close(pca.components_, signed(svd.axes[:2]), atol=1e-10)
+        assert_close(pca.explained_variance_, svd.variances[:2], rtol=1e-10)
+        mean = pca.label(pca.mean_)
+        assert_close(mean.sepal.sel(side="width").item(), svd.mean[1], rtol=1e-12)
+        assert (list(mean), mean.sepal.units) == (["sepal", "petal_length"], "cm")
+
+    def test_an_unsolved_stream_with_a_half_life(self, load):
+        """Iris with months for names. The first sign was flipped after 100 rows."""
+        pca = load(FIXTURES / "version_3_stream.npz")
+        svd = SVD(X, 0.5 ** (np.arange(150)[::-1] / 60))
+        assert_close(pca.components_[0], -signed(svd.axes[:1])[0], atol=1e-10)
+        assert_close(pca.explained_variance_, svd.variances[:2], rtol=1e-10)
+        assert pca.label(pca.mean_).index.freqstr == "M"
+
+    def test_a_model_from_arrays(self, load):
+        pca = load(FIXTURES / "version_3_converted.npz")
+        assert_close(pca.transform([[4.0, 5.0]]), [[5.0]], rtol=1e-12)
+        assert not hasattr(pca, "explained_variance_")
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import torch
 from scipy import sparse
 
 from anypca import PCA
-from anypca._solve import warm_start
+from anypca._solve.step3_solve import warm_start
 from conformance import datasets
 from conformance.oracle import SVD, assert_accurate, assert_close, bounds_for
 
@@ -77,8 +77,8 @@ def test_a_tall_sparse_dask_array_forms_no_square_matrix():
 def small_samples(monkeypatch):
     for name, size in [
         ("SAMPLE_ROWS", 400),
-        ("LEAST_ROWS", 4000),
-        ("LEAST_COLUMNS", 300),
+        ("MIN_ROWS", 4000),
+        ("MIN_COLUMNS", 300),
     ]:
         monkeypatch.setattr(warm_start, name, size)
 
@@ -119,14 +119,14 @@ def weak_directions():
 def test_a_few_weak_directions_take_only_a_thin_second_pass(make, nulls):
     source, results = counting_source(X := make()), []
     fold = source.fold
-    source.fold = lambda kernel, merge, cut: (
-        results.append(cut) or fold(kernel, merge, cut)
+    source.fold = lambda kernel, merge, hint: (
+        results.append(hint) or fold(kernel, merge, hint)
     )
     pca = PCA().fit(source)
     assert_accurate(pca, X)
     assert np.count_nonzero(pca.explained_variance_ == 0) == nulls
-    assert [cut.dtype for cut in results] == [np.float32, np.float64]
-    assert results[1].result_cells < 300**2 / 5
+    assert [hint.dtype for hint in results] == [np.float32, np.float64]
+    assert results[1].result_size < 300**2 / 5
 
 
 @pytest.mark.parametrize("shape", [(4000, 300), (400, 3000)])
@@ -138,7 +138,7 @@ def test_rows_of_weight_zero_reach_no_product(monkeypatch, shape, solver):
     X[~mask], dense = np.nan, Block.dense
 
     def watched(block, dtype):
-        assert np.isfinite(block.cells).all()
+        assert np.isfinite(block.values).all()
         return dense(block, dtype)
 
     monkeypatch.setattr(Block, "dense", watched)

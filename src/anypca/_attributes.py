@@ -1,4 +1,4 @@
-"""The fitted attributes. All but the components are copies."""
+"""The fitted attributes of `PCA`, as properties that read its `Fit`."""
 
 from __future__ import annotations
 
@@ -14,19 +14,19 @@ from ._model.assigning import Assigned, assembled, checked_array
 from ._model.entry import entry_points
 from ._model.fit import Fit
 from ._model.stream import Stream, as_fit
-from ._model.unknown import NotFittedError, known
-from ._platform.ambient import outside_inference_mode
 from ._platform.backend import namespace
+from ._platform.context import outside_inference_mode
 from ._solve.settings import Settings
+from ._solve.step5_project.unknown import NotFittedError, known
 
-# A model is in the library of its data, which no annotation can know.
+# A model's arrays are in the library of its data, which no annotation can know.
 Array: TypeAlias = Any
 
 
 @entry_points
 class FittedAttributes:
-    _held: Stream | None = None
-    # Arrays that were assigned, while they do not go with the rest.
+    _stream: Stream | None = None
+    # Assigned arrays wait here while their shapes disagree with the model's.
     _assigned: Assigned | None = None
 
     def _settings(self) -> Settings:
@@ -34,11 +34,11 @@ class FittedAttributes:
 
     @property
     def _state(self) -> Fit | None:
-        return None if self._held is None else as_fit(self._held)
+        return None if self._stream is None else as_fit(self._stream)
 
     @_state.setter
     def _state(self, held: Stream | None) -> None:
-        self._held = held
+        self._stream = held
         vars(self).pop("_assigned", None)
         if held is not None and "jax" in sys.modules and held.backend.library == "jax":
             from ._interop.pytree import register
@@ -46,7 +46,7 @@ class FittedAttributes:
             register(type(self))  # type: ignore[arg-type]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._state = state.get("_held")
+        self._state = state.get("_stream")
         vars(self).update(state)
 
     def _assign(self, name: str, given: Any) -> None:
@@ -56,7 +56,8 @@ class FittedAttributes:
             settings = fit.settings if fit else self._settings()
             try:
                 self._state = assembled(fit, settings, assigned)
-            except ValueError:  # Further arrays may mend that. If not, `_fit` raises.
+            except ValueError:
+                # A later assignment may mend the shapes. If not, `_fit` raises.
                 self._assigned = assigned
 
     def _assignable(self, name: str, field: str) -> Array:
@@ -90,18 +91,19 @@ class FittedAttributes:
 
     @property
     def components_(self) -> Array:
-        """Orthonormal axes, shape (k, d). Each one's largest entry is positive.
+        """The principal axes, as orthonormal rows, of shape (k, d).
 
-        Signs may be flipped, as in ``pca.components_[0] *= -1``. The flips last through
-        `save`, `to` and `truncate`, and end at the next fit or batch. So does assigning
-        this, `mean_` or `explained_variance_`. Its leading rows truncate the model.
+        Each one's largest entry is positive. You can flip a sign, as in
+        ``pca.components_[0] *= -1``, or assign another array. Assigning the leading
+        rows truncates the model. Such changes last through `save`, `to` and `truncate`,
+        and end at the next fit or batch.
         """
         return self._assignable("components_", "components")
 
     @components_.setter
     def components_(self, components: Array) -> None:
         solved = self._state.solved if self._state else []
-        # After `*=` it is the model's own array, and the work is done.
+        # After `*=` this is the model's own array, which already has the change.
         if not any(components is model.components for model in solved):
             self._assign("components_", components)
 
@@ -116,7 +118,8 @@ class FittedAttributes:
 
     @loadings_.setter
     def loadings_(self, loadings: Any) -> None:
-        # Many scikit-learn programs keep their own here. No method reads it.
+        # Many scikit-learn programs store their own loadings here. No method reads
+        # them.
         vars(self)["loadings_"] = loadings
 
     @property

@@ -1,4 +1,8 @@
-"""The one class: parameters, docstrings and thin methods."""
+"""The `PCA` class. Its methods are thin, and the work is in `_model`.
+
+Modules that few programs need are imported by the methods that use them, which keeps
+`import anypca` quick.
+"""
 
 from __future__ import annotations
 
@@ -13,36 +17,35 @@ from numpy.typing import NDArray
 
 from ._attributes import Array, FittedAttributes
 from ._interop.sklearn import Transformer, defaults_of
-from ._interop.transfer import moved
 from ._labels.names import Names, as_objects
-from ._labels.placement import together
 from ._labels.reading import Input, require_width
-from ._model import apply, likelihood
+from ._labels.samples import raising_on_all_ranks
+from ._model import apply
 from ._model.entry import entry_point, entry_points
 from ._model.fit import Fit
-from ._model.fitting import fit_at_once, read_to_fit
+from ._model.fitting import fit_at_once, read_training_data
 from ._model.parameters import (
     Normalizer,
     Solver,
     consistent,
     is_count,
     one_of,
-    refuse,
+    raise_bad_parameter,
     settings_from,
 )
-from ._model.refit import CHANGEABLE, refit
 from ._model.stream import checked_batch, read_batch, with_batch
 from ._model.summary import Summary, summarise
 from ._platform.backend import is_tensor, namespace, widen
 from ._platform.threads import ModelLock
 from ._platform.tracing import python_float
 from ._solve.settings import Missing, Rule, Settings, Whiten
+from ._solve.step5_project import likelihood
 from ._sources.batches import unpacked, with_progress
 from ._sources.values import computed
 
 
 class StandardArray(Protocol):
-    """What the arrays of every standard library have, and frames and files do not."""
+    """Matches the arrays of every standard library, and not frames or files."""
 
     @property
     def mT(self) -> Any: ...
@@ -50,7 +53,7 @@ class StandardArray(Protocol):
     def device(self) -> Any: ...
 
 
-# Other libraries' array types say nothing of their cells, so they can be kept.
+# Other libraries' array types name no dtype, so a result can keep its input's type.
 ArrayT = TypeVar("ArrayT", bound=StandardArray)
 Floats = NDArray[np.floating[Any]]
 
@@ -59,60 +62,102 @@ Floats = NDArray[np.floating[Any]]
 class PCA(FittedAttributes, Transformer):
     """Principal component analysis, in the library and on the device of its input.
 
+    It takes scikit-learn's arguments, and is as accurate as an SVD with every solver.
     Below, n is the number of rows, d of features and k of components kept.
 
     Parameters
     ----------
-    n_components : int, float, str or None
-        An int from 0 to min(n, d), or None for min(n, d). A float in (0, 1) keeps the
-        fewest components that explain more than that share of the variance. ``"mle"``
-        (Minka), ``"gavish-donoho"`` and ``"parallel"`` (Horn) estimate how many stand
-        above the noise.
-    whiten : bool or "zca"
-        Give the scores unit variance. A component without variance scores 0, unless
-        there is a ridge.
-        ``"zca"`` then turns them back to the feature axes, so that `transform` gives
-        the layout and names of its input. Changing this or `whiten_ridge` takes effect
-        on a fitted model; the other parameters wait for the next fit.
-    whiten_ridge : float
-        Whitening divides by √(λ + ridge · λ₁), which keeps faint components faint.
-    center : bool
+    n_components : int, float, str or None, default=None
+        How many components to keep. An int gives that many, from 0 to min(n, d), and
+        None gives min(n, d). A float between 0 and 1 keeps the fewest that explain more
+        than that share of the variance. ``"mle"`` (Minka), ``"gavish-donoho"`` and
+        ``"parallel"`` (Horn) estimate how many stand above the noise.
+    whiten : bool or "zca", default=False
+        Scale the scores to unit variance. A component without variance scores 0, unless
+        there is a ridge. ``"zca"`` then rotates the scores back to the feature axes, so
+        that `transform` gives the shape and names of its input. Changing this or
+        `whiten_ridge` affects a fitted model at once. All other parameters wait for the
+        next fit.
+    whiten_ridge : float, default=0.0
+        Whitening divides a score of variance λ by √(λ + whiten_ridge · λ₁), where λ₁ is
+        the largest variance. This keeps faint components from being amplified.
+    center : bool, default=True
         Subtract each feature's mean.
-    scale : bool
-        Divide each feature by its standard deviation, or by its root mean square
-        with ``center=False``.
+    scale : bool, default=False
+        Divide each feature by its standard deviation, or by its root mean square with
+        ``center=False``. Use it where the features have different units.
     sample_axes : int, str or a tuple of either, optional
-        The axes, or a DataArray's dimensions, that count rows. The others are the
-        features: (0, 1) reads (batch, token, d), and 0 reads (image, height, width).
-    feature_weight : array or DataArray, optional
-        Multiplies each feature's variance, after any scaling. It broadcasts to
-        `feature_shape_`, and 0 skips a feature.
-    missing : {"raise", "skip", "impute"}
-        Refuse NaN cells; leave out the columns and rows that are wholly NaN; or
-        also estimate the PCA of the complete data by EM. That needs an int
-        `n_components`, unless d ≤ 256 and n ≥ 10 d.
+        For data with more than two axes: the axes, or xarray dimensions, that count
+        rows. The others are the features. For example, (0, 1) reads (batch, token, d),
+        and 0 reads (image, height, width).
+    feature_weight : array, Series, DataArray or Dataset, optional
+        Multiplies each feature's variance, after any scaling. It must broadcast to
+        `feature_shape_`. A weight of 0 leaves the feature out.
+    missing : {"raise", "skip", "impute"}, default="raise"
+        What to do with NaN. ``"raise"`` refuses it. ``"skip"`` leaves out the rows and
+        the features that are NaN throughout, and refuses any other. ``"impute"`` leaves
+        out the same, and estimates the PCA of the complete data by EM. That needs an
+        int `n_components`, unless d ≤ 256 and n ≥ 10 d.
     half_life : float, optional
-        Halve a row's weight for every so many rows of positive weight that come after
-        it, so that a stream follows a drift. Each read of such a stream keeps the signs
-        nearest to those last read.
-    batched : bool
-        Fit one PCA for each leading index of (..., n, d) data. Fitted arrays gain
-        those leading axes. With `sample_axes`, they are the axes before the first one.
-    differentiable : bool
-        Let first and second derivatives flow through `fit`.
-    svd_solver : str
-        ``"auto"``, ``"covariance_eigh"``, ``"gram_eigh"`` or ``"krylov"``; or
-        scikit-learn's ``"full"``, ``"arpack"`` or ``"randomized"``. All are equally
+        Lets a stream follow a drift. A row's weight halves for every `half_life` rows
+        of positive weight that come after it. The components then keep the signs that
+        are nearest to those last read.
+    batched : bool, default=False
+        Fit a separate PCA to each matrix of a stack of shape (..., n, d). The fitted
+        arrays gain those leading axes. With `sample_axes`, the stack's axes are those
+        before the first sample axis.
+    differentiable : bool, default=False
+        Let first and second derivatives flow through `fit`, in torch or JAX.
+    svd_solver : str, default="auto"
+        ``"auto"`` picks the cheapest route. ``"covariance_eigh"``, ``"gram_eigh"`` and
+        ``"krylov"`` name one. scikit-learn's ``"full"`` is the cheaper of the first
+        two, and its ``"arpack"`` and ``"randomized"`` are the third. All are equally
         accurate.
-    tol : float
-        Above 0, the residual, relative to each variance, at which Krylov may stop.
-    random_state : int, numpy generator or None
-        Seeds the Krylov route's start, and parallel analysis. None is the same as 0.
-    n_oversamples : int
-        About how many vectors beyond k the Krylov route carries.
-    copy, iterated_power, power_iteration_normalizer
-        Accepted so that scikit-learn code runs. They have nothing to control: input
-        is never written to, and Krylov stops on its residual.
+    tol : float, default=0.0
+        Lets the Krylov route stop early, once each residual is below `tol` times its
+        variance. The default gives the full accuracy.
+    random_state : int, numpy generator or None, default=None
+        Seeds the Krylov route's start, and parallel analysis. None is the same as 0, so
+        every fit is repeatable.
+    n_oversamples : int, default=10
+        About how many eigenvectors beyond k the Krylov route works with.
+    copy : bool, default=True
+        Ignored, since input is never written to.
+    iterated_power : int or "auto", default="auto"
+        Ignored, since the Krylov route stops when it has converged.
+    power_iteration_normalizer : str, default="auto"
+        Ignored. These three are accepted so that scikit-learn programs run.
+
+    Attributes
+    ----------
+    components_ : array of shape (k, d)
+        The principal axes, as orthonormal rows, by falling variance.
+    explained_variance_ : array of shape (k,)
+        The variance along each component.
+    explained_variance_ratio_ : array of shape (k,)
+        Each component's share of the total variance.
+    singular_values_ : array of shape (k,)
+        The singular values of the centred and scaled data.
+    loadings_ : array of shape (d, k)
+        The components times their standard deviations.
+    mean_ : array of shape (d,)
+        Each feature's mean.
+    scale_ : array of shape (d,)
+        What each feature is divided by.
+    noise_variance_ : scalar
+        The mean variance in the d - k discarded directions.
+    n_components_ : int
+        The number of components kept, k.
+    n_samples_ : int
+        The number of rows of positive weight, n.
+    n_features_in_ : int
+        The number of features, d.
+    feature_shape_ : tuple of int
+        The shape of the feature axes, whose product is d.
+    feature_names_in_ : numpy array of shape (d,)
+        The column names. It exists only after a fit on a data frame.
+    solver_ : str
+        The route that the fit took.
 
     Examples
     --------
@@ -168,50 +213,98 @@ class PCA(FittedAttributes, Transformer):
     # Fitting
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Fit to the rows of X, starting afresh. A failure leaves an earlier fit whole.
+        """Fit to the rows of X, replacing any earlier fit.
+
+        If it raises, the model is left as it was.
 
         Parameters
         ----------
-        X : shape (n, d)
-            An array of any standard library, a list of rows, an eager or lazy frame, a
-            column of vectors, a sparse matrix, an array in a file, a Dask collection,
-            or an xarray DataArray or Dataset.
+        X : array-like of shape (n, d)
+            An array of any standard library, a list of rows, an eager or lazy data
+            frame, a column of vectors, a sparse matrix, an array in a file, a Dask
+            collection, or xarray data. More axes need `sample_axes` or `batched`.
         y : ignored
-        sample_weight : shape (n,), or that of the sample axes; optional
-            Whole weights equal repeated rows, and 0 drops a row. A mask will do.
+            Accepted for scikit-learn's pipelines.
+        sample_weight : array-like of shape (n,), optional
+            An integer weight m is the same as repeating the row m times, and 0 drops
+            the row. A boolean mask selects rows. With `sample_axes`, the weights have
+            the shape of those axes.
+
+        Returns
+        -------
+        PCA
+            This model.
+
+        Examples
+        --------
+        >>> PCA(1).fit([[0, 0], [3, 4], [6, 8]]).components_
+        array([[0.6, 0.8]])
         """
         self._state = self._fitted(X, sample_weight)[0]
         return self
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Add a batch of rows. The result does not depend on how rows are split.
+        """Add a batch of rows to the fit.
 
-        This only accumulates; the solve happens when a result is first read.
-        Parameters other than the whitening freeze at the first batch. Several threads
-        may add batches to one model.
+        The result does not depend on how the rows are split into batches. This only
+        adds up their mean and covariance, and the components are computed when they are
+        first needed. All parameters but the whitening are fixed at the first batch.
+        Several threads may add batches to one model.
 
+        Parameters
+        ----------
+        X : array-like of shape (m, d)
+            Any number of rows, in any form that `fit` takes. d is at most 20,000.
+        y : ignored
+            Accepted for scikit-learn's pipelines.
+        sample_weight : array-like of shape (m,), optional
+            As in `fit`.
+
+        Returns
+        -------
+        PCA
+            This model.
+
+        Examples
+        --------
         >>> PCA().partial_fit([[1.0, 2.0]]).partial_fit([[3.0, 6.0]]).mean_
         array([2., 4.])
         """
-        stream = self._held
-        with together(X):
+        stream = self._stream
+        with raising_on_all_ranks(X):
             settings = stream.settings if stream else self._settings()
             data = read_batch(stream, settings, X)
-            settings = self._agreed(settings, data)
+            settings = self._checked_across_ranks(settings, data)
             batch = checked_batch(
                 stream, settings, self._feature_weight, data, sample_weight
             )
         if batch is not None:
             # Other threads may have added batches while this one was measured.
             with vars(self).setdefault("_lock", ModelLock()):
-                self._state = with_batch(self._held, batch)
+                self._state = with_batch(self._stream, batch)
         return self
 
     def fit_batches(self, iterable: Iterable[Any], progress: bool = False) -> Self:
-        """Call `partial_fit` on each batch, or on the inputs of (inputs, labels).
+        """Call `partial_fit` on each batch, adding to any rows seen so far.
 
-        A batch may also be a mapping with ``"X"`` and, if wanted, ``"sample_weight"``.
-        With `progress`, show a tqdm bar.
+        Parameters
+        ----------
+        iterable : iterable
+            Batches, as from a torch ``DataLoader``. Each is rows of shape (m, d), an
+            ``(inputs, labels)`` pair, or a mapping with the key ``"X"`` and optionally
+            ``"sample_weight"``.
+        progress : bool, default=False
+            Show a progress bar, which needs tqdm.
+
+        Returns
+        -------
+        PCA
+            This model.
+
+        Examples
+        --------
+        >>> PCA(1).fit_batches(np.ones((10, 3)) * i for i in range(5)).n_samples_
+        50
         """
         for batch in with_progress(iterable) if progress else iterable:
             X, sample_weight = unpacked(batch)
@@ -219,48 +312,92 @@ class PCA(FittedAttributes, Transformer):
         return self
 
     def merge(self, other: PCA) -> Self:
-        """A new PCA of the rows of both models, with this one's parameters.
+        """Combine two models that have seen different rows.
 
-        Only `n_components` and the whitening may differ between the two.
+        Both need their covariance matrix, which a stream always keeps. `fit` keeps it
+        if d ≤ 256 and n ≥ d.
+
+        Parameters
+        ----------
+        other : PCA
+            A model of the same features. Only its `n_components` and its whitening may
+            differ from this one's.
+
+        Returns
+        -------
+        PCA
+            A new model of the rows of both, with this one's parameters.
+
+        Examples
+        --------
+        >>> first, second = PCA().partial_fit([[0, 0]]), PCA().partial_fit([[2, 4]])
+        >>> first.merge(second).mean_
+        array([1., 2.])
         """
         if not isinstance(other, PCA):
             raise TypeError(f"merge takes another PCA; got {type(other).__name__}.")
         if self._state and other._state:
-            return self._holding(self._state.merge(other._state))
+            return self._copy_with_fit(self._state.merge(other._state))
         # A model that has seen no rows, such as an empty shard's, adds nothing.
         if self._state:
             self._state.require_mergeable_with(other._settings())
-            return self._holding(
-                self._state.unshared()
+            return self._copy_with_fit(
+                self._state.with_own_components()
                 if self._state.settings.half_life is None
                 else replace(self._state, solved=[], last_read=None)
             )
         other._fit.require_mergeable_with(settings := self._settings())
-        return self._holding(
+        return self._copy_with_fit(
             replace(other._fit, settings=settings, solved=[], last_read=None)
         )
 
     def truncate(self, k: int | np.integer[Any] | None = None) -> Self:
-        """A new PCA of the first k components (default: all), without the moments."""
+        """Keep only the leading components.
+
+        Parameters
+        ----------
+        k : int, optional
+            How many to keep, from 0 to `n_components_`. By default, all.
+
+        Returns
+        -------
+        PCA
+            A new model. It has no d×d covariance matrix, so it is small and cannot take
+            more rows.
+        """
         fit, kept = self._fit, self.n_components_
         if k is not None and not (is_count(k) and k <= kept):
-            refuse("k", k, f"an int from 0 to n_components_={kept}")
+            raise_bad_parameter("k", k, f"an int from 0 to n_components_={kept}")
         count = kept if k is None else int(k)
-        twin = self._holding(fit.truncate(count))
-        twin.n_components = count
-        return twin
+        new = self._copy_with_fit(fit.truncate(count))
+        new.n_components = count
+        return new
 
     def refit(self, **parameters: Any) -> Self:
-        """A new PCA of the same rows with other parameters, without the data.
+        """Get the fit of the same rows with other parameters, without the data.
 
-        It takes `n_components`, `whiten`, `whiten_ridge`, `center`, `scale` and
-        `feature_weight`. It works from the kept components where they are enough, and
-        otherwise from the moments, which a stream always has.
+        It uses the kept components if they are enough. Otherwise it needs the
+        covariance matrix, which a stream always keeps, and `fit` if d ≤ 256 and n ≥ d.
 
+        Parameters
+        ----------
+        **parameters
+            New values for any of `n_components`, `whiten`, `whiten_ridge`, `center`,
+            `scale` and `feature_weight`.
+
+        Returns
+        -------
+        PCA
+            A new model.
+
+        Examples
+        --------
         >>> stream = PCA(1).fit_batches([[[0, 0], [4, 0]], [[0, 2], [4, 2]]])
         >>> stream.refit(n_components=2).explained_variance_ratio_
         array([0.8, 0.2])
         """
+        from ._model.refit import CHANGEABLE, refit
+
         for name in parameters:
             one_of("A parameter of refit", name, (*CHANGEABLE, "feature_weight"))
         fit, checked = self._fit, settings_from(DEFAULTS | parameters)
@@ -270,57 +407,57 @@ class PCA(FittedAttributes, Transformer):
         settings, features = consistent(replace(fit.settings, **changes)), fit.features
         if "feature_weight" in parameters:
             features = features.with_weights(parameters["feature_weight"])
-        twin = self._holding(refit(fit, settings, features))
-        vars(twin).update(
+        new = self._copy_with_fit(refit(fit, settings, features))
+        vars(new).update(
             {name: getattr(settings, name) for name in CHANGEABLE} | parameters
         )
-        return twin
+        return new
 
     @property
     def _feature_weight(self) -> Any:
         return getattr(self, "feature_weight", None)
 
     def _fitted(self, X: Any, sample_weight: Any) -> tuple[Fit, Input]:
-        with together(X):
-            data = read_to_fit(X, settings := self._settings())
-            settings = self._agreed(settings, data)
+        with raising_on_all_ranks(X):
+            data = read_training_data(X, settings := self._settings())
+            settings = self._checked_across_ranks(settings, data)
             return fit_at_once(
                 settings, self._feature_weight, data, sample_weight
             ), data
 
-    def _agreed(self, settings: Settings, data: Input | None) -> Settings:
-        """The settings, checked against the other ranks' if the rows have any."""
+    def _checked_across_ranks(self, settings: Settings, data: Input | None) -> Settings:
+        """Check the settings against the other ranks', if the rows are a DTensor's."""
         if data is None or data.source.ranks is None:
             return settings
-        from ._interop.agreement import agreed
+        from ._interop.agreement import agree_across_ranks
 
         features = data.features.with_weights(self._feature_weight)
-        return agreed(data.source.ranks, settings, features)[0]
+        return agree_across_ranks(data.source.ranks, settings, features)[0]
 
     def _read(self, X: Any, *, masks_allowed: bool = False) -> tuple[Fit, Input]:
         return (fit := self._fit), apply.read(fit, X, masks_allowed=masks_allowed)
 
     def _own_parameters(self) -> dict[str, Any]:
-        """PCA's, which a subclass may have fixed or left at their defaults."""
+        """Return PCA's parameters, including any that a subclass does not take."""
         return {name: getattr(self, name, x) for name, x in DEFAULTS.items()}
 
     def _settings(self) -> Settings:
         return settings_from(self._own_parameters())
 
-    def _holding(self, fit: Fit | None) -> Self:
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
+    def _copy_with_fit(self, fit: Fit | None) -> Self:
+        new = object.__new__(type(self))
+        vars(new).update(vars(self))
         for name in ("_lock", "loadings_"):
-            vars(twin).pop(name, None)
-        twin._state = fit
-        return twin
+            vars(new).pop(name, None)
+        new._state = fit
+        return new
 
     @entry_point
     def __copy__(self) -> Self:
-        twin = self._holding(self._state and self._state.unshared())
+        new = self._copy_with_fit(self._state and self._state.with_own_components())
         own = vars(self).keys() & {"_assigned", "loadings_"}
-        vars(twin).update({name: vars(self)[name] for name in own})
-        return twin
+        vars(new).update({name: vars(self)[name] for name in own})
+        return new
 
     # Projecting
 
@@ -331,7 +468,28 @@ class PCA(FittedAttributes, Transformer):
     @overload
     def transform(self, X: Any) -> Any: ...
     def transform(self, X: Any) -> Any:
-        """Project rows (..., d) on the components, giving scores (..., k)."""
+        """Project rows on the components.
+
+        Parameters
+        ----------
+        X : array-like of shape (..., d)
+            Rows in any form that `fit` takes, in the model's library and on its device.
+            Any column names must match the fit's. With `sample_axes`, X has the layout
+            of the fit.
+
+        Returns
+        -------
+        array of shape (..., k)
+            The scores, in the library of X. Frames and files give numpy arrays, unless
+            `set_output` asks for a frame. With ``whiten="zca"``, the result has the
+            shape of X.
+
+        Examples
+        --------
+        >>> pca = PCA(1).fit([[0, 0], [3, 4], [6, 8]])
+        >>> pca.transform([[9, 12]])
+        array([[10.]])
+        """
         fit, data = self._read(X)
         return self._scores_as_asked(apply.transform(fit, data), fit, data)
 
@@ -348,7 +506,22 @@ class PCA(FittedAttributes, Transformer):
         self, X: Any, y: Any = None, sample_weight: Any = None
     ) -> Any: ...
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
-        """Like ``fit(X).transform(X)``, but a row of weight 0 may hold NaN."""
+        """Fit to the rows of X, and return their scores.
+
+        Parameters
+        ----------
+        X : array-like of shape (n, d)
+            As in `fit`.
+        y : ignored
+            Accepted for scikit-learn's pipelines.
+        sample_weight : array-like of shape (n,), optional
+            As in `fit`. A row of weight 0 may hold NaN, and then scores NaN.
+
+        Returns
+        -------
+        array of shape (n, k)
+            The scores, as from `transform`.
+        """
         fit, data = self._fitted(X, sample_weight)
         scores = self._scores_as_asked(
             apply.transform(fit, data, sample_weight), fit, data
@@ -363,38 +536,107 @@ class PCA(FittedAttributes, Transformer):
     @overload
     def inverse_transform(self, X: Any) -> Any: ...
     def inverse_transform(self, X: Any) -> Any:
-        """Rebuild rows (..., d) from scores (..., k).
+        """Rebuild rows from their scores, undoing any whitening and scaling.
 
-        Scores with this class's labels (``pca0``, ..., or a ``component`` coordinate)
-        may be any of the components, in any order. The others count as 0.
+        Parameters
+        ----------
+        X : array-like of shape (..., k)
+            Scores. If they have this model's labels (columns ``pca0``, ``pca1``, ...,
+            or a ``component`` coordinate), they may be any of the components in any
+            order, and the others count as 0.
+
+        Returns
+        -------
+        array of shape (..., d)
+            Rows in the data's units, and in the layout of the fit. Skipped features are
+            NaN.
+
+        Examples
+        --------
+        >>> PCA(1).fit([[0, 0], [3, 4], [6, 8]]).inverse_transform([[10]])
+        array([[ 9., 12.]])
         """
         return apply.inverse_transform(
             self._fit, X, self._score_names(self.n_components_)
         )
 
     def impute(self, X: Any) -> Array:
-        """X with each NaN replaced by its expected value, given the rest of its row."""
+        """Replace each NaN by its expected value, given the rest of its row.
+
+        This works with any fitted model, whatever its `missing`.
+
+        Parameters
+        ----------
+        X : array-like of shape (..., d)
+            Rows, which may have NaN or masked values.
+
+        Returns
+        -------
+        array of the shape of X
+            A filled copy. Skipped features stay NaN.
+
+        Examples
+        --------
+        >>> pca = PCA(1).fit([[0, 0], [3, 4], [6, 8]])
+        >>> pca.impute([[9, np.nan]]).round(3)
+        array([[ 9., 12.]])
+        """
         fit, data = self._read(X, masks_allowed=True)
         return self._data_as_asked(apply.impute(fit, data), fit, data)
 
     def residuals(self, X: Any) -> Array:
-        """X less its reconstruction from the kept components, in X's own layout."""
+        """Subtract from each row what the kept components can rebuild of it.
+
+        Parameters
+        ----------
+        X : array-like of shape (..., d)
+            As in `transform`.
+
+        Returns
+        -------
+        array of the shape of X
+            ``X - inverse_transform(transform(X))``, in the data's units.
+        """
         fit, data = self._read(X)
         return self._data_as_asked(apply.residuals(fit, data), fit, data)
 
     def affine(self) -> tuple[Array, Array]:
-        """`(weight, bias)`, with ``transform(X) ≈ X @ weight.T + bias`` for flat rows.
+        """Express `transform` as ``X @ weight.T + bias``, as a linear layer needs.
 
-        That form loses digits where the mean dwarfs the spread.
+        This form is less accurate than `transform` where the mean is far larger than
+        the spread.
+
+        Returns
+        -------
+        weight : array of shape (k, d)
+            The components, with any scaling and whitening applied. For ZCA, k is d.
+        bias : array of shape (k,)
+            The scores of a row of zeros.
         """
         return apply.affine(self._fit)
 
     def label(self, values: Any, axis: int | None = None) -> Any:
-        """Give the axis of length d the features' shape and labels.
+        """Give an axis of length d the features' original shape and labels.
 
-        The result is a DataArray or a frame if the fit saw one, and a reshape
-        otherwise. Skipped features are NaN. A square array needs `axis`.
+        Fitted arrays are flat and unlabelled. This turns a component back into an
+        image, a map or a named column.
 
+        Parameters
+        ----------
+        values : array of shape (..., d, ...)
+            Such as `components_`, `loadings_` or `mean_`.
+        axis : int, optional
+            The axis that holds the features. It is needed only if several have length
+            d.
+
+        Returns
+        -------
+        array, data frame, Series, DataArray or Dataset
+            It has labels if the fit's input had, and is otherwise only reshaped.
+            Skipped features are NaN.
+
+        Examples
+        --------
         >>> images = np.random.default_rng(0).normal(size=(20, 3, 4))
         >>> pca = PCA(2, sample_axes=0).fit(images)
         >>> pca.label(pca.components_).shape
@@ -406,7 +648,18 @@ class PCA(FittedAttributes, Transformer):
     def get_feature_names_out(
         self, input_features: Sequence[Any] | NDArray[Any] | None = None
     ) -> NDArray[Any]:
-        """Names for the scores: ``pca0``, ``pca1``, ..., or with ZCA the input's."""
+        """Name the columns that `transform` returns.
+
+        Parameters
+        ----------
+        input_features : sequence of d names, optional
+            If given, they must match the fit's.
+
+        Returns
+        -------
+        numpy array of shape (k,)
+            ``pca0``, ``pca1``, and so on. With ``whiten="zca"``, the d features' names.
+        """
         fit, features = self._fit, self._fit.features
         if input_features is not None:
             require_width(len(input_features), features.width, "input_features")
@@ -425,99 +678,224 @@ class PCA(FittedAttributes, Transformer):
     # Likelihood
 
     def score_samples(self, X: Any) -> Array:
-        """The log-likelihood of each row under probabilistic PCA, shape (...,)."""
+        """Compute each row's log-likelihood under probabilistic PCA.
+
+        Parameters
+        ----------
+        X : array-like of shape (..., d)
+            As in `transform`.
+
+        Returns
+        -------
+        array of shape (...)
+            The log density of a Gaussian with `mean_` and `get_covariance`. Whitening
+            does not change it.
+        """
         return apply.log_density(*self._read(X))
 
     def score(self, X: Any, y: Any = None) -> float:
-        """The mean log-likelihood of the rows."""
+        """Compute the mean log-likelihood of the rows under probabilistic PCA.
+
+        Parameters
+        ----------
+        X : array-like of shape (..., d)
+            As in `transform`.
+        y : ignored
+            Accepted for scikit-learn's pipelines.
+
+        Returns
+        -------
+        float
+            The mean of `score_samples`. Higher is better.
+        """
         fit, data = self._read(X)
         scores = computed(apply.log_density.flat(fit, data))
         if 0 in scores.shape and data.source.ranks is None:
             raise ValueError("X has no rows, and a mean needs at least one.")
         xp = namespace(scores)
-        scored = ~xp.isnan(scores)  # a skipped row has no score
+        scored = ~xp.isnan(scores)  # A skipped row has no score.
         total = xp.sum(xp.where(scored, widen(scores), 0.0))
         sums = xp.stack([total, xp.sum(xp.astype(scored, total.dtype))])
         sums = sums if data.source.ranks is None else data.source.ranks.reduce(sums)
         return python_float(sums[0] / sums[1])
 
     def get_covariance(self) -> Array:
-        """The model's covariance in the data's own units, shape (d, d)."""
+        """Compute the covariance matrix of the probabilistic PCA model.
+
+        It has the kept variances along the components, and `noise_variance_` in all
+        other directions.
+
+        Returns
+        -------
+        array of shape (d, d)
+            The covariance in the data's own units. d is at most 20,000.
+        """
         return apply.matrix(self._fit, likelihood.covariance)
 
     def get_precision(self) -> Array:
-        """The pseudo-inverse of `get_covariance`, shape (d, d)."""
+        """Compute the inverse of the model's covariance matrix.
+
+        Returns
+        -------
+        array of shape (d, d)
+            The inverse of `get_covariance`, or its pseudo-inverse if it is singular.
+        """
         return apply.matrix(self._fit, likelihood.precision)
 
     # Reading a model
 
     def summary(self) -> Summary:
-        """A table of each component's size and leading features."""
+        """Describe each component's size and its leading features.
+
+        Returns
+        -------
+        Summary
+            A table that prints as text, and as HTML in a notebook.
+
+        Examples
+        --------
+        >>> PCA(1).fit([[0, 0], [3, 4], [6, 8]]).summary()
+             Std. dev.    Share  Cumulative  Leading features
+        PC1          5  100.00%     100.00%  x1 (+0.80), x0 (+0.60)
+        """
         return summarise(self._fit)
 
     def hotelling_t2(self, X: Any) -> Array:
-        """Each row's squared distance within the components, in standard deviations."""
+        """Measure how far each row lies from the mean, along the kept components.
+
+        Parameters
+        ----------
+        X : array-like of shape (..., d)
+            As in `transform`.
+
+        Returns
+        -------
+        array of shape (...)
+            Hotelling's T²: the sum of the squared scores, each over its variance.
+        """
         return apply.hotelling_t2(*self._read(X))
 
     def q_residuals(self, X: Any) -> Array:
-        """Each row's squared distance from the components, after any scaling."""
+        """Measure how much of each row the kept components cannot rebuild.
+
+        Parameters
+        ----------
+        X : array-like of shape (..., d)
+            As in `transform`.
+
+        Returns
+        -------
+        array of shape (...)
+            Q, the squared prediction error, after any scaling and feature weights.
+        """
         return apply.q_residuals(*self._read(X))
 
     def outliers(self, X: Any, alpha: float = 0.01) -> Array:
-        """Flag the rows whose T² or Q is too large. Needs scipy.
+        """Flag the rows whose `hotelling_t2` or `q_residuals` is too large.
 
-        `alpha` is the share of new Gaussian rows that the two tests flag together.
+        This needs scipy. `anypca.analysis.monitor` also gives the limits and p-values.
+
+        Parameters
+        ----------
+        X : array-like of shape (..., d)
+            As in `transform`.
+        alpha : float, default=0.01
+            The share of new Gaussian rows that the two tests flag together. Real data
+            has heavier tails, so expect more.
+
+        Returns
+        -------
+        boolean array of shape (...)
+            True for each outlier.
+
+        Examples
+        --------
+        >>> X = np.random.default_rng(0).normal(size=(500, 3)) * [10, 1, 1]
+        >>> PCA(1).fit(X).outliers([[5, 0, 0], [50, 0, 0], [0, 5, 0]])
+        array([False,  True,  True])
         """
         fit, data = self._read(X)
-        found = apply.against_limits(fit, alpha).flat(fit, data)
+        found = apply.outlier_tests(fit, alpha).flat(fit, data)
         return data.samples.wrap(apply.flags(found))
 
     # Moving and keeping
 
     def to(self, namespace: Any, device: Any = None, dtype: Any = None) -> Self:
-        """A new PCA in another library, on another device or of another type.
+        """Copy the model to another library, device or float type.
 
         Parameters
         ----------
         namespace : module
-            Such as ``numpy``, ``torch`` or ``jax.numpy``.
+            The library, such as ``numpy``, ``torch`` or ``jax.numpy``.
         device : optional
-            By default, that library's default device. With one of JAX's shardings, the
+            By default, that library's default device. Given one of JAX's shardings, the
             model is replicated over its devices.
         dtype : float32 or float64, optional
             By default the model's own, or float32 on a device without float64.
+
+        Returns
+        -------
+        PCA
+            A new model. A stream can go on there.
+
+        Examples
+        --------
+        >>> PCA(1).fit([[0, 0], [3, 4]]).to(np, dtype=np.float32).mean_
+        array([1.5, 2. ], dtype=float32)
         """
-        return self._holding(moved(self._fit, namespace, device, dtype))
+        from ._interop.transfer import moved
+
+        return self._copy_with_fit(moved(self._fit, namespace, device, dtype))
 
     def save(self, path: str | os.PathLike[str] | IO[bytes]) -> None:
-        """Write the model as ``.npz``: atomically to this very path, or to a file."""
+        """Write the model in the ``.npz`` format, which later releases will open.
+
+        Parameters
+        ----------
+        path : str, path or binary file
+            No suffix is added. A file at that path is replaced only once the new one is
+            complete.
+
+        Examples
+        --------
+        >>> PCA(1).fit([[0, 0], [3, 4]]).save("model.npz")
+        >>> PCA.load("model.npz").mean_
+        array([1.5, 2. ])
+        """
         from ._interop import saved
 
         saved.write(path, type(self), self._saved())
 
     def state_dict(self) -> dict[str, Any]:
-        """The whole model or stream, for a checkpoint.
+        """Return the whole model or stream as a flat dict, for a checkpoint.
 
         Returns
         -------
         dict
-            Copies of its arrays, in their own library, and one string. A torch model's
-            passes ``torch.load(weights_only=True)``.
+            Copies of the model's arrays, in their own library, and one string. A torch
+            model's passes ``torch.load(weights_only=True)``.
         """
-        from ._interop.state import state_of
+        from ._interop.saved import state_of
 
         return state_of(type(self), self._saved())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> Self:
-        """Take on a model or stream, with its parameters. A failure changes nothing.
+        """Restore a model or a stream, with its parameters.
+
+        If it raises, this model is left as it was.
 
         Parameters
         ----------
         state : dict
-            From `state_dict`. The model will be in the library and on the device of
-            its arrays.
+            A result of `state_dict`. The model will be in the library and on the device
+            of its arrays.
+
+        Returns
+        -------
+        PCA
+            This model.
         """
-        from ._interop.state import from_state
+        from ._interop.saved import from_state
 
         fit, parameters, output = from_state(type(self), state)
         vars(self).update(parameters, _output=output)
@@ -532,22 +910,44 @@ class PCA(FittedAttributes, Transformer):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str] | IO[bytes]) -> Self:
-        """Read a model that `save` wrote, into numpy. No code in the file is run."""
+        """Read a model that `save` wrote. No code in the file is run.
+
+        Parameters
+        ----------
+        path : str, path or binary file
+            A file from this release or any earlier one.
+
+        Returns
+        -------
+        PCA
+            The model, in numpy. `to` moves it elsewhere.
+
+        Raises
+        ------
+        ValueError
+            If the file is cut short, corrupt, not a model, or from a newer release.
+        """
         from ._interop import saved
 
         fit, parameters, output = saved.read(path, cls)
         taken = defaults_of(cls).keys() & parameters.keys()
         pca = cls(**{name: parameters.pop(name) for name in taken})
-        vars(pca).update(parameters, _held=fit, _output=output)
+        vars(pca).update(parameters, _stream=fit, _output=output)
         return pca
 
     def as_torch_module(self) -> Any:
-        """`transform` as an `anypca.nn.Projection`, with the model in buffers."""
-        from ._interop.torch_state import state_of
-        from .nn import Projection
+        """Make a torch layer that computes `transform`.
+
+        Returns
+        -------
+        anypca.nn.Projection
+            A module that holds the model in buffers, on the model's device if that is
+            torch's.
+        """
+        from .nn import Projection, _state_of
 
         tensors = self if is_tensor(self.mean_) else self.to(import_module("torch"))
-        return Projection(state_of(tensors._fit))
+        return Projection(_state_of(tensors._fit))
 
 
 DEFAULTS = defaults_of(PCA)

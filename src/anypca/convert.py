@@ -34,15 +34,17 @@ def from_components(
     components : array of shape (k, d)
         One axis in each row.
     mean : array of shape (d,), optional
-        By default, rows are not centred.
+        The mean to subtract. By default, rows are not centred.
     explained_variance : array of shape (k,), optional
         The variance along each axis. Whitening, `loadings_` and T² need it.
-    whiten : bool or "zca"
+    whiten : bool or "zca", default=False
+        As in `PCA`.
 
     Returns
     -------
     PCA
-        It projects and rebuilds rows. What needs more, such as `score`, says so.
+        A model that projects and rebuilds rows. A method that needs more, such as
+        `score`, raises an error that says what is missing.
 
     Examples
     --------
@@ -56,7 +58,7 @@ def from_components(
         pca.explained_variance_ = explained_variance
     elif whiten:
         raise ValueError("Whitening needs explained_variance.")
-    pca.n_components = pca.n_components_  # Reading it checks the shapes.
+    pca.n_components = pca.n_components_  # Reading `n_components_` checks the shapes.
     return pca
 
 
@@ -66,12 +68,14 @@ def from_sklearn(fitted: Any) -> PCA:
     Parameters
     ----------
     fitted : sklearn.decomposition.PCA or IncrementalPCA
+        A fitted model, which is not changed.
 
     Returns
     -------
     PCA
-        With the same fitted attributes. It cannot take more rows or give outlier
-        limits, since scikit-learn keeps no moments and no discarded variances.
+        A model with the same fitted attributes. It cannot take more rows or give
+        outlier limits, since scikit-learn keeps neither the covariance matrix nor the
+        discarded variances.
     """
     kinds = ("PCA", "IncrementalPCA")
     if not any(instance_of(fitted, "sklearn.decomposition", kind) for kind in kinds):
@@ -159,7 +163,7 @@ def to_sklearn(pca: PCA) -> Any:
             raise ValueError(f"scikit-learn has no equal of {what}, or use affine().")
 
     theirs = first = SklearnPCA(pca.n_components_, whiten=whiten)
-    # Its transform reads the variances, even where it does not use them.
+    # scikit-learn's transform reads the variances, even where it does not use them.
     theirs.explained_variance_ = np.full_like(pca.components_[:, 0], np.nan)
     for name in _SHARED_ATTRIBUTES:
         if hasattr(pca, name):

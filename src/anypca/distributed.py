@@ -8,16 +8,15 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ._interop.agreement import agreed
+from ._interop.agreement import agree_across_ranks
 from ._interop.transfer import transfer
 from ._model.fit import Fit
 from ._model.parameters import require_streamable
 from ._pca import PCA
-from ._platform.ambient import computing_on, outside_inference_mode
 from ._platform.backend import backend_named
+from ._platform.context import computing_on, outside_inference_mode
 from ._platform.host import move
-from ._solve.moments import Moments
-from ._solve.weights import Mass
+from ._solve.step1_centre.moments import Moments, WeightSums
 from ._sources.ranks import Ranks
 
 __all__ = ["all_reduce"]
@@ -26,7 +25,7 @@ Model = TypeVar("Model", bound=PCA)
 
 
 def all_reduce(pca: Model, group: Any = None) -> Model:
-    """The PCA of all ranks' streams, the same on every rank.
+    """Combine the streams of all ranks into one PCA, the same on every rank.
 
     Every rank of the group must call it. An error on one is raised on all.
 
@@ -41,27 +40,29 @@ def all_reduce(pca: Model, group: Any = None) -> Model:
     Returns
     -------
     PCA
-        A new model, on the device of the stream.
+        A new model of all ranks' rows, on the device of the stream.
     """
-    own = getattr(pca, "_held", None)
+    own = getattr(pca, "_stream", None)
     ranks = Ranks(group, _device_for(own and own.backend, group))
-    with ranks.together(), outside_inference_mode():
+    with ranks.raising_on_all_ranks(), outside_inference_mode():
         if not isinstance(pca, PCA):
             raise TypeError(f"all_reduce takes a PCA; got {type(pca).__name__}.")
         fit = pca._state and pca._fit
         require_streamable(settings := fit.settings if fit else pca._settings())
         library = fit and fit.backend.library
-        if library not in (None, "numpy", "torch") or (fit and fit.home is not None):
+        if library not in (None, "numpy", "torch") or (
+            fit and fit.device_marker is not None
+        ):
             raise TypeError(
                 f"all_reduce takes numpy, or torch with float64, and this stream is in "
                 f"{fit and fit.backend}. Move it with pca.to(numpy)."
             )
         place = fit and [library, torch.device(fit.backend.device).type]
-        settings, features, first_place = agreed(
+        settings, features, first_place = agree_across_ranks(
             ranks, settings, fit.features if fit else None, place
         )
         if features is None:
-            return pca._holding(None)
+            return pca._copy_with_fit(None)
         if place not in (None, first_place):
             raise TypeError(
                 f"All ranks need the same library and kind of device; got "
@@ -79,11 +80,11 @@ def all_reduce(pca: Model, group: Any = None) -> Model:
                 width = features.width if features.kept is None else len(features.kept)
                 zeros = backend.full((1, width), 0.0)
                 moments = Moments(
-                    Mass.of(None, 0), 32, zeros, zeros, zeros, zeros, zeros
+                    WeightSums.of(None, 0), 32, zeros, zeros, zeros, zeros, zeros
                 )
             else:
                 moments = fit.require_moments().map(
-                    lambda x: move(x, backend, backend.wide)
+                    lambda x: move(x, backend, backend.widest_float)
                 )
             (weighted,) = ranks.reduce([bool(fit and fit.weighted)], "MAX")
             whole = Fit(
@@ -94,11 +95,11 @@ def all_reduce(pca: Model, group: Any = None) -> Model:
             if first_place[0] == "numpy"
             else backend_named(torch, device)
         )
-        return pca._holding(transfer(whole, target, solving=False))
+        return pca._copy_with_fit(transfer(whole, target, solving=False))
 
 
 def _device_for(backend: Any, group: Any) -> Any:
-    """For the first messages, on which a rank without rows must agree too."""
+    """Choose the device for the first messages, which a rank without rows sends too."""
     if "gloo" in dist.get_backend(group) or not torch.cuda.is_available():
         return torch.device("cpu")
     on_cuda = backend and backend.library == "torch" and backend.device.type == "cuda"

@@ -42,7 +42,7 @@ def stand_in():
 
     work = work_of(PCA(64), generate(100_000, 768, power=2))
     share = 100 * work.flops[torch.float64] / work.flops.total()
-    yield Budget("The same at 1/i²", share, 1, "% of products in float64")
+    yield Budget("Stand-in GPU, the same at 1/i²", share, 1, "% of products in float64")
 
     work = work_of(PCA(20), generate(6000, 6000))
     yield Budget("Stand-in GPU, 6,000×6,000, k=20", work.host_reads, 17, "host reads")

@@ -11,7 +11,7 @@ from sklearn.decomposition import PCA as SklearnPCA
 
 from anypca import PCA
 from anypca._platform.threads import allowed_threads, fold
-from anypca._solve.route import LARGEST_ORDER
+from anypca._solve.route import MAX_ORDER
 
 OURS, REFERENCE, LIMIT, EIGH = "anypca", "scikit-learn", "bare product", "bare eigh"
 MISSING, UNSUITED = "missing", "n/a"
@@ -101,7 +101,7 @@ def entries(case, X, place):
 def routes(case, X):
     """Each route by name, where it applies and is not absurd."""
     orders = {"covariance_eigh": case.d, "gram_eigh": case.n}
-    most = min(1.25 * min(case.n, case.d), LARGEST_ORDER)
+    most = min(1.25 * min(case.n, case.d), MAX_ORDER)
     names = [name for name, order in orders.items() if order <= most]
     names += ["krylov"] * isinstance(case.k, int)
     return {name: partial(ours, X, case.k, name) for name in names}

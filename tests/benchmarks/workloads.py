@@ -64,7 +64,10 @@ def projection():
     yield race("`transform`, 1,000,000×100, k=10", *calls)
     extra = (Host().extra_bytes(calls[0]) or 0) - X.nbytes / 10
     yield Budget(
-        "That `transform`, beyond its result", extra / 1e6, X.nbytes / 1e7, "MB"
+        "`transform` of 1,000,000×100, beyond its result",
+        extra / 1e6,
+        X.nbytes / 1e7,
+        "MB",
     )
 
 
@@ -164,7 +167,10 @@ def imputing():
     X = rng.normal(size=(20_000, 10)) @ rng.normal(size=(10, 200))
     X += 0.5 * rng.normal(size=X.shape)
     X[rng.random(X.shape) < 0.1] = np.nan
-    fit, name = PCA(10, missing="impute").fit, "Imputing 20,000×200 at 10% holes, k=10"
+    fit, name = (
+        PCA(10, missing="impute").fit,
+        "Imputing 20,000×200 with 10% missing, k=10",
+    )
     yield Budget(name, best_seconds({0: lambda: fit(X)})[0], 1.8, "s")
     extra = Host().extra_bytes(lambda: fit(X)) or 0
     yield Budget(name, extra / 1e6, 2 * X.nbytes / 1e6, "MB")
@@ -188,7 +194,7 @@ def masked():
     calls = rng.binomial(2, frequencies).astype(np.int8)
     X = np.ma.masked_array(calls, rng.random(calls.shape) < 0.02)
     extra = Host().extra_bytes(lambda: PCA(2, missing="impute").fit(X)) or 0
-    name = "Imputing a masked int8 array of 2,000×10,000 at 2%, k=2"
+    name = "Imputing a masked int8 array of 2,000×10,000 with 2% missing, k=2"
     yield Budget(name, extra / 1e6, 80, "MB")
 
 
@@ -222,7 +228,7 @@ def parquet():
             command = [sys.executable, "-c", PARQUET_FIT.format(reader)]
             short, long = (int(subprocess.check_output([*command, x])) for x in paths)
             # The limit is the peak for a tenth of the rows, and a fifth more for noise.
-            name = f"`fit` on 2 GB of Parquet through {name}, beside 200 MB"
+            name = f"`fit` on 2 GB of Parquet through {name}"
             yield Budget(name, long / 1e6, 1.2 * short / 1e6, "MB")
 
 

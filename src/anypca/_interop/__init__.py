@@ -1,1 +1,1 @@
-"""Handing a model to others: scikit-learn, torch, other backends and files."""
+"""Exchanging models with scikit-learn, JAX, other devices, other ranks and files."""

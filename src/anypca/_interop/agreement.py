@@ -1,4 +1,4 @@
-"""Checking that all ranks mean the same fit, before they add up their rows."""
+"""Checking that all ranks have the same settings and features, before they add rows."""
 
 from __future__ import annotations
 
@@ -18,19 +18,20 @@ if TYPE_CHECKING:
     from .._sources.ranks import Ranks
 
 
-def agreed(
-    ranks: Ranks, settings: Settings, features: Features | None, facts: Any = None
+def agree_across_ranks(
+    ranks: Ranks, settings: Settings, features: Features | None, extra: Any = None
 ) -> tuple[Settings, Features | None, Any]:
-    """Those of the first rank that has features, which this rank's must match.
+    """Share the first rank's settings and features, and raise if this rank's differ.
 
-    They travel as JSON, in the saved format's terms.
+    The first rank is the first that has any features. They travel as JSON, in the terms
+    of the saved format, and `extra` travels with them.
     """
     text = None
     if features is not None:
         header, arrays = from_features(features)
         content = {
             "settings": vars(settings),
-            "facts": facts,
+            "extra": extra,
             "arrays": arrays,
         } | header
         text = json.dumps(content, default=lambda x: x.tolist())
@@ -49,4 +50,4 @@ def agreed(
     if differences := first.differences_from(settings):
         raise ValueError(f"All ranks need equal parameters; got {differences}.")
     joined = theirs if features is None else features.joined(theirs, "A fit over ranks")
-    return replace(settings, seed=first.seed), joined, content["facts"]
+    return replace(settings, seed=first.seed), joined, content["extra"]

@@ -1,7 +1,7 @@
 """The saved format, in all its versions. What a released version allows never changes.
 
-Keys and arrays have the names of the fields that hold them in memory, so this
-description also says what is written and read.
+Nearly every key and array has the name of the field that holds it in memory, so this
+description also says what is written and read. docs/format.md explains each one.
 """
 
 from __future__ import annotations
@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._model.model import DISCARDED, PER_COMPONENT
 from .._platform.standard import Shape
+from .._solve.step5_project.model import DISCARDED, PER_COMPONENT
 from .rules import (
     ByVersion,
     ListOf,
@@ -47,7 +47,8 @@ WHITEN = ByVersion({1: FLAG, 2: either(FLAG, one_of("zca"))})
 COUNT = either(one_of(None, "mle", "gavish-donoho"), int_from(0), float_between(0, 1))
 KEYS = list_of(of_type(str, int, float))
 
-# The version that brought each one. Their values are free, since `fit` checks them.
+# This gives the version that added each parameter. Any value is allowed, since the next
+# `fit` checks it.
 PARAMETERS = {
     "n_components": 1,
     "whiten": 1,
@@ -155,13 +156,17 @@ HEADER: dict[str, Rule] = {
 
 
 class Entry(NamedTuple):
-    """An array, which is there if the header key before the dot in its name is set."""
+    """Describes an array.
 
-    axes: str  # one letter each; "*" stands for the leading axes of a stack
+    It is present if the header key before its name's dot is set.
+    """
+
+    axes: str  # Each letter is an axis, and "*" stands for the leading axes of a stack.
     allowed: Test
     optional: bool = False
     since: int = 1
-    types: tuple[str, ...] = ("float32", "float64")  # the same throughout a group
+    # All arrays of a group must have the same one of these.
+    types: tuple[str, ...] = ("float32", "float64")
 
 
 def finite_size(x: NDArray[Any]) -> Any:
@@ -173,16 +178,16 @@ def finite_positive(x: NDArray[Any]) -> Any:
 
 
 def size(x: NDArray[Any]) -> Any:
-    """Finite data can have a variance that overflows."""
+    """Allow infinity, since finite data can have a variance that overflows."""
     return x >= 0
 
 
 def size_or_nan(x: NDArray[Any]) -> Any:
-    """Truncating a model whose deviations overflow leaves its noise unknown."""
+    """Allow NaN too, which truncating a model whose deviations overflow leaves."""
     return ~(x < 0)
 
 
-# "w" counts all features, and "d" those that are not skipped.
+# The axis "w" counts all features, and "d" those that are not skipped.
 ARRAYS = {
     "layout.weights": Entry("w", finite_size, True, 2, ("float64",)),
     "layout.empty": Entry("w", lambda x: (x == 0) | (x == 1), True, 2, ("float64",)),
@@ -215,10 +220,10 @@ ARRAYS = {
 
 def checked_header(
     header: Header,
-    outlines: Mapping[str, tuple[Shape, np.dtype[Any]]],
+    shapes_and_dtypes: Mapping[str, tuple[Shape, np.dtype[Any]]],
     more_parameters: Collection[str],
 ) -> Header:
-    """Check it, and the arrays' shapes and types. It comes back in the newest form."""
+    """Check a header and the arrays' shapes and types, and upgrade it."""
     version = checked("version", header["version"], HEADER["version"], 1)
     header = dict(checked("header", header, Record(HEADER), version))
     known = {name for name, first in PARAMETERS.items() if first <= version}
@@ -226,7 +231,7 @@ def checked_header(
     require(not unknown, f"unknown parameters {sorted(unknown)}")
     require(header["model"] or header["moments"], "no model and no moments")
 
-    sizes = _sizes_of_axes(header, outlines)
+    sizes = _sizes_of_axes(header, shapes_and_dtypes)
     if version < 2:
         _upgrade_version_1(header, sizes["d"])
     if version < 3:
@@ -254,28 +259,31 @@ def check_values(arrays: Arrays) -> None:
 
 
 def _sizes_of_axes(
-    header: Header, outlines: Mapping[str, tuple[Shape, np.dtype[Any]]]
+    header: Header, shapes_and_dtypes: Mapping[str, tuple[Shape, np.dtype[Any]]]
 ) -> dict[str, Any]:
-    due = {
+    """Check that the arrays are the required ones, and return each axis's length."""
+    required = {
         name
         for name, entry in ARRAYS.items()
         if entry.since <= header["version"]
         and header[name.partition(".")[0]]
-        and (name in outlines or not entry.optional)
+        and (name in shapes_and_dtypes or not entry.optional)
     }
     if model := header["model"]:
-        due -= {f"model.{name}" for name in model["unknown"]}
+        required -= {f"model.{name}" for name in model["unknown"]}
         for key in ("n_samples", "solver"):
             require((model[key] is None) == (key in model["unknown"]), f"model.{key}")
-    odd = (due ^ outlines.keys()) | (due ^ set(header["arrays"]))
-    require(not odd, f"missing or unknown arrays {sorted(odd)}")
+    unexpected = (required ^ shapes_and_dtypes.keys()) | (
+        required ^ set(header["arrays"])
+    )
+    require(not unexpected, f"missing or unknown arrays {sorted(unexpected)}")
 
-    # The first array to have an axis, or to be in a group, speaks for the others.
+    # The first array with an axis sets its length, and the first of a group its type.
     sizes: dict[str, Any] = {"1": 1}
     types: dict[str, str] = {}
     if header["moments"] or not header["settings"]["batched"]:
         sizes["*"] = ()
-    for name, (shape, dtype) in outlines.items():
+    for name, (shape, dtype) in shapes_and_dtypes.items():
         (axes, *_, allowed), group = ARRAYS[name], name.partition(".")[0]
         depth = max(len(shape) - len(axes) + 1, 0)
         lengths = (shape[:depth], *shape[depth:]) if axes[0] == "*" else shape
@@ -293,6 +301,7 @@ def _sizes_of_axes(
 
 
 def _checked_width(header: Header, sizes: dict[str, Any]) -> int:
+    """Check the layout against the arrays, and return the number of features."""
     layout, settings = header["layout"], header["settings"]
     shape, axes, width = (
         layout["shape"],
@@ -344,7 +353,7 @@ def _upgrade_version_1(header: Header, width: int) -> None:
         "library": "pandas",
     }
     if moments := header["moments"]:
-        # Σw and Σw² are all that count, and a heaviest row of Σw² / Σw keeps both.
+        # Only Σw and Σw² matter, and a heaviest weight of Σw² / Σw preserves both.
         rows, total, typical = (moments["mass"][key] for key in MASS_1)
         heaviest = min(typical or total / rows, total)
         others = total - heaviest

@@ -32,13 +32,13 @@ def write(
     arrays: Arrays,
     more_parameters: Collection[str],
 ) -> None:
-    """Write only what `read` would accept, and to a path atomically."""
+    """Write a model, after checking that `read` would accept it. A path is atomic."""
     text = checked_text(header, arrays, more_parameters)
     entries: dict[str, Any] = {HEADER: np.array(text), **arrays}
     if isinstance(path, str | os.PathLike):
         with _replacing(Path(path).resolve()) as file:
             np.savez(file, **entries)
-    else:  # whole, so that its offsets count from its own start
+    else:  # A zip's offsets must count from its own start.
         np.savez(content := io.BytesIO(), **entries)
         path.write(content.getbuffer())
 
@@ -46,12 +46,15 @@ def write(
 def checked_text(
     header: Header, arrays: Arrays, more_parameters: Collection[str]
 ) -> str:
-    outlines = {name: (array.shape, array.dtype) for name, array in arrays.items()}
+    """Return the header as JSON, after checking the model as a reader would."""
+    shapes_and_dtypes = {
+        name: (array.shape, array.dtype) for name, array in arrays.items()
+    }
     try:
         text = json.dumps(
             {"version": VERSION, **header, "arrays": list(arrays)}, default=_plain
         )
-        checked_header(json.loads(text), outlines, more_parameters)
+        checked_header(json.loads(text), shapes_and_dtypes, more_parameters)
         check_values(arrays)
     except (TypeError, ValueError) as error:
         raise ValueError(f"This PCA cannot be saved: {error}.") from error
@@ -66,6 +69,7 @@ def _plain(value: Any) -> Any:
 
 @contextmanager
 def _replacing(path: Path) -> Iterator[BinaryIO]:
+    """Write to a temporary file beside the path, and rename it once it is whole."""
     draft = path.with_name(f".{path.name[:50]}.{os.urandom(8).hex()}.tmp")
     try:
         with draft.open("xb") as file:
@@ -84,7 +88,7 @@ def read(
     more_parameters: Collection[str],
     restore: Callable[[Header, Arrays], T],
 ) -> T:
-    """Check the contents against the file's own version, and restore what they hold."""
+    """Check a file against its own version, and pass its contents to `restore`."""
     if not isinstance(path, str | os.PathLike):
         content = path.read() if hasattr(path, "read") else None
         if not isinstance(content, bytes):
@@ -125,8 +129,8 @@ def _read(
     require_readable(label, version)
     with as_corrupt(label):
         names = sorted(archive.entries.keys() - {HEADER})
-        outlines = {name: archive.outline(name) for name in names}
-        header = checked_header(header, outlines, more_parameters)
+        shapes_and_dtypes = {name: archive.shape_and_dtype(name) for name in names}
+        header = checked_header(header, shapes_and_dtypes, more_parameters)
         arrays = {name: archive.array(name) for name in names}
         check_values(arrays)
         return restore(header, arrays)
@@ -142,11 +146,12 @@ def require_readable(label: str, version: object) -> None:
 
 @contextmanager
 def as_corrupt(label: str) -> Iterator[None]:
+    """Report any error inside the block as a corrupt file."""
     try:
         yield
     except MemoryError:
         raise
-    except Exception as error:  # damage shows as any of a dozen types
+    except Exception as error:  # Damage shows up as many different types.
         raise ValueError(
             f"{label} is corrupt ({error!r}). Copy or save it again."
         ) from error
@@ -165,8 +170,8 @@ class _Archive:
         if claimed > file.seek(0, os.SEEK_END):
             raise ValueError(f"the entries claim {claimed:,} bytes")
 
-    def outline(self, name: str) -> tuple[Shape, np.dtype[Any]]:
-        """The shape and type that an entry declares, if it has the bytes for them."""
+    def shape_and_dtype(self, name: str) -> tuple[Shape, np.dtype[Any]]:
+        """Return what an entry declares, if it has the bytes for that."""
         info = self.entries[name]
         stored = info.compress_type == zipfile.ZIP_STORED
         if not stored or info.file_size != info.compress_size:
@@ -181,13 +186,13 @@ class _Archive:
         return shape, dtype
 
     def array(self, name: str) -> NDArray[Any]:
-        """Only after `outline`. Reading an entry to its end checks its CRC."""
+        """Read an entry that `shape_and_dtype` accepted. This checks its CRC."""
         with self.zip.open(self.entries[name]) as entry:
             array: NDArray[Any] = npy.read_array(entry, allow_pickle=False)
         return array.astype(array.dtype.newbyteorder("="), copy=False)
 
     def header(self) -> Any:
-        shape, dtype = self.outline(HEADER)
+        shape, dtype = self.shape_and_dtype(HEADER)
         if shape or dtype.kind != "U":
             raise ValueError("the header is not a string")
         return json.loads(self.array(HEADER).item())

@@ -13,19 +13,19 @@ from weakref import WeakKeyDictionary
 from .._labels.features import Features
 from .._model.entry import entry_point
 from .._model.fit import Fit
-from .._model.model import FACTS, Model
-from .._model.unknown import Unknown
+from .._solve.step5_project.model import N_SCALAR_FIELDS, Model
+from .._solve.step5_project.unknown import Unknown
 from .saved_labels import from_features
 
 
 @dataclass(frozen=True)
 class Static:
-    """All but the arrays. Models that differ only in those share compiled programs."""
+    """Everything but the arrays. Models with an equal key share compiled programs."""
 
     key: tuple[Any, ...]
     attributes: dict[str, Any] = field(compare=False)
     fit: Fit | None = field(compare=False)
-    facts: tuple[Any, ...] = ()
+    scalars: tuple[Any, ...] = ()
     unknown: dict[str, Any] = field(compare=False, default_factory=dict)
 
 
@@ -33,7 +33,7 @@ _digests: WeakKeyDictionary[Features, bytes] = WeakKeyDictionary()
 
 
 def _digest(features: Features) -> bytes:
-    """Equal for equal features. It is kept, since `jit` asks at every call."""
+    """Hash the features' labels. It is cached, since `jit` asks at every call."""
     if features not in _digests:
         header, arrays = from_features(features)
         content = pickle.dumps((repr(header), arrays))
@@ -43,24 +43,28 @@ def _digest(features: Features) -> bytes:
 
 @cache
 def register(cls: Any) -> None:
-    @entry_point  # It may solve a stream.
+    """Register a subclass of PCA with JAX, once."""
+
+    @entry_point  # Flattening may solve a stream.
     def flatten(pca: Any) -> tuple[tuple[Any, ...], Static]:
-        attributes, fit = vars(pca) | {"_held": None}, pca._state and pca._fit
+        attributes, fit = vars(pca) | {"_stream": None}, pca._state and pca._fit
         key: tuple[Any, ...] = (repr(pca), pca._output)
         if fit is None:
             return (), Static(key, attributes, None)
-        # The moments stay behind: they may be on the host, in a float that JAX lacks.
+        # The moments are left out: they may be on the host, in a type that JAX lacks.
         model, empty = (
             fit.whole_model,
-            replace(fit, moments=None, solved=[], home=None, last_read=None),
+            replace(fit, moments=None, solved=[], device_marker=None, last_read=None),
         )
         key += (fit.settings, fit.weighted, _digest(fit.features))
         unknown = {
             name: x for name, x in model._asdict().items() if isinstance(x, Unknown)
         }
-        arrays = tuple(None if isinstance(x, Unknown) else x for x in model[FACTS:])
+        arrays = tuple(
+            None if isinstance(x, Unknown) else x for x in model[N_SCALAR_FIELDS:]
+        )
         return arrays, Static(
-            (*key, *unknown), attributes, empty, model[:FACTS], unknown
+            (*key, *unknown), attributes, empty, model[:N_SCALAR_FIELDS], unknown
         )
 
     def unflatten(static: Static, arrays: tuple[Any, ...]) -> Any:
@@ -69,10 +73,10 @@ def register(cls: Any) -> None:
             fit = replace(
                 fit,
                 solved=[
-                    Model._make([*static.facts, *arrays])._replace(**static.unknown)
+                    Model._make([*static.scalars, *arrays])._replace(**static.unknown)
                 ],
             )
-        vars(pca).update(static.attributes, _held=fit)
+        vars(pca).update(static.attributes, _stream=fit)
         return pca
 
     sys.modules["jax"].tree_util.register_pytree_node(cls, flatten, unflatten)

@@ -12,7 +12,7 @@ Rule: TypeAlias = "Test | Record | ListOf | ByVersion"
 
 
 class Record(NamedTuple):
-    """An object with exactly these keys."""
+    """A JSON object with exactly these keys."""
 
     fields: Mapping[str, Rule]
     nullable: bool = False
@@ -70,7 +70,7 @@ def require(condition: object, fault: str) -> None:
 
 
 def checked(name: str, value: Any, rule: Rule, version: int) -> Any:
-    """The value, with defaults for the keys that its version lacks."""
+    """Check a value, and return it with defaults for keys that its version lacks."""
     if isinstance(rule, ListOf):
         items = checked(name, value, of_type(list), version)
         return [checked(name, item, rule.record, version) for item in items]
@@ -82,9 +82,9 @@ def checked(name: str, value: Any, rule: Rule, version: int) -> Any:
     if value is None and rule.nullable:
         return None
     rules = {key: _in_version(each, version) for key, each in rule.fields.items()}
-    due = {key for key, each in rules.items() if each is not None}
-    odd = checked(name, value, of_type(dict), version).keys() ^ due
-    require(not odd, f"{name} has missing or unknown keys {sorted(odd)}")
+    required = {key for key, each in rules.items() if each is not None}
+    unexpected = checked(name, value, of_type(dict), version).keys() ^ required
+    require(not unexpected, f"{name} has missing or unknown keys {sorted(unexpected)}")
     return {
         key: rule.fields[key].default  # type: ignore[union-attr]
         if each is None

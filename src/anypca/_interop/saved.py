@@ -1,21 +1,35 @@
-"""Between a fit and the saved format's header and arrays."""
+"""Converting between a fit and the saved format, for files and for state dicts."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import json
+import sys
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .._model.fit import Fit
-from .._model.model import Model
-from .._model.unknown import Unknown
-from .._platform.backend import NUMPY, backend_of, cast
+from .._model.persistent import on_host
+from .._platform.backend import NUMPY, backend_of, cast, is_array
 from .._platform.host import move, to_host
-from .._solve.lasting import on_host
-from .._solve.moments import Moments
+from .._platform.tracing import stop_gradient
 from .._solve.settings import Settings
-from .._solve.weights import Mass
+from .._solve.step1_centre.moments import Moments, WeightSums
+from .._solve.step5_project.model import Model
+from .._solve.step5_project.unknown import Unknown
 from . import npz
-from .format import ARRAYS, MASS, MODEL, SETTINGS, Arrays, Header
+from .format import (
+    ARRAYS,
+    MASS,
+    MODEL,
+    SETTINGS,
+    Arrays,
+    Header,
+    check_values,
+    checked_header,
+)
+from .npz import HEADER, as_corrupt, checked_text, require_readable
 from .saved_labels import (
     from_feature_weight,
     from_features,
@@ -24,6 +38,13 @@ from .saved_labels import (
     with_tuples,
 )
 from .sklearn import defaults_of
+from .transfer import transfer
+
+# The format's names never change, and these fields have clearer ones in memory.
+FIELD_OF_ENTRY = {
+    "model.seen": "observed_fraction",
+    "moments.coarse_squares": "rounding_sensitivity",
+}
 
 
 class Saved(NamedTuple):
@@ -39,13 +60,13 @@ def write(path: npz.Target, cls: type, saved: Saved) -> None:
 
 
 def described(saved: Saved) -> tuple[Header, dict[str, Any]]:
-    """The arrays stay in their library."""
+    """Return the header and the arrays, which stay in their own library."""
     fit, parameters, output = saved
     if not isinstance(parameters.get("random_state"), int | None):
         parameters = parameters | {"random_state": fit.settings.seed}
     weights = from_feature_weight(parameters["feature_weight"])
     model, moments = fit.whole_model if fit.solved else None, fit.moments
-    if moments is not None and moments.root is not None:
+    if moments is not None and moments.sqrt_scatter is not None:
         moments = on_host(moments)
 
     header, arrays = from_features(fit.features)
@@ -54,9 +75,12 @@ def described(saved: Saved) -> tuple[Header, dict[str, Any]]:
         "output": output,
         "settings": _fields(fit.settings, SETTINGS),
         "weighted": fit.weighted,
-        "model": model and _model_facts(model),
+        "model": model and _model_header(model),
         "moments": moments
-        and {"mass": _fields(moments.mass, MASS), "result_bits": moments.result_bits},
+        and {
+            "mass": _fields(moments.weight_sums, MASS),
+            "result_bits": moments.result_bits,
+        },
     }
     for group, holder in [("model", model), ("moments", moments)]:
         arrays |= {
@@ -75,6 +99,8 @@ def read(path: npz.Target, cls: type) -> Saved:
 
 
 def restored(header: Header, arrays: Arrays) -> Saved:
+    """Rebuild a fit from a header and arrays that have been checked."""
+
     def held(group: str) -> dict[str, Any]:
         return {field: arrays.get(name) for field, name in _entries(group)}
 
@@ -85,13 +111,16 @@ def restored(header: Header, arrays: Arrays) -> Saved:
         model = Model(**model | held("model") | unknown, ridge=settings.whiten_ridge)
     last_read = (of_moments := held("moments")).pop("last_read")
     if moments:
-        moments = Moments(Mass(**moments["mass"]), moments["result_bits"], **of_moments)
+        moments = Moments(
+            WeightSums(**moments["mass"]), moments["result_bits"], **of_moments
+        )
         # Moments are in the widest float of their device, which is now the host.
-        moments = moments.map(lambda array: cast(array, NUMPY.wide))
+        moments = moments.map(lambda array: cast(array, NUMPY.widest_float))
     weighted = header["weighted"]
-    if weighted is None:  # Before version 3, only what the weights did to n shows them.
+    # Before version 3, weights show only in an effective n that differs from the count.
+    if weighted is None:
         counts = (
-            (moments.mass.total, moments.mass.rows)
+            (moments.weight_sums.total, moments.weight_sums.rows)
             if moments
             else (to_host(model.effective_rows).max(), model.n_samples)
         )
@@ -116,14 +145,14 @@ def restored(header: Header, arrays: Arrays) -> Saved:
     return Saved(fit, parameters, header["output"])
 
 
-def _model_facts(model: Model) -> Header:
+def _model_header(model: Model) -> Header:
     unknown = [
         name for name in Model._fields if isinstance(getattr(model, name), Unknown)
     ]
-    facts = _fields(model, MODEL.keys() - {"unknown"})
-    return {key: None if key in unknown else facts[key] for key in sorted(facts)} | {
-        "unknown": unknown
-    }
+    scalars = _fields(model, MODEL.keys() - {"unknown"})
+    return {
+        key: None if key in unknown else scalars[key] for key in sorted(scalars)
+    } | {"unknown": unknown}
 
 
 def _fields(holder: object, names: Iterable[str]) -> Header:
@@ -131,9 +160,66 @@ def _fields(holder: object, names: Iterable[str]) -> Header:
 
 
 def _entries(group: str) -> list[tuple[str, str]]:
-    """The field and the full name of each array in a group."""
+    """List the field and the entry's full name, for each array of a group."""
     return [
-        (name.removeprefix(f"{group}."), name)
+        (FIELD_OF_ENTRY.get(name, name.removeprefix(f"{group}.")), name)
         for name in ARRAYS
         if name.startswith(f"{group}.")
     ]
+
+
+# This key holds an empty array on the model's device, since the others may be on the
+# host.
+PLACE = "device"
+
+
+def state_of(cls: type, saved: Saved) -> dict[str, Any]:
+    """Return the flat dict of `PCA.state_dict`."""
+    (header, arrays), backend = described(saved), saved.fit.backend
+    on_host = {name: to_host(x) for name, x in arrays.items()}
+    state: dict[str, Any] = {HEADER: checked_text(header, on_host, defaults_of(cls))}
+    for name, array in on_host.items():
+        if array.dtype == np.float32 or backend.has_float64:
+            dtype = (
+                backend.xp.float32
+                if array.dtype == np.float32
+                else backend.widest_float
+            )
+            own = move(stop_gradient(arrays[name]), backend, dtype)
+            state[name] = backend.xp.astype(own, dtype, copy=True)
+        else:  # The device has no float64, so this array stays on the host.
+            torch = backend.library == "torch"
+            state[name] = (
+                sys.modules["torch"].tensor(array, device="cpu")
+                if torch
+                else array.copy()
+            )
+    return state | {PLACE: backend.full((0,), 0.0, backend.xp.float32)}
+
+
+def from_state(cls: type, state: Any) -> Saved:
+    """Check a state dict as a file is checked, and restore it on its device."""
+    if not (isinstance(state, Mapping) and isinstance(state.get(HEADER), str)):
+        raise ValueError(
+            f"load_state_dict takes what PCA.state_dict gave, which has the key "
+            f"{HEADER!r}. For a torch module's, use anypca.nn.Projection."
+        )
+    label = "The state dict"
+    with as_corrupt(label):
+        header = json.loads(state[HEADER])
+        version = header["version"]
+    require_readable(label, version)
+    with as_corrupt(label):
+        if others := [
+            name for name, x in state.items() if name != HEADER and not is_array(x)
+        ]:
+            raise ValueError(f"{others[0]} is no array")
+        arrays = {
+            name: np.array(to_host(state[name]))
+            for name in sorted(state.keys() - {HEADER, PLACE})
+        }
+        shapes_and_dtypes = {name: (x.shape, x.dtype) for name, x in arrays.items()}
+        header = checked_header(header, shapes_and_dtypes, defaults_of(cls))
+        check_values(arrays)
+        saved, target = restored(header, arrays), backend_of(state[PLACE])
+    return saved._replace(fit=transfer(saved.fit, target, solving=False))

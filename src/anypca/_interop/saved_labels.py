@@ -1,4 +1,4 @@
-"""Features, and labelled feature weights, as the saved format's JSON values."""
+"""Converting features and labelled feature weights to the saved format, and back."""
 
 from __future__ import annotations
 
@@ -46,9 +46,9 @@ def to_features(header: Header, arrays: Arrays) -> Features:
 
 
 def from_feature_weight(given: Any) -> Any:
-    """Nested lists, beside any labels, which the next fit must still check."""
+    """Encode weights as nested lists, with any labels for the next fit to check."""
     if is_xarray(given):
-        grid = Grid.beside(given, ())
+        grid = Grid.of_features(given, ())
         return {
             "grid": _from_grid(grid),
             "data": grid.broadcast(given, "feature_weight").tolist(),
@@ -62,14 +62,15 @@ def from_feature_weight(given: Any) -> Any:
 
 
 def to_feature_weight(stored: Any) -> Any:
-    """Without its library it stays a dict, which the next fit refuses."""
+    """Decode weights. Without their library they stay a dict, which a fit refuses."""
     match stored:
         case list():
             return np.array(stored)
         case {"grid": grid, "data": data} if find_spec("xarray"):
             check_grid(grid := checked("feature_weight", grid, Record(GRID), VERSION))
             return _to_grid(grid).wrap(np.array(data), ())
-        case {"dims": dims, "data": data} if find_spec("xarray"):  # version 2
+        case {"dims": dims, "data": data} if find_spec("xarray"):
+            # Version 2 wrote this form.
             return data_array(np.array(data), tuple(dims))
         case {"names": keys, "encoded": encoded, "data": data} if find_spec("pandas"):
             return frames.series(
@@ -146,7 +147,10 @@ def _to_attrs(stored: Header) -> dict[str, Any]:
 
 
 def _check_encoded(encoded: Header | None, length: int) -> None:
-    """A model must still open where pandas or cftime is not installed."""
+    """Check saved labels if their library is installed.
+
+    A model must open without it.
+    """
     if encoded is not None:
         with suppress(ImportError):
             decode_index(encoded, length)

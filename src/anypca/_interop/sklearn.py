@@ -1,4 +1,4 @@
-"""scikit-learn's estimator protocol, which needs no base class of theirs."""
+"""scikit-learn's estimator protocol, without depending on its base classes."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ Output = Literal["default", "pandas", "polars"]
 
 
 def defaults_of(cls: type[Any]) -> dict[str, Any]:
-    """A constructor that takes `**options` passes them on: its parent's count too."""
+    """Return a constructor's defaults, and its parent's too if it takes `**options`."""
     _, *parameters = inspect.signature(cls.__init__).parameters.values()
     named = (p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
     passes_on = any(p.kind is p.VAR_KEYWORD for p in parameters)
@@ -34,11 +34,33 @@ class Transformer:
     _weight_requests: Mapping[str, bool | str | None] = {}
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
-        """The constructor's parameters, by name."""
+        """Return the constructor's parameters.
+
+        Parameters
+        ----------
+        deep : bool, default=True
+            Ignored, since no parameter is an estimator.
+
+        Returns
+        -------
+        dict
+            The current value of each parameter, by name.
+        """
         return {name: getattr(self, name) for name in defaults_of(type(self))}
 
     def set_params(self, **params: Any) -> Self:
-        """Change parameters. All but the whitening wait for the next `fit`."""
+        """Change parameters. All but the whitening wait for the next fit.
+
+        Parameters
+        ----------
+        **params
+            New values, by the constructor's names.
+
+        Returns
+        -------
+        PCA
+            This model.
+        """
         for name in params:
             one_of("A parameter's name", name, defaults_of(type(self)))
         vars(self).update(params)
@@ -54,10 +76,10 @@ class Transformer:
         return f"{type(self).__name__}({', '.join(changed)})"
 
     def __sklearn_clone__(self) -> Self:
-        twin = type(self)(**copy.deepcopy(self.get_params()))
+        new = type(self)(**copy.deepcopy(self.get_params()))
         for name in vars(self).keys() & {"_output", "_weight_requests"}:
-            setattr(twin, name, getattr(self, name))
-        return twin
+            setattr(new, name, getattr(self, name))
+        return new
 
     def __sklearn_tags__(self) -> Any:
         from sklearn.utils import InputTags, Tags, TargetTags, TransformerTags
@@ -71,17 +93,46 @@ class Transformer:
         )
 
     def set_fit_request(self, *, sample_weight: bool | str | None) -> Self:
-        """Say whether scikit-learn's metadata routing passes weights to `fit`."""
+        """Say whether scikit-learn's metadata routing passes weights to `fit`.
+
+        Parameters
+        ----------
+        sample_weight : bool, str or None
+            True to take them, False to ignore them, None to raise if they are given, or
+            the name that they have in the meta-estimator's call.
+
+        Returns
+        -------
+        PCA
+            This model.
+        """
         self._weight_requests = {**self._weight_requests, "fit": sample_weight}
         return self
 
     def set_partial_fit_request(self, *, sample_weight: bool | str | None) -> Self:
-        """Likewise for `partial_fit`."""
+        """Say whether metadata routing passes weights to `partial_fit`.
+
+        Parameters
+        ----------
+        sample_weight : bool, str or None
+            As in `set_fit_request`.
+
+        Returns
+        -------
+        PCA
+            This model.
+        """
         self._weight_requests = {**self._weight_requests, "partial_fit": sample_weight}
         return self
 
     def get_metadata_routing(self) -> Any:
-        """The requests, in the form that scikit-learn's meta-estimators read."""
+        """Tell scikit-learn's meta-estimators which metadata to pass on.
+
+        Returns
+        -------
+        sklearn.utils.metadata_routing.MetadataRequest
+            The choices made with `set_fit_request` and `set_partial_fit_request`.
+        """
         from sklearn.utils.metadata_routing import MetadataRequest
 
         request = MetadataRequest(owner=type(self).__name__)
@@ -91,16 +142,26 @@ class Transformer:
         return request
 
     def set_output(self, *, transform: Output | None = None) -> Self:
-        """Ask for ``"pandas"`` or ``"polars"`` frames, or ``"default"`` arrays.
+        """Choose between arrays and data frames as results.
 
-        It governs `transform`, `fit_transform`, `residuals` and `impute`.
+        This applies to `transform`, `fit_transform`, `residuals` and `impute`.
+
+        Parameters
+        ----------
+        transform : {"default", "pandas", "polars"}, optional
+            ``"default"`` gives arrays, and None changes nothing.
+
+        Returns
+        -------
+        PCA
+            This model.
         """
         if transform is not None:
             self._output = one_of("transform", transform, get_args(Output))
         return self
 
     def _asked_library(self, result: Any) -> str | None:
-        """The frame library that was asked for, here or of scikit-learn."""
+        """Name the frame library that `set_output` or scikit-learn asks for."""
         output = self._output
         could_be_a_frame = type(result) is np.ndarray and result.ndim == 2
         if output is None and could_be_a_frame and "sklearn" in sys.modules:
@@ -108,6 +169,7 @@ class Transformer:
         return None if output == "default" else output
 
     def _scores_as_asked(self, scores: Any, fit: Fit, data: Input) -> Any:
+        """Make a frame of the scores, if one was asked for."""
         if (library := self._asked_library(scores)) is None:
             return scores
         if getattr(scores, "ndim", None) != 2:
@@ -120,7 +182,7 @@ class Transformer:
         return data.samples.frame(library, scores, self._score_names(scores.shape[-1]))
 
     def _data_as_asked(self, result: Any, fit: Fit, data: Input) -> Any:
-        """A result in the data's layout. One that is no table stays as it is."""
+        """Make a frame of a 2-D result in the data's layout, if one was asked for."""
         library, samples = self._asked_library(result), data.samples
         if (
             library is None

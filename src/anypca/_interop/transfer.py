@@ -7,52 +7,66 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from .._model.fit import Fit, home_on
-from .._model.model import Model
-from .._model.parameters import refuse
-from .._model.unknown import Unknown
-from .._platform.ambient import computing_on, outside_inference_mode
+from .._model.fit import Fit, device_marker_on
+from .._model.parameters import raise_bad_parameter
+from .._model.persistent import on_host
 from .._platform.backend import Backend, backend_named, cast
+from .._platform.context import computing_on, outside_inference_mode
 from .._platform.host import host_float64, move
-from .._platform.tracing import fails
-from .._solve.lasting import on_host
+from .._platform.tracing import known_false
+from .._solve.step5_project.model import Model
+from .._solve.step5_project.unknown import Unknown
 
 
 def transfer(
     fit: Fit, target: Backend, dtype: Any = None, *, solving: bool = True
 ) -> Fit:
-    """If `solving`, a stream is solved first, so that its results stay the same."""
+    """Copy a fit.
+
+    With `solving`, a stream is solved first, to keep the same results.
+    """
     source, moments = fit.backend, fit.moments
     solved = [fit.whole_model] if fit.solved or (solving and fit.ready) else []
     last_read = None if solved or fit.last_read is None else host_float64(fit.last_read)
     bits = _bits(dtype, target) or (fit.bits if target.has_float64 else 32)
     for model in solved if bits == 32 else ():
         _require_float32_range(source, model)
-    if not source.same_place(target):  # Only one device can be current at a time.
+    # Go through the host, since only one device can be current at a time.
+    if not source.same_device(target):
         solved = [model.map(host_float64) for model in solved]
     with computing_on(target), outside_inference_mode():
-        wanted = target.xp.float32 if bits == 32 else target.wide
+        wanted = target.xp.float32 if bits == 32 else target.widest_float
         solved = [model.to(target, wanted) for model in solved]
         if moments and not (source.has_float64 and target.has_float64):
             moments = on_host(moments)
         if moments and target.has_float64:
-            moments = moments.map(lambda array: move(array, target, target.wide))
-        home = home_on(target) if moments and not target.has_float64 else None
+            moments = moments.map(
+                lambda array: move(array, target, target.widest_float)
+            )
+        device_marker = (
+            device_marker_on(target) if moments and not target.has_float64 else None
+        )
         last_read = None if last_read is None else move(last_read, target, wanted)
     moments = moments and moments._replace(result_bits=bits)
-    return replace(fit, moments=moments, solved=solved, home=home, last_read=last_read)
+    return replace(
+        fit,
+        moments=moments,
+        solved=solved,
+        device_marker=device_marker,
+        last_read=last_read,
+    )
 
 
 def moved(fit: Fit, namespace: Any, device: Any, dtype: Any) -> Fit:
-    """For `PCA.to`. Given one of JAX's shardings, each of its devices gets a copy."""
+    """Implement `PCA.to`. Given one of JAX's shardings, each device gets a copy."""
     if not hasattr(device, "device_set"):
         return transfer(fit, backend_named(namespace, device), dtype)
     jax, fit = sys.modules["jax"], transfer(fit, backend_named(namespace, None), dtype)
     if hasattr(device, "mesh"):
         device = jax.NamedSharding(device.mesh, jax.sharding.PartitionSpec())
     put, moments = partial(jax.device_put, device=device), fit.moments
-    if fit.home is not None:
-        fit = replace(fit, home=put(fit.home))
+    if fit.device_marker is not None:
+        fit = replace(fit, device_marker=put(fit.device_marker))
     elif moments is not None:
         fit = replace(fit, moments=moments.map(put))
     return replace(fit, solved=[model.map(put) for model in fit.solved])
@@ -61,12 +75,12 @@ def moved(fit: Fit, namespace: Any, device: Any, dtype: Any) -> Fit:
 def _bits(dtype: Any, target: Backend) -> int | None:
     if dtype is None:
         return None
-    # Each library has its own objects, but all use the same names.
+    # Each library has its own dtype objects, but all use the same names.
     if "float32" in str(dtype):
         return 32
     if not ("float64" in str(dtype) and target.has_float64):
         floats = "float32 or float64" if target.has_float64 else "float32"
-        refuse(f"For {target}, dtype", dtype, floats)
+        raise_bad_parameter(f"For {target}, dtype", dtype, floats)
     return 64
 
 
@@ -76,7 +90,9 @@ def _require_float32_range(backend: Backend, model: Model) -> None:
     spreads = xp.concat(sizes, axis=-1)
     narrow = cast(spreads, xp.float32)
     held = xp.isfinite(narrow) & ((narrow >= 2.0**-126) | (spreads == 0))
-    if fails(xp.concat([held, xp.isfinite(cast(model.mean, xp.float32))], axis=-1)):
+    if known_false(
+        xp.concat([held, xp.isfinite(cast(model.mean, xp.float32))], axis=-1)
+    ):
         raise ValueError(
             "The model's units are beyond the range of float32. Keep it in float64, or "
             "rescale the data and fit again."

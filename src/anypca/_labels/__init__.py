@@ -1,4 +1,5 @@
-"""Labels and shapes. They come off an input here, and go back on its results.
+"""Labels and shapes, which are taken off an input here and put back on its results.
 
-`Features` owns those of the columns, and `Samples` those of the rows.
+`Features` owns those of the columns, and `Samples` those of the rows. Start at
+reading.py. No other package looks at the labels of pandas, polars or xarray.
 """

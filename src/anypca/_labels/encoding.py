@@ -1,4 +1,4 @@
-"""A pandas index as JSON values, and back. Unknown objects become their text."""
+"""Converting a pandas index to JSON values and back. Unknown objects become text."""
 
 from __future__ import annotations
 
@@ -88,7 +88,7 @@ def _decoded(encoded: Encoded) -> Any:
 
 
 def encode_attribute(value: Any) -> Any:
-    """One of xarray's attributes, in a form that takes only numpy to decode."""
+    """Encode one of xarray's attributes, in a form that numpy alone can decode."""
     if isinstance(value, np.generic) and value.dtype.kind in "biufU":
         value = value.item()
     if value is None or type(value) in (bool, int, float, str):
@@ -102,7 +102,7 @@ def encode_attribute(value: Any) -> Any:
 
 
 def encode_value(value: Any) -> Any:
-    """One label."""
+    """Encode one label."""
     if isinstance(value, tuple):
         return {"tuple": list(map(encode_value, value))}
     if instance_of(value, "cftime", "datetime"):
@@ -136,7 +136,7 @@ def decode_value(encoded: Any) -> Any:
             "calendar": str(calendar),
             "year_zero": bool(zero),
         }:
-            # xarray wants the class of each calendar, which only this route gives.
+            # xarray needs each calendar's own class, and only `num2date` returns that.
             cftime = import_module("cftime")
             kind = type(cftime.num2date(0, "days since 2000-01-01", calendar))
             return kind(*fields, has_year_zero=zero)
@@ -148,7 +148,7 @@ def decode_value(encoded: Any) -> Any:
 
 
 def _zone_name(zone: Any) -> str:
-    """A zone without a name, such as one read from a file, keeps its times in UTC."""
+    """Name a time zone. One that has no name, such as one from a file, becomes UTC."""
     offset = zone.utcoffset(None)
     name = str(zone if offset is None else datetime.timezone(offset))
     found = re.search(r"zoneinfo/([\w/+-]+)", name)
@@ -156,7 +156,7 @@ def _zone_name(zone: Any) -> str:
 
 
 def _is_zone_name(name: str) -> bool:
-    # pandas would open any file that follows "dateutil/".
+    # pandas would open any file whose path follows "dateutil/".
     return bool(re.fullmatch(r"[A-Z][\w:+-]*(/[\w+-]+)*", name))
 
 

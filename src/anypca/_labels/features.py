@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from .._platform.backend import Backend, backend_of, cast
 from .._platform.host import move, to_host
 from .._platform.standard import Array, Shape
-from .._platform.tracing import is_recorded
+from .._platform.tracing import is_in_graph
 from .._solve.source import COLUMNS
 from .._sources.base import BaseSource
 from .._sources.values import (
@@ -30,23 +30,26 @@ from . import frames
 from .grid import COMPONENT, Grid, is_data_array, is_dataset, is_xarray
 from .names import Names
 
-# A weight this far below 0, as a share of the largest, is rounding. The cosine of 90°
-# is -4e-8 in float32.
+# A weight that is below 0 by at most this share of the largest is only rounding. For
+# example, the cosine of 90° is -4e-8 in float32.
 ROUNDING_OF_WEIGHTS = 1e-6
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Features:
+    """All that is known of a model's features, apart from their statistics."""
+
     shape: Shape
-    sample_axes: tuple[int, ...] | None = (
-        None  # of the fitted array, if they were given
-    )
-    names: Names | None = None  # from a frame
-    library: str = "pandas"  # that labels results, where there are names
-    grid: Grid | None = None  # from xarray
-    by_name: bool = False  # whether dimensions are found by name and results labelled
-    weights: NDArray[np.float64] | None = None  # (d,)
-    empty: NDArray[np.bool_] | None = None  # (d,): NaN in every fitted row
+    # These are axes of the fitted array, and None unless the user gave them.
+    sample_axes: tuple[int, ...] | None = None
+    names: Names | None = None  # A frame gives these.
+    library: str = "pandas"  # Results with names are frames of this library.
+    grid: Grid | None = None  # xarray gives this.
+    # xarray's dimensions are matched by name, and results are labelled.
+    by_name: bool = False
+    weights: NDArray[np.float64] | None = None  # This is `feature_weight`, (d,).
+    # These features were NaN in every fitted row, (d,).
+    empty: NDArray[np.bool_] | None = None
 
     @property
     def width(self) -> int:
@@ -60,7 +63,7 @@ class Features:
 
     @property
     def kept(self) -> Indices | None:
-        """The features that the model holds, unless it holds all."""
+        """The indices of the features that are not skipped, or None if none is."""
         return None if self.weights is None and self.empty is None else self._kept
 
     @cached_property
@@ -70,7 +73,7 @@ class Features:
         return None if flags.all() else np.flatnonzero(flags)
 
     def kept_of(self, source: BaseSource) -> BaseSource:
-        """A source without the skipped features, whose errors name the others."""
+        """Drop the skipped features from a source. Its errors name the others."""
         if self.kept is not None:
             source = selected(source, self.kept)
         elif self.sample_axes is None and self.names is None and self.grid is None:
@@ -78,22 +81,28 @@ class Features:
         return replace(source, describe=self._describe_kept)
 
     def compressed(self, x: Array, axis: int = COLUMNS) -> Array:
+        """Drop the skipped features from an axis, which is counted from the end."""
         return x if self.kept is None else take(x, self.kept, axis)
 
     def expanded(self, x: Array, fill: float, axis: int = COLUMNS) -> Array:
-        """Put the skipped features back into an axis, counted from the end."""
-        return x if self.kept is None else spread(x, self.kept, self.width, fill, axis)
+        """Put the skipped features back into an axis, with the value `fill`."""
+        return (
+            x
+            if self.kept is None
+            else scatter_into(x, self.kept, self.width, fill, axis)
+        )
 
     # Weights
 
     def sqrt_weights_on(self, backend: Backend) -> Array | None:
-        """Of the kept features, as a row."""
+        """Return the square roots of the kept features' weights, as a row."""
         if self.weights is None:
             return None
         weights = self.weights[self.kept].reshape(1, -1)
-        return move(np.sqrt(weights), backend, backend.wide)
+        return move(np.sqrt(weights), backend, backend.widest_float)
 
     def with_weights(self, given: Any) -> Features:
+        """Attach a user's `feature_weight`, after checking it."""
         if given is None:
             return self if self.weights is None else replace(self, weights=None)
         weights = self._flat_weights(given)
@@ -125,7 +134,7 @@ class Features:
             )
             if index is not None:
                 own.require_same(Names(computed(index)), f"{name}'s labels")
-        if is_recorded(given):
+        if is_in_graph(given):
             raise TypeError(
                 f"{name} is a constant: it cannot be traced or take a gradient. Pass a "
                 "numpy array, or a detached tensor."
@@ -143,7 +152,7 @@ class Features:
     # Names
 
     def name(self, index: int) -> str:
-        """Of a feature, by its flat position among all."""
+        """Name a feature, given its flat position among all features."""
         if self.names is not None:
             return str(self.names.keys[index])
         if self.by_name and self.grid is not None:
@@ -152,7 +161,7 @@ class Features:
         return f"x{index}" if len(position) == 1 else f"x{position}"
 
     def all_names(self) -> Any:
-        """The original labels, or else a name for each feature."""
+        """Return the original labels, or else a generated name for each feature."""
         names = self.axis_names()
         return names.original if names else [*map(self.name, range(self.width))]
 
@@ -163,7 +172,7 @@ class Features:
         return f"column {self.names.keys[index] if self.names else index!r}"
 
     def axis_names(self) -> Names | None:
-        """From a frame, a Dataset, or the coordinate of a single feature dimension."""
+        """Return the labels of a frame, a Dataset or a lone feature dimension."""
         if self.names is not None or self.grid is None or len(self.shape) > 1:
             return self.names
         if self.grid.is_dataset:
@@ -175,13 +184,14 @@ class Features:
     # Matching other input
 
     def require_same_labels(self, other: Features, name: str = "X") -> None:
-        """Whatever labels both have must agree."""
+        """Raise if the labels that both have do not agree."""
         if self.grid is not None and other.grid is not None:
             own, theirs = self.grid.features, other.grid.features
             moved = set(own) & set(other.grid.variables[0].dims) - {
                 a for a, b in zip(own, theirs, strict=False) if a == b
             }
-            # xarray's default names only count the axes, of which X may have more.
+            # xarray's default names, such as "dim_1", only count the axes, and X may
+            # have more.
             counted = {len(x.variables[0].dims) for x in (self.grid, other.grid)}
             if moved and not (len(counted) > 1 and own[0].startswith("dim_")):
                 raise ValueError(
@@ -197,7 +207,7 @@ class Features:
                 own_names.require_same(their_names)
 
     def with_labels_of(self, other: Features) -> Features:
-        """Adopt whatever labels a stream has not seen so far."""
+        """Adopt the labels of a batch, if the stream has seen none so far."""
         if self.names is None and other.names is not None:
             return replace(self, names=other.names, library=other.library)
         if other.grid and not (
@@ -207,7 +217,7 @@ class Features:
         return self
 
     def joined(self, other: Features, purpose: str = "merge") -> Features:
-        """The features of two models together, which must agree."""
+        """Check that two models have the same features, and combine their labels."""
         if other is self:
             return self
         if self.width != other.width and not (self.names and other.names):
@@ -215,11 +225,11 @@ class Features:
                 f"{purpose} needs models of equal width: the second has {other.width} "
                 f"features, and the first is expecting {self.width}."
             )
-        outlines = [each._outline() for each in (self, other) if each.by_name]
-        if len(set(outlines)) > 1:
+        descriptions = [each._description() for each in (self, other) if each.by_name]
+        if len(set(descriptions)) > 1:
             raise ValueError(
-                f"{purpose} needs equal features in the same order; got {outlines[0]} "
-                f"and {outlines[1]}."
+                f"{purpose} needs equal features in the same order; got "
+                f"{descriptions[0]} and {descriptions[1]}."
             )
         self.require_same_labels(other, "the other model")
         if self.shape != other.shape:
@@ -237,7 +247,7 @@ class Features:
                 )
         return self.with_labels_of(other)
 
-    def _outline(self) -> str:
+    def _description(self) -> str:
         assert self.grid is not None
         variables = [f"{x.name}{list(x.features)}" for x in self.grid.variables]
         return ", ".join(variables if self.grid.is_dataset else self.grid.features)
@@ -251,7 +261,7 @@ class Features:
         components: Sequence[str],
         heading: str = "feature",
     ) -> Any:
-        """An axis with an entry for each of the `components` takes their names."""
+        """Implement `PCA.label`. An axis as long as `components` takes those names."""
         values = as_array(computed(values), "values")
         backend, shape = backend_of(values), tuple(values.shape)
         axis = _feature_axis(shape, self.width, axis)
@@ -283,10 +293,10 @@ class Features:
         return frames.frame(self.library, table, names, across)
 
 
-def spread(
+def scatter_into(
     x: Array, places: Indices, length: int, fill: float, axis: int = COLUMNS
 ) -> Array:
-    """Lengthen an axis, with its entries at these places and `fill` elsewhere."""
+    """Lengthen an axis, with x's entries at these places and `fill` elsewhere."""
     backend, shape, origins = backend_of(x), list(x.shape), np.full(length, len(places))
     shape[axis], origins[places] = 1, np.arange(len(places))
     padded = backend.xp.concat([x, backend.full((*shape,), fill, x.dtype)], axis=axis)
@@ -294,6 +304,7 @@ def spread(
 
 
 def _feature_axis(shape: Shape, d: int, axis: int | None) -> int:
+    """Find the axis of length d, and raise if that is ambiguous."""
     fitting = [i for i, length in enumerate(shape) if length == d]
     if axis is None and len(fitting) > 1:
         raise ValueError(

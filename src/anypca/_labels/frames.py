@@ -16,7 +16,7 @@ from .._sources.values import is_dask
 
 
 def library_of(given: Any) -> str | None:
-    """Of a frame or a column. Dask's are labelled with pandas."""
+    """Name the library of a frame or a column. A Dask frame counts as pandas."""
     if is_dask(given):
         return "pandas" if hasattr(given, "index") else None
     if not (is_frame(given) or is_column(given) or is_lazy_frame(given)):
@@ -26,13 +26,13 @@ def library_of(given: Any) -> str | None:
 
 
 def index_of(given: Any) -> Any:
-    """The row labels, if the library has any. Dask's stay lazy."""
+    """Return the row labels, if the library has any. Dask's stay lazy."""
     is_index = instance_of(given, "dask.dataframe", "Index")
     return given.index if library_of(given) == "pandas" and not is_index else None
 
 
 def columns_of(given: Any, source: BaseSource) -> Any:
-    """A label for each column of the source. Entry i of a vector "a" is "a[i]"."""
+    """Label each column of the source. Entry i of a vector column "a" is "a[i]"."""
     if is_column(given) or instance_of(given, "dask.dataframe", "Series"):
         return None
     schema = None
@@ -61,7 +61,10 @@ def frame(
     index: Any = None,
     heading: str | None = None,
 ) -> Any:
-    """A library without an index gets it as a first column, if that has a heading."""
+    """Make a frame.
+
+    Outside pandas the index needs a `heading`, and is the first column.
+    """
     if library == "pandas":
         return import_module(library).DataFrame(values, index, columns, copy=False)
     named = dict(zip(map(str, columns), np.asarray(values).T, strict=True))

@@ -1,4 +1,7 @@
-"""xarray's variables, dimensions and coordinates. It is imported only to label."""
+"""The variables, dimensions and coordinates of xarray input.
+
+xarray itself is imported only to label a result, so a saved model opens without it.
+"""
 
 from __future__ import annotations
 
@@ -41,9 +44,9 @@ class Variable(NamedTuple):
     """A DataArray, or one variable of a Dataset."""
 
     name: Hashable
-    dims: Dims  # all that it had, in their order
+    dims: Dims  # These are all its dimensions, in their original order.
     features: Dims
-    shape: Shape  # of the features
+    shape: Shape  # This is the shape of the features alone.
     attrs: dict[str, Any]
 
     @classmethod
@@ -53,11 +56,14 @@ class Variable(NamedTuple):
 
 
 class Coordinate(NamedTuple):
+    """An xarray coordinate, in a form that can be compared and saved."""
+
     name: str
     dims: Dims
-    values: NDArray[Any]  # numbers, times, or the text of other objects, to compare
+    values: NDArray[Any]  # These are numbers, times, or the text of any other objects.
     attrs: dict[str, Any]
-    encoded: Encoded | None = None  # those other objects, after loading
+    # A loaded model restores those other objects from this.
+    encoded: Encoded | None = None
 
     def is_like(self, other: Coordinate) -> bool:
         a, b = self.values, other.values
@@ -72,26 +78,30 @@ class Coordinate(NamedTuple):
         )
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Grid:
     """The features of a DataArray or a Dataset, and any stack of them."""
 
     variables: tuple[Variable, ...]
     stack: Dims
     coordinates: tuple[Coordinate, ...]
-    dataset_attrs: dict[str, Any] | None  # None for a DataArray
-    originals: Any = None  # xarray's own coordinates, unless the grid was loaded
+    dataset_attrs: dict[str, Any] | None  # This is None for a DataArray.
+    # These are xarray's own coordinates, which a loaded model lacks.
+    originals: Any = None
 
     @classmethod
     def of(cls, X: Any, variables: tuple[Variable, ...], stack: Dims = ()) -> Grid:
         dims = (*stack, *dict.fromkeys(d for each in variables for d in each.features))
-        originals, attrs = along(X, dims), dict(X.attrs) if is_dataset(X) else None
+        originals, attrs = (
+            coordinates_along(X, dims),
+            dict(X.attrs) if is_dataset(X) else None,
+        )
         coordinates = tuple(_coordinate(x, dims) for x in originals.values())
         return cls(variables, stack, coordinates, attrs, originals)
 
     @classmethod
-    def beside(cls, X: Any, samples: Dims, stack: Dims = ()) -> Grid:
-        """With all other dimensions as features."""
+    def of_features(cls, X: Any, samples: Dims, stack: Dims = ()) -> Grid:
+        """Make the grid of X, with every dimension that is not listed as a feature."""
         variables = tuple(
             Variable.of(x, tuple(dim for dim in x.dims if dim not in samples + stack))
             for x in variables_of(X).values()
@@ -104,7 +114,7 @@ class Grid:
 
     @property
     def features(self) -> Dims:
-        """Of all variables."""
+        """The feature dimensions of all variables."""
         return tuple(dict.fromkeys(d for x in self.variables for d in x.features))
 
     @property
@@ -114,7 +124,7 @@ class Grid:
         return self.variables[0].shape
 
     def spans(self) -> Iterator[tuple[Variable, slice]]:
-        """Each variable, and where its features lie among all."""
+        """Yield each variable, and the slice of the flat features that it takes."""
         stop = 0
         for variable in self.variables:
             yield variable, slice(stop, stop := stop + math.prod(variable.shape))
@@ -132,7 +142,7 @@ class Grid:
     # Matching other input
 
     def matching_arrays(self, X: Any, name: str) -> list[Any]:
-        """The DataArrays of X, one for each variable."""
+        """Return the DataArray of X that goes with each variable."""
         if not (self.is_dataset and is_dataset(X)):
             if is_dataset(X):
                 raise TypeError(f"{name} is a Dataset, and the fit saw a single array.")
@@ -146,7 +156,7 @@ class Grid:
         return [X[each] for each in names]
 
     def found_in(self, X: Any) -> Grid:
-        """The same features in X, which must have them all."""
+        """Return the grid of X, after checking that it has the same features."""
         if self.is_dataset and not is_dataset(X):
             raise TypeError("X is a DataArray, and the fit saw a Dataset.")
         arrays = self.matching_arrays(X, "X")
@@ -186,7 +196,7 @@ class Grid:
         }
 
     def renamed(self, names: Mapping[str, str]) -> Grid:
-        """With other names for its dimensions, for comparing."""
+        """Rename the dimensions, so that two grids can be compared by position."""
         coordinates = [
             x._replace(name=names.get(x.name, x.name)) for x in self.coordinates
         ]
@@ -197,7 +207,7 @@ class Grid:
         return replace(self, variables=tuple(variables), coordinates=tuple(coordinates))
 
     def broadcast(self, given: Any, name: str) -> NDArray[Any]:
-        """A value for each feature, from some of their dimensions."""
+        """Broadcast values on some of the feature dimensions to all features."""
         flat = []
         for variable, array in zip(
             self.variables, self.matching_arrays(given, name), strict=True
@@ -209,7 +219,7 @@ class Grid:
                     f"{variable.features}{of}."
                 )
             order = [dim for dim in variable.features if dim in array.dims]
-            self.require_same(Grid.beside(array.transpose(*order), ()), name)
+            self.require_same(Grid.of_features(array.transpose(*order), ()), name)
             values = array.variable.set_dims(variable.features).values
             flat.append(np.broadcast_to(values, variable.shape).ravel())
         return np.concatenate(flat)
@@ -224,7 +234,10 @@ class Grid:
         axis: int = -1,
         like_data: bool = False,
     ) -> Any:
-        """Give an axis of all features their dimensions. `dims` name the other axes."""
+        """Unflatten the axis of the features, and label it.
+
+        `dims` name the other axes.
+        """
         axis, arrays = axis % values.ndim, {}
         for variable, span in self.spans():
             own = values[(*[slice(None)] * axis, span, ...)]
@@ -244,17 +257,20 @@ class Grid:
             if self.is_dataset
             else arrays[variable.name]
         )
-        for each in (along(self.labelled(), tuple(result.dims)), *coordinates):
+        for each in (
+            coordinates_along(self.labelled(), tuple(result.dims)),
+            *coordinates,
+        ):
             result = result.assign_coords(each)
         return result
 
     def labelled(self) -> Any:
-        """A Dataset that has only the coordinates."""
+        """Return a Dataset that has only the coordinates."""
         if self.originals is not None:
             return self.originals.to_dataset()
         xarray = import_module("xarray")
         labelled = xarray.Dataset()
-        # A stacked coordinate brings its levels, so it goes first.
+        # A stacked coordinate creates its levels, so it must go first.
         for name, dims, values, _, encoded in sorted(
             self.coordinates, key=lambda x: not x.encoded
         ):
@@ -276,7 +292,7 @@ class Grid:
         return labelled
 
     def encoded(self, coordinate: Coordinate) -> Encoded | None:
-        """For saving a coordinate whose values are not just numbers, times or text."""
+        """Encode a coordinate for saving, unless it is plain numbers, times or text."""
         if self.originals is None:
             return coordinate.encoded
         original = self.originals[coordinate.name].transpose(*coordinate.dims)
@@ -290,8 +306,8 @@ class Grid:
         return None if plain or index.inferred_type == "string" else encode_index(index)
 
 
-def along(X: Any, dims: Dims, *, scalars: bool = False) -> Any:
-    """The coordinates of X that need no other dimensions."""
+def coordinates_along(X: Any, dims: Dims, *, scalars: bool = False) -> Any:
+    """Return the coordinates of X that lie along these dimensions only."""
     table = X.coords.to_dataset()
     others = [
         name

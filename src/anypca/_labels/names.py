@@ -39,12 +39,12 @@ class Names:
 
     @cached_property
     def keys(self) -> tuple[Key, ...]:
-        """What is compared, so that the same names match in any library."""
+        """Plain values to compare, so that the same names match in any library."""
         return keys_of(self.original)
 
     @cached_property
     def encoded(self) -> Encoded | None:
-        """For saving. None where the keys say it all."""
+        """The index as JSON for saving, or None if `keys` describes it fully."""
         index = self.original
         if not instance_of(index, "pandas", "Index"):
             return None
@@ -76,7 +76,7 @@ class Names:
 
 
 def _are_alike(a: Sequence[Key], b: Sequence[Key]) -> bool:
-    """Some libraries have only text for names, and some keep numbers in float32."""
+    """Compare loosely, since some libraries store names as text or in float32."""
     if a == b or [*map(str, a)] == [*map(str, b)]:
         return True
     floats = all(type(key) is float for key in (*a, *b))
@@ -88,7 +88,7 @@ def _are_alike(a: Sequence[Key], b: Sequence[Key]) -> bool:
 
 
 def are_equal_indexes(a: Any, b: Any) -> bool:
-    """Of the same labels in the same order, whatever type holds them."""
+    """Tell whether both have the same labels in the same order, in any type."""
     a, b = as_index(a), as_index(b)
     return bool(a.equals(b) or a.astype(object).equals(b.astype(object)))
 
@@ -109,5 +109,5 @@ def as_index(labels: Any) -> Any:
 
 
 def as_objects(labels: Any) -> NDArray[Any]:
-    """An array with one entry for each label, even if that is a tuple."""
+    """Make an array with one entry for each label, even where a label is a tuple."""
     return np.fromiter(labels, object, len(labels))

@@ -1,4 +1,4 @@
-"""Taking an input apart, into a source of flat rows and the labels of both sides."""
+"""Taking an input apart, into a source of flat rows and its row and column labels."""
 
 from __future__ import annotations
 
@@ -13,51 +13,53 @@ import numpy as np
 
 from .._platform.standard import Array, Shape
 from .._platform.tracing import is_one_of_a_batch
-from .._solve.source import COLUMNS, ROWS, Cut, Source
+from .._solve.source import COLUMNS, ROWS, BlockHint, Source
 from .._sources import unsupported
-from .._sources.base import UNKNOWN, Axes, BaseSource
+from .._sources.base import UNKNOWN_LENGTH, Axes, BaseSource
 from .._sources.frames import is_column, listed
 from .._sources.memory import in_memory
 from .._sources.opening import as_source, flattened, side_by_side
 from .._sources.values import Indices, computed, rearranged
 from .._sources.view import mapped
 from . import frames
-from .features import Features, spread
+from .features import Features, scatter_into
 from .grid import (
     COMPONENT,
     Dims,
     Grid,
     Variable,
-    along,
+    coordinates_along,
     is_data_array,
     is_dataset,
     is_xarray,
     variables_of,
 )
 from .names import Names
-from .placement import Placement, is_dtensor
-from .samples import Samples
+from .samples import Placement, Samples, is_dtensor
 
 
 class Input(NamedTuple):
-    source: BaseSource  # (..., n, d), with no weights and no feature skipped
-    features: Features  # as this input has them
+    """An input, taken apart."""
+
+    source: BaseSource  # It is (..., n, d), with no weights and no feature skipped.
+    # These are the input's own, which may have labels that the fit lacks.
+    features: Features
     samples: Samples
 
     def weighted(self, given: Any) -> BaseSource:
         return self.samples.weighted(self.source, given)
 
     def feature_names(self, fitted: Features) -> Any:
-        """For the columns of a table: this input's own, or else the fit's."""
+        """Return names for a table's columns: this input's own, or else the fit's."""
         if len(fitted.shape) > 1:
             return None
         return (self.features if self.features.axis_names() else fitted).all_names()
 
 
-def read_first(
+def read_for_fit(
     X: Any, sample_axes: tuple[Any, ...] | None, batched: bool, masks_allowed: bool
 ) -> Input:
-    """An input that sets a model's features."""
+    """Read an input that defines a model's features."""
     if sample_axes is not None and isinstance(sample_axes[0], str):
         return _by_name(X, _first_grid(X, sample_axes, batched), masks_allowed)
     if is_dataset(X):
@@ -74,9 +76,12 @@ def read_first(
     return _by_position(X, source, axes)
 
 
-def read_later(X: Any, fitted: Features, batched: bool, masks_allowed: bool) -> Input:
-    """An input that must have the fitted features."""
-    if type(X) is np.ndarray and fitted.sample_axes is None:  # the usual, quick case
+def read_for_model(
+    X: Any, fitted: Features, batched: bool, masks_allowed: bool
+) -> Input:
+    """Read an input, and check that it has the fitted features."""
+    # A plain array has no labels, and this shortcut matters for single rows.
+    if type(X) is np.ndarray and fitted.sample_axes is None:
         source: BaseSource = in_memory(X)
         require_two_axes(shape := source.shape)
         require_width(shape[COLUMNS], fitted.width)
@@ -87,7 +92,8 @@ def read_later(X: Any, fitted: Features, batched: bool, masks_allowed: bool) -> 
         if is_dataset(X):
             raise TypeError("X is a Dataset, and the fit saw a single array.")
     source = _opened(X, masks_allowed)
-    if source.vector_lengths.count(0) == 1:  # Without a vector, only the fit can tell.
+    # Where all vectors are null, only the fit can tell their length.
+    if source.vector_lengths.count(0) == 1:
         lacking = max(fitted.width - source.shape[COLUMNS], 0)
         lengths = tuple(lacking if x == 0 else x for x in source.vector_lengths)
         source = as_source(X, vector_lengths=lengths)
@@ -116,8 +122,11 @@ def _opened(X: Any, masks_allowed: bool) -> BaseSource:
 
 
 def _by_position(X: Any, source: BaseSource, axes: Axes | None) -> Input:
-    """Without axes, the last one holds the features and nothing is flattened."""
-    source = source if axes is None else source.counted()
+    """Read by axis numbers.
+
+    With no `axes`, the last holds the features, unflattened.
+    """
+    source = source if axes is None else source.with_row_count()
     shape = source.shape
     if axes is None and len(shape) == 1 and is_one_of_a_batch(X):
         axes = Axes.in_order(0, 0, 1)
@@ -140,7 +149,7 @@ def _by_position(X: Any, source: BaseSource, axes: Axes | None) -> Input:
             tuple(X.dims[i] for i in group) for group in (rows, roles.features)
         )
         features = replace(features, grid=Grid.of(X, (Variable.of(X, own),)))
-        samples = samples._replace(dims=dims, coordinates=along(X, dims))
+        samples = samples._replace(dims=dims, coordinates=coordinates_along(X, dims))
     elif is_dtensor(X):
         placement = Placement.of(X)
         if placement.ranks is not None and roles.samples[:1] != (0,):
@@ -159,6 +168,7 @@ def _by_position(X: Any, source: BaseSource, axes: Axes | None) -> Input:
 
 
 def _by_name(X: Any, grid: Grid, masks_allowed: bool) -> Input:
+    """Read xarray input by its dimensions' names, in whatever order they come."""
     arrays, first = grid.matching_arrays(X, "X"), grid.variables[0]
     others = grid.stack + first.features
     dims = grid.stack + tuple(dim for dim in first.dims if dim not in others)
@@ -186,7 +196,7 @@ def _by_name(X: Any, grid: Grid, masks_allowed: bool) -> Input:
         tuple(X.sizes[dim] for dim in dims),
         axes,
         dims=dims,
-        coordinates=along(X, dims, scalars=True),
+        coordinates=coordinates_along(X, dims, scalars=True),
         by_name=True,
         all_coordinates=X.coords,
     )
@@ -194,6 +204,7 @@ def _by_name(X: Any, grid: Grid, masks_allowed: bool) -> Input:
 
 
 def _first_grid(X: Any, samples: Dims, batched: bool) -> Grid:
+    """Check named `sample_axes` against X. The other dimensions are features."""
     if not is_xarray(X):
         raise TypeError(
             f"sample_axes names {samples[0]!r}, and only a DataArray or Dataset "
@@ -217,10 +228,11 @@ def _first_grid(X: Any, samples: Dims, batched: bool) -> Grid:
     else:
         axes = _first_axes(X.get_axis_num(samples), X.shape, batched)
         stack = first.dims[: len(axes.stack)]
-    return Grid.beside(X, samples, stack)
+    return Grid.of_features(X, samples, stack)
 
 
 def _first_axes(given: tuple[int, ...], shape: Shape, batched: bool) -> Axes:
+    """Check numbered `sample_axes` against a shape, and give each axis its role."""
     count = len(shape)
     for axis in given:
         if not -count <= axis < count:
@@ -244,7 +256,10 @@ def _axes_around(samples: tuple[int, ...], count: int, batched: bool) -> Axes:
 
 
 def _later_axes(fitted: Features, shape: Shape, batched: bool) -> Axes:
-    """Where the features came last in the fit, any number of axes may count rows."""
+    """Give each axis of a new input its role.
+
+    If the features came last in the fit, any number of leading axes may count rows.
+    """
     samples, features = fitted.sample_axes or (0,), len(fitted.shape)
     stack = samples[0] if batched else 0
     count = stack + len(samples) + features
@@ -258,8 +273,10 @@ def _later_axes(fitted: Features, shape: Shape, batched: bool) -> Axes:
     return axes
 
 
-def read_beside(given: Any, samples: Samples, name: str) -> tuple[Array, Features]:
-    """Other variables for the same rows, as a dense matrix, and their labels."""
+def read_extra_variables(
+    given: Any, samples: Samples, name: str
+) -> tuple[Array, Features]:
+    """Read other variables for the same rows, as a dense matrix and its labels."""
     if is_dataset(given):
         raise TypeError(f"{name} is a Dataset. Pass one of its variables at a time.")
     samples.require_all_here()
@@ -275,7 +292,7 @@ def read_beside(given: Any, samples: Samples, name: str) -> tuple[Array, Feature
     if (
         source.density is not None
         or len(source.shape) < count
-        or any(a != b != UNKNOWN for a, b in rows)
+        or any(a != b != UNKNOWN_LENGTH for a, b in rows)
     ):
         raise ValueError(
             f"{name} has shape {source.shape}; it must be dense, with leading axes "
@@ -283,7 +300,7 @@ def read_beside(given: Any, samples: Samples, name: str) -> tuple[Array, Feature
         )
     features = Features(source.shape[count:])
     if is_data_array(given) and samples.by_name:
-        grid = Grid.beside(given.rename(None).drop_attrs(deep=False), samples.dims)
+        grid = Grid.of_features(given.rename(None).drop_attrs(deep=False), samples.dims)
         features = replace(features, grid=grid, by_name=True)
     elif (library := frames.library_of(given)) and (
         names := frames.columns_of(given, source)
@@ -303,7 +320,7 @@ def read_scores(
     batched: bool,
     masks_allowed: bool,
 ) -> Input:
-    """Scores on the components of these names, whose results have the fit's layout."""
+    """Read scores for `inverse_transform`, matching any labels with these `names`."""
     by_name = fitted.by_name and is_data_array(given)
     if is_data_array(given) and (by_name or COMPONENT in given.coords):
         if COMPONENT not in (*given.dims, *given.coords):
@@ -327,7 +344,8 @@ def read_scores(
     if by_name and fitted.grid is not None:
         fitted.grid.require_same(Grid.of(given, (), stack), "the scores")
         samples = samples._replace(
-            by_name=True, coordinates=along(given, samples.dims, scalars=True)
+            by_name=True,
+            coordinates=coordinates_along(given, samples.dims, scalars=True),
         )
     elif axes is not None:
         samples = samples._replace(axes=layout)
@@ -346,7 +364,7 @@ def read_scores(
 def _places(
     labels: Sequence[Any], names: Sequence[str], numbered: bool
 ) -> Indices | None:
-    """Which component each label stands for, or None if the labels are not ours."""
+    """Find the component that each label stands for, or None for foreign labels."""
     stem = re.escape(names[0].removesuffix("0")) if names else "pca"
     ours = [
         (numbered and not isinstance(x, str))
@@ -369,7 +387,7 @@ def _places(
 
 
 def _require_counting_up(labels: Sequence[Any]) -> None:
-    """Labels such as PC1, PC2 are taken by position, so they must be in order."""
+    """Check that labels such as PC1, PC2 are in order, since they go by position."""
     found = [re.fullmatch(r"(.*?)(\d+)", str(label)) for label in labels]
     parts = [(match[1], int(match[2]) - i) for i, match in enumerate(found) if match]
     numbered = len(parts) == len(found) and len({stem for stem, _ in parts}) == 1
@@ -380,10 +398,10 @@ def _require_counting_up(labels: Sequence[Any]) -> None:
         )
 
 
-def _among_all(places: Indices, count: int, part: Source, axis: int) -> Array:
-    cut = Cut(ROWS, part.dtype, dense_width=count)
-    return part.map(
-        lambda block: spread(block.dense(part.dtype), places, count, 0.0), cut
+def _among_all(places: Indices, count: int, slab: Source, axis: int) -> Array:
+    hint = BlockHint(ROWS, slab.dtype, dense_width=count)
+    return slab.map(
+        lambda block: scatter_into(block.dense(slab.dtype), places, count, 0.0), hint
     )
 
 

@@ -1,14 +1,19 @@
-"""The rows of one input: their axes and labels, for other arguments and for results."""
+"""The rows of one input: their axes, their labels and, for a DTensor, their ranks.
+
+These are checked against other arguments, such as weights, and put back on results.
+"""
 
 from __future__ import annotations
 
 import math
+import sys
+from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .._platform.backend import backend_of
+from .._platform.backend import backend_of, is_tensor
 from .._platform.host import to_host
 from .._platform.standard import Shape
 from .._sources import unsupported
@@ -16,9 +21,67 @@ from .._sources.base import Axes, BaseSource
 from .._sources.values import as_array, computed, is_dask, rearranged
 from . import frames
 from .features import Features
-from .grid import COMPONENT, Dims, along, data_array, is_data_array
+from .grid import COMPONENT, Dims, coordinates_along, data_array, is_data_array
 from .names import are_equal_indexes, as_index
-from .placement import Placement
+
+if TYPE_CHECKING:
+    from .._sources.ranks import Ranks
+
+
+def is_dtensor(given: object) -> bool:
+    # The class is matched by name, since its module has moved between torch releases.
+    return type(given).__name__ == "DTensor" and is_tensor(given)
+
+
+class Placement(NamedTuple):
+    """How the rows of a DTensor are spread over the ranks."""
+
+    tensor: Any
+    ranks: Ranks | None  # This is None if every rank has all the rows.
+
+    @classmethod
+    def of(cls, X: Any) -> Placement:
+        from .._sources.ranks import Ranks
+
+        split = [i for i, each in enumerate(X.placements) if not each.is_replicate()]
+        if len(split) > 1 or not all(X.placements[i].is_shard(0) for i in split):
+            raise unsupported.PLACEMENT.error(f"X has placements {X.placements}.")
+        group = X.device_mesh.get_group(split[0]) if split else None
+        return cls(X, Ranks(group, X.to_local().device) if split else None)
+
+    def own_part(self, given: Any, name: str) -> Any:
+        """Select this rank's entries of an argument that has one for every row."""
+        if is_dtensor(given) and given.placements == self.tensor.placements:
+            return given.to_local()
+        given = given.full_tensor() if is_dtensor(given) else given
+        if self.ranks is None:
+            return given
+        own = self.tensor.to_local().shape[0]
+        before, after = self.ranks.before_and_after(own)
+        if not getattr(given, "ndim", isinstance(given, list | tuple)):
+            return given
+        if len(given) != before + own + after:
+            raise ValueError(
+                f"{name} has {len(given)} entries, and X has {before + own + after} "
+                "rows on all ranks. Pass all of them, or a DTensor placed as X is."
+            )
+        return given[before : before + own]
+
+    def wrap(self, result: Any) -> Any:
+        X = self.tensor
+        shape = result.shape if self.ranks is None else (X.shape[0], *result.shape[1:])
+        strides = tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
+        size = sys.modules["torch"].Size(shape)
+        return type(X).from_local(
+            result.contiguous(), X.device_mesh, X.placements, shape=size, stride=strides
+        )
+
+
+def raising_on_all_ranks(X: Any) -> AbstractContextManager[None]:
+    """Raise an error on all of a DTensor's ranks, if it occurs on one."""
+    ranks = Placement.of(X).ranks if is_dtensor(X) else None
+    return nullcontext() if ranks is None else ranks.raising_on_all_ranks()
+
 
 REMEDIES = (
     "Reindex it like X to match by label, or pass its bare values to match by position."
@@ -26,18 +89,23 @@ REMEDIES = (
 
 
 class Samples(NamedTuple):
-    shape: Shape  # of the stack and the sample axes, before they were flattened
-    axes: Axes | None = None  # None if the source has the input's own shape
-    library: str | None = None  # of a frame
+    """The shape and the labels of an input's rows."""
+
+    # This is the shape of the stack and the sample axes, before they were flattened.
+    shape: Shape
+    axes: Axes | None = None  # This is None if the source kept the input's own shape.
+    library: str | None = None  # A frame gives its library and its index.
     frame_index: Any = None
-    dims: Dims = ()  # from xarray, for each entry of `shape`
-    coordinates: Any = None  # along those
-    by_name: bool = False  # whether results are xarray's too
-    all_coordinates: Any = None  # if it held data, and not scores
-    placement: Placement | None = None  # of a DTensor
+    # xarray gives a name for each entry of `shape`, and the coordinates along those.
+    dims: Dims = ()
+    coordinates: Any = None
+    by_name: bool = False  # Results are xarray objects too.
+    # Scores have none of these, which label results in the data's layout.
+    all_coordinates: Any = None
+    placement: Placement | None = None
 
     def labels(self) -> Any:
-        """The rows' labels as a pandas index, or None."""
+        """Return the rows' labels as a pandas index, or None."""
         if not self.dims:
             return None if self.frame_index is None else computed(self.frame_index)
         indexes = [self.coordinates.indexes.get(dim) for dim in self.dims]
@@ -47,7 +115,7 @@ class Samples(NamedTuple):
         return import_module("pandas").MultiIndex.from_product(flat, names=self.dims)
 
     def times(self) -> Any:
-        """The labels as numpy's local times or numbers, if they are either."""
+        """Return the labels as numpy's local times or numbers, if they are either."""
         if (index := self.labels()) is None:
             return None
         index, pandas = as_index(index), import_module("pandas")
@@ -64,7 +132,10 @@ class Samples(NamedTuple):
     # Other arguments
 
     def align(self, given: Any, name: str) -> Any:
-        """Check the row labels of another argument. A DataArray's rows go first."""
+        """Check another argument's row labels.
+
+        A DataArray's rows are moved to the front.
+        """
         if is_data_array(given) and self.dims:
             return self._aligned_by_name(given, name)
         if is_data_array(given):
@@ -92,7 +163,7 @@ class Samples(NamedTuple):
                     f"Dimension {dim!r} of {name} has length {given.sizes[dim]}, and "
                     f"X's has {sizes[dim]}. {REMEDIES}"
                 )
-        for key, theirs in along(given, self.dims).variables.items():
+        for key, theirs in coordinates_along(given, self.dims).variables.items():
             own = self.coordinates.variables.get(key)
             if own is not None and not own.broadcast_equals(theirs):
                 raise ValueError(
@@ -103,7 +174,9 @@ class Samples(NamedTuple):
         return given.expand_dims(lacking).transpose(*self.dims, ...)
 
     def weighted(self, source: BaseSource, given: Any) -> BaseSource:
-        """The source with `sample_weight`, which has the shape of the sample axes."""
+        """Attach `sample_weight`, which has the shape of the sample axes, to the
+        source.
+        """
         if given is None:
             return source
         if self.placement is not None:
@@ -121,15 +194,16 @@ class Samples(NamedTuple):
                 f"sample_weight has shape {shape}, and the sample axes of X have "
                 f"{self.shape}."
             )
-        if not backend_of(weights).same_place(source.backend):
-            weights = to_host(weights)  # Its own device is not the current one.
+        if not backend_of(weights).same_device(source.backend):
+            # Reshape them on the host, since their own device is not the current one.
+            weights = to_host(weights)
         flat = (*shape[: len(shape) - len(rows)], math.prod(rows)) if shape else ()
         return source.weighted(rearranged(weights, None, flat))
 
     # Results
 
     def wrap(self, result: Any) -> Any:
-        """One value for each flat row, or a value for each component."""
+        """Restore the rows' shape and labels on scores, or on a value per row."""
         result = self._unflattened(result)
         if not self.by_name:
             return self._placed(result)
@@ -138,7 +212,7 @@ class Samples(NamedTuple):
         )
 
     def wrap_as_data(self, result: Any, features: Features) -> Any:
-        """Flat rows of all d features, in the data's own layout."""
+        """Restore the input's whole layout on flat rows of all d features."""
         result = self._unflattened(result)
         if self.by_name and features.grid is not None:
             own = (
@@ -169,7 +243,7 @@ class Samples(NamedTuple):
     def frame(
         self, library: str, table: Any, columns: Any, *, as_data: bool = False
     ) -> Any:
-        """A result with two axes. In the data's layout, its rows may be the columns."""
+        """Make a frame of a 2-D result. With `as_data`, it is oriented as the input."""
         values, index = to_host(as_array(computed(table), "the result")), self.labels()
         if as_data and self.are_columns:
             rows = range(values.shape[1]) if index is None else index
@@ -183,14 +257,14 @@ class Samples(NamedTuple):
     def table(
         self, result: Any, columns: Any, features: Features, *, as_data: bool = False
     ) -> Any:
-        """A frame, if X or the fit had one, and the result has two axes in memory."""
+        """Make a frame if X or the fit was one, and the result is 2-D and not lazy."""
         library = self.library or (features.library if features.names else None)
         if library is None or self.by_name or is_dask(result) or result.ndim != 2:
             return result
         return self.frame(library, result, columns, as_data=as_data)
 
     def series(self, result: Any, name: str) -> Any:
-        """One value for each flat row, with the labels of a frame too."""
+        """Label one value for each row, also as a Series if the input was a frame."""
         if self.library is None or is_dask(result) or len(self.shape) != 1:
             return self.wrap(result)
         return frames.series(self.library, result, self.labels(), name)

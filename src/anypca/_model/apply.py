@@ -9,25 +9,24 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from .._labels.features import Features
-from .._labels.reading import Input, read_later, read_scores
+from .._labels.reading import Input, read_for_model, read_scores
 from .._platform.backend import cast, namespace
 from .._platform.buffers import compact
 from .._platform.standard import Array
-from .._platform.tracing import fails, is_recorded
-from .._solve.measure import column_sizes
+from .._platform.tracing import is_in_graph, known_false
 from .._solve.precision import products_for
 from .._solve.route import require_square_fits
-from .._solve.source import ROWS, Block, Cut
-from .._sources.arrays import LEAST_ROWS, ArraySource
+from .._solve.source import ROWS, Block, BlockHint
+from .._solve.step1_centre.measure import column_magnitudes
+from .._solve.step5_project import likelihood
+from .._solve.step5_project.model import Model
+from .._solve.step5_project.posterior import RowPosterior, with_missing_values
+from .._sources.arrays import MIN_ROWS, ArraySource
 from .._sources.base import Axes
-from . import likelihood, outliers
-from .fit import Fit, require_same_place
-from .holes import Seen, with_holes
-from .limits import Laws, checked_level
+from .fit import Fit, require_same_device
 from .missing import without_empty_rows
-from .model import Model
 
-OfRows = Callable[[Array], Array]
+BlockFunction = Callable[[Array], Array]
 
 
 REMEDY_FOR_NEW_ROWS = (
@@ -38,38 +37,48 @@ REMEDY_FOR_SCORES = "Drop those rows, or set those scores to 0."
 
 
 def read(fit: Fit, X: Any, *, masks_allowed: bool = False) -> Input:
-    """New rows for a fit."""
+    """Read new rows, and check that they have the fit's features."""
     settings = fit.settings
-    return read_later(
+    return read_for_model(
         X, fit.features, settings.batched, masks_allowed or settings.missing != "raise"
     )
 
 
-class RowMap(NamedTuple):
-    """A function of a model and rows, (..., m, width) to (..., m, any)."""
+class RowFunction(NamedTuple):
+    """A function of a model and rows, which runs on any kind of source.
 
-    prepare: Callable[[Model, bool], OfRows]  # it is told whether to expect holes
+    It handles what all per-row methods share: blocks, float types, skipped features,
+    the check for NaN and the labels.
+    """
+
+    # Given the model and whether NaN is allowed, this returns a function from a block
+    # (..., m, width) to results (..., m, any).
+    prepare: Callable[[Model, bool], BlockFunction]
     takes: Literal["data", "shifted data", "scores", "whitened data"] = "data"
     gives: Literal["columns", "number", "data"] = "columns"
-    wide: bool = False  # computes in the widest float
-    fills: bool = False  # takes NaN cells, whatever `missing` says
-    checked: int | None = None  # only so many columns of the result must be finite
+    needs_widest_float: bool = False
+    fills: bool = False  # It takes NaN whatever `missing` says.
+    # Only this many leading columns of the result must be finite.
+    checked: int | None = None
 
     def __call__(self, fit: Fit, data: Input, weights: Any = None, /) -> Any:
-        """The result, with the input's axes and any of xarray's labels."""
+        """Return the result with the input's axes, and any of xarray's labels."""
         result, samples = self.flat(fit, data, weights), data.samples
         if self.gives == "data":
             return samples.wrap_as_data(result, data.features)
         return samples.wrap(result[..., 0] if self.gives == "number" else result)
 
     def flat(self, fit: Fit, data: Input, weights: Any = None) -> Any:
-        """A row for each of the source's. Rows of weight 0 may hold anything."""
+        """Return one row for each of the source's.
+
+        Rows of weight 0 may hold anything.
+        """
         model, features, missing = fit.model, fit.features, fit.settings.missing
         source = data.weighted(weights)
         source = source if self.takes == "scores" else features.kept_of(source)
-        require_same_place(source.backend, fit.backend)
-        if not source.gives_columns:  # Its parts are on several devices.
-            model = model.map(source.beside_parts)
+        require_same_device(source.backend, fit.backend)
+        if not source.has_whole_columns:  # The slabs are on several devices.
+            model = model.map(source.replicated)
         *leading, height, _ = source.shape
         if stack := tuple(model.mean.shape[:-1]):
             if tuple(leading) != stack:
@@ -77,33 +86,41 @@ class RowMap(NamedTuple):
                     f"X has shape {source.shape}, and this stack of models needs "
                     f"leading axes {stack} before the rows and columns."
                 )
-            source = source.stacked()
+            source = source.with_whole_stack()
 
         inverse = self.takes in ("scores", "whitened data")
-        holes = self.fills or (missing == "impute" and not inverse)
-        # A masked `fit_transform` gives rows of NaN, which may come back as they are.
+        allow_nan = self.fills or (missing == "impute" and not inverse)
+        # A masked `fit_transform` gives rows of NaN, which `inverse_transform` must
+        # accept.
         skips = missing == "skip" or (inverse and features.sample_axes is not None)
-        run = partial(self._on_part, model, features, holes, skips)
-        short = leading and not stack and height < LEAST_ROWS
+        run = partial(self._on_slab, model, features, allow_nan, skips)
+        short = leading and not stack and height < MIN_ROWS
         if not (short and isinstance(source, ArraySource) and weights is None):
-            return source.map_parts(run)
-        # Matrices that are too short to cut up go as one, although that may copy them.
+            return source.map_slabs(run)
+        # Many short matrices are faster as one tall matrix, although that may copy
+        # them.
         result: Array = run(source.flattened(Axes.in_order(0, len(leading) + 1, 1)))
         return source.backend.xp.reshape(result, (*leading, height, result.shape[-1]))
 
-    def _on_part(
-        self, model: Model, features: Features, holes: bool, skips: bool, part: Any
+    def _on_slab(
+        self, model: Model, features: Features, allow_nan: bool, skips: bool, slab: Any
     ) -> Array:
-        backend, xp = part.backend, part.backend.xp
-        result_type = part.dtype if part.dtype == model.mean.dtype else backend.wide
-        wide = self.wide or holes or part.density is not None  # Sparse sums are long.
-        dtype = products_for(part, backend.wide if wide else result_type)
-        direct = self.takes == "shifted data" and not holes  # cheap for sparse blocks
+        backend, xp = slab.backend, slab.backend.xp
+        result_type = (
+            slab.dtype if slab.dtype == model.mean.dtype else backend.widest_float
+        )
+        # Sparse sums are too long for float32.
+        wide = self.needs_widest_float or allow_nan or slab.density is not None
+        dtype = products_for(slab, backend.widest_float if wide else result_type)
+        # A sparse block can be shifted without being made dense.
+        direct = self.takes == "shifted data" and not allow_nan
 
-        spares = is_recorded(model.components) and not holes and part.density is None
+        spares = (
+            is_in_graph(model.components) and not allow_nan and slab.density is None
+        )
 
         def sparing(rows: Array) -> Array:
-            """An ignored row's NaN must not reach the model's gradient."""
+            """Keep the NaN of an ignored row out of the model's gradient."""
             lost = ~xp.all(xp.isfinite(rows), axis=-1, keepdims=True)
             spared: Array = xp.where(
                 lost, math.nan, function(xp.where(lost, 0.0, rows))
@@ -118,29 +135,30 @@ class RowMap(NamedTuple):
             )
 
         model = model.astype(dtype)
-        function, mean = self.prepare(model, holes), model.mean[..., None, :]
+        function, mean = self.prepare(model, allow_nan), model.mean[..., None, :]
         if direct and self.gives != "data":
-            cut = Cut(ROWS, dtype, min(LEAST_ROWS, part.shape[ROWS] // 16))
+            hint = BlockHint(ROWS, dtype, min(MIN_ROWS, slab.shape[ROWS] // 16))
         else:
-            cut = Cut(ROWS, dtype, dense_width=features.width)
-        unweighted = part if part.weights is None else replace(part, weights=None)
-        result: Array = unweighted.map(kernel, cut)
-        # A cell that is not finite shows in the result, which is the smaller array.
+            hint = BlockHint(ROWS, dtype, dense_width=features.width)
+        unweighted = slab if slab.weights is None else replace(slab, weights=None)
+        result: Array = unweighted.map(kernel, hint)
+        # A value that is not finite shows in the result, which is cheaper to check. The
+        # input is read again only to name the column.
         finite = xp.isfinite(xp.sum(result[..., : self.checked]))
-        if (result.shape[-1] == 0 or fails(finite)) and 0 not in part.shape:
-            counted = without_empty_rows(part) if skips else part
+        if (result.shape[-1] == 0 or known_false(finite)) and 0 not in slab.shape:
+            counted = without_empty_rows(slab) if skips else slab
             remedy = (
                 REMEDY_FOR_SCORES if self.takes == "scores" else REMEDY_FOR_NEW_ROWS
             )
-            column_sizes(counted, holes=holes, remedy=remedy)
+            column_magnitudes(counted, allow_nan=allow_nan, remedy=remedy)
         return result
 
 
 def matrix(fit: Fit, function: Callable[[Model], Array]) -> Array:
-    """A d×d function of the model, computed in the widest float."""
+    """Compute a d×d function of the model, in the widest float."""
     backend, model, features = fit.backend, fit.model, fit.features
     require_square_fits(features.width)
-    result = cast(function(model.astype(backend.wide)), model.mean.dtype)
+    result = cast(function(model.astype(backend.widest_float)), model.mean.dtype)
     return features.expanded(features.expanded(result, 0.0), 0.0, ROWS)
 
 
@@ -149,8 +167,8 @@ def affine(fit: Fit) -> tuple[Array, Array]:
     zca = model.whiten == "zca"
     if zca:
         require_square_fits(features.width)
-    wide = model.astype(backend.wide)
-    weight = wide.finished(wide.scaled_down(wide.components).mT)
+    wide = model.astype(backend.widest_float)
+    weight = wide.whiten_if_asked(wide.divided_by_scale(wide.components).mT)
     bias = -(wide.mean[..., None, :] @ weight + wide.mean_low[..., None, :] @ weight)
     if zca:
         weight, bias = features.expanded(weight, 0.0), features.expanded(bias, 0.0)
@@ -158,57 +176,65 @@ def affine(fit: Fit) -> tuple[Array, Array]:
     return compact(weight, dtype), compact(bias[..., 0, :], dtype)
 
 
-def _filling(model: Model, holes: bool) -> OfRows:
+def _filling(model: Model, allow_nan: bool) -> BlockFunction:
     def copy(X: Array) -> Array:
         return namespace(X).astype(X, X.dtype, copy=True)
 
-    return with_holes(copy, model, Seen.filled)
+    return with_missing_values(copy, model, RowPosterior.filled)
 
 
-def _projecting(model: Model, holes: bool) -> OfRows:
-    if not holes:
+def _projecting(model: Model, allow_nan: bool) -> BlockFunction:
+    if not allow_nan:
         return model.project
-    fill = _filling(model, holes)
+    fill = _filling(model, allow_nan)
     return lambda X: model.project(fill(X) - model.mean[..., None, :])
 
 
-def _residuals(model: Model, holes: bool) -> OfRows:
-    if not holes:
+def _residuals(model: Model, allow_nan: bool) -> BlockFunction:
+    if not allow_nan:
         return model.residuals
-    fill = _filling(model, holes)
-    return lambda X: model.residuals(fill(X)) + 0 * X  # a hole has no residual
+    fill = _filling(model, allow_nan)
+    # Adding 0 times X keeps the NaN, since a missing value has no residual.
+    return lambda X: model.residuals(fill(X)) + 0 * X
 
 
-def _scoring(model: Model, holes: bool) -> OfRows:
+def _scoring(model: Model, allow_nan: bool) -> BlockFunction:
     complete = likelihood.Gaussian(model).log_density
-    return with_holes(complete, model, Seen.log_density) if holes else complete
+    return (
+        with_missing_values(complete, model, RowPosterior.log_density)
+        if allow_nan
+        else complete
+    )
 
 
-def _t2(model: Model, holes: bool) -> OfRows:
-    def of_seen(seen: Seen) -> Array:
-        return seen.distances().t2
+def _t2(model: Model, allow_nan: bool) -> BlockFunction:
+    def of_posterior(posterior: RowPosterior) -> Array:
+        return posterior.distances().t2
 
     complete = partial(likelihood.hotelling_t2, model)
-    return with_holes(complete, model, of_seen) if holes else complete
+    return with_missing_values(complete, model, of_posterior) if allow_nan else complete
 
 
-def _q(model: Model, holes: bool) -> OfRows:
-    def of_seen(seen: Seen) -> Array:
-        return seen.distances().q * seen.unit * seen.unit
+def _q(model: Model, allow_nan: bool) -> BlockFunction:
+    def of_posterior(posterior: RowPosterior) -> Array:
+        return posterior.distances().q * posterior.unit * posterior.unit
 
     complete = partial(likelihood.q_residuals, model)
-    return with_holes(complete, model, of_seen) if holes else complete
+    return with_missing_values(complete, model, of_posterior) if allow_nan else complete
 
 
-def against_limits(fit: Fit, alpha: float, *, pvalues: bool = False) -> RowMap:
-    """Gives the columns of `outliers.against_limits`."""
-    laws, level = Laws.of(fit.model), checked_level(alpha)
-    prepare = partial(outliers.against_limits, laws, level, pvalues)
-    return RowMap(prepare, wide=True, checked=2)
+def outlier_tests(fit: Fit, alpha: float, *, pvalues: bool = False) -> RowFunction:
+    """Return the row function that gives the columns of `outliers.outlier_tests`."""
+    from . import outliers
+    from .limits import NullDistributions, checked_level
+
+    distributions, level = NullDistributions.of(fit.model), checked_level(alpha)
+    prepare = partial(outliers.outlier_tests, distributions, level, pvalues)
+    return RowFunction(prepare, needs_widest_float=True, checked=2)
 
 
 def flags(found: Any) -> Any:
-    """Whether either distance is beyond its limit."""
+    """Flag the rows in which either distance is beyond its limit."""
     return (found[..., 0] > found[..., 2]) | (found[..., 1] > found[..., 3])
 
 
@@ -226,17 +252,19 @@ def inverse_transform(fit: Fit, X: Any, names: list[str]) -> Any:
     )
 
 
-_SCORES = RowMap(_projecting, "shifted data")
-_ZCA = RowMap(_projecting, "shifted data", "data")
-_FROM_SCORES = RowMap(lambda model, _: model.inverse_transform, "scores", "data")
+_SCORES = RowFunction(_projecting, "shifted data")
+_ZCA = RowFunction(_projecting, "shifted data", "data")
+_FROM_SCORES = RowFunction(lambda model, _: model.inverse_transform, "scores", "data")
 _FROM_ZCA = _FROM_SCORES._replace(takes="whitened data")
-# On the components, even where `transform` would turn them back.
-scores = RowMap(
-    lambda model, holes: _projecting(model._replace(whiten=bool(model.whiten)), holes),
+# These are always scores on the components, even where ZCA would rotate them back.
+scores = RowFunction(
+    lambda model, allow_nan: _projecting(
+        model._replace(whiten=bool(model.whiten)), allow_nan
+    ),
     "shifted data",
 )
-impute = RowMap(_filling, gives="data", fills=True)
-residuals = RowMap(_residuals, gives="data")
-log_density = RowMap(_scoring, gives="number", wide=True)
-hotelling_t2 = RowMap(_t2, gives="number", wide=True)
-q_residuals = RowMap(_q, gives="number", wide=True)
+impute = RowFunction(_filling, gives="data", fills=True)
+residuals = RowFunction(_residuals, gives="data")
+log_density = RowFunction(_scoring, gives="number", needs_widest_float=True)
+hotelling_t2 = RowFunction(_t2, gives="number", needs_widest_float=True)
+q_residuals = RowFunction(_q, gives="number", needs_widest_float=True)

@@ -1,4 +1,4 @@
-"""A model from arrays that were assigned to it, as scikit-learn programs do."""
+"""Building a model from arrays that are assigned to it, as scikit-learn programs do."""
 
 from __future__ import annotations
 
@@ -8,25 +8,28 @@ from typing import Any
 from .._labels.features import Features
 from .._platform.backend import backend_of, cast, namespace
 from .._platform.standard import Array
-from .._platform.tracing import fails, surely
+from .._platform.tracing import known_false, known_true
 from .._solve.settings import Settings
+from .._solve.step5_project.model import DISCARDED, PER_COMPONENT, Model, round_mean
+from .._solve.step5_project.unknown import NotFittedError, Unknown
 from .._sources.values import as_array, float_type_on
-from .fit import Fit, require_same_place
-from .model import DISCARDED, PER_COMPONENT, Model, round_mean
-from .unknown import NotFittedError, Unknown
+from .fit import Fit, require_same_device
 
-# By the attribute's name. A mean of None stands for zeros.
+# This maps attribute names to arrays. A mean of None stands for zeros.
 Assigned = dict[str, Any]
 
 
 def checked_array(name: str, given: Any, fit: Fit | None) -> Array | None:
-    """A copy. Its shape is checked later, since the others may be about to change."""
+    """Check and copy an array.
+
+    Its shape is left for later, as others may change too.
+    """
     if given is None and name == "mean_":
         return None
     array = as_array(given, name)
     backend = backend_of(array)
     if fit is not None:
-        require_same_place(backend, fit.backend)
+        require_same_device(backend, fit.backend)
     dtype = float_type_on(backend, array.dtype, name)
     array = backend.xp.astype(array, dtype, copy=True)
     counted = array
@@ -35,16 +38,16 @@ def checked_array(name: str, given: Any, fit: Fit | None) -> Array | None:
         and name == "mean_"
         and array.shape[-1:] == (fit.features.width,)
     ):
-        counted = fit.features.compressed(array)  # A skipped feature's is NaN.
-    if fails(backend.xp.isfinite(counted)):
+        counted = fit.features.compressed(array)  # A skipped feature's mean is NaN.
+    if known_false(backend.xp.isfinite(counted)):
         raise ValueError(f"{name} must hold finite real numbers.")
-    if name == "explained_variance_" and fails(array >= 0):
+    if name == "explained_variance_" and known_false(array >= 0):
         raise ValueError(f"{name} must not be negative.")
     return array
 
 
 def assembled(fit: Fit | None, settings: Settings, assigned: Assigned) -> Fit:
-    """The fit with the assigned arrays. It raises while they do not go together."""
+    """Return the fit with the assigned arrays, or raise if their shapes disagree."""
     components = assigned.get("components_")
     if components is not None and components.ndim < 2:
         raise ValueError(
@@ -56,7 +59,8 @@ def assembled(fit: Fit | None, settings: Settings, assigned: Assigned) -> Fit:
         or not (components is None or _has_features_of(fit, components))
     ):
         earlier, fit = fit, _from_nothing(settings, assigned, fit)
-        if earlier is not None and earlier.ready:  # Only the features have changed.
+        # If k is unchanged, the earlier variances still apply.
+        if earlier is not None and earlier.ready:
             old = earlier.whole_model.variances
             if getattr(old, "shape", None) == fit.whole_model.components.shape[:-1]:
                 assigned = {"explained_variance_": old} | assigned
@@ -64,7 +68,7 @@ def assembled(fit: Fit | None, settings: Settings, assigned: Assigned) -> Fit:
     dtype, stack = model.mean.dtype, tuple(model.mean.shape[:-1])
     for array in assigned.values():
         if array is not None:
-            require_same_place(backend_of(array), fit.backend)
+            require_same_device(backend_of(array), fit.backend)
 
     if components is not None:
         model = _with_components(fit, cast(components, dtype))
@@ -99,9 +103,10 @@ def _require_shape(name: str, array: Array, needed: tuple[int, ...]) -> None:
 
 
 def _with_components(fit: Fit, components: Array) -> Model:
+    """Replace the components. The leading ones, with any signs, truncate the model."""
     model, count = fit.whole_model, components.shape[-2]
     xp, own = namespace(components), model.components
-    if count <= own.shape[-2] and surely(
+    if count <= own.shape[-2] and known_true(
         xp.abs(components) == xp.abs(own[..., :count, :])
     ):
         return fit.truncate(count).whole_model._replace(components=components)
@@ -113,7 +118,7 @@ def _with_components(fit: Fit, components: Array) -> Model:
 
 
 def _from_nothing(settings: Settings, assigned: Assigned, earlier: Fit | None) -> Fit:
-    """A model that holds only the components' shape."""
+    """Make a model that knows only the shape of the assigned components."""
     if "components_" not in assigned:
         raise NotFittedError(
             "This PCA has no components. Assign components_ too, or call fit."

@@ -1,4 +1,4 @@
-"""Where every public call enters its device, so that no code further in has to."""
+"""Making the right device current for every public call, in one place."""
 
 from __future__ import annotations
 
@@ -10,22 +10,22 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 
 from .._labels.grid import is_data_array
-from .._platform.ambient import computing_on
 from .._platform.backend import NUMPY, Backend, backend_of, is_array
+from .._platform.context import computing_on
 from .._sources.values import is_dask
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# It runs the caller's own code, which must keep the caller's device and autocast. Each
-# batch then enters through partial_fit.
+# This method runs the caller's iterator, which must keep the caller's device and
+# autocast. Each batch then enters through `partial_fit`.
 RUNS_CALLERS_CODE = "fit_batches"
 
 
 def entry_point(function: Callable[P, T]) -> Callable[P, T]:
     """Run a function of a model, and perhaps of data, on the data's device.
 
-    If there is no data, or it is on the host, that is the model's device.
+    If there is no data, or it is on the host, the model's device is used.
     """
     model_name, data_name = (*function.__code__.co_varnames, "")[:2]
 
@@ -58,5 +58,5 @@ def _backend_for(model: Any, data: Any) -> Backend:
         if is_array(data) and not is_dask(data) and backend_of(data) is not NUMPY:
             return backend_of(data)
     # In `merge`, the data is another model, and either may have seen no rows.
-    fit = getattr(model, "_held", None) or getattr(data, "_held", None)
+    fit = getattr(model, "_stream", None) or getattr(data, "_stream", None)
     return NUMPY if fit is None else fit.backend

@@ -1,4 +1,7 @@
-"""The fitted state: one immutable value."""
+"""All the state of a fitted `PCA`, as one immutable value.
+
+A method builds a new `Fit` and assigns it last, so a failure leaves the old one whole.
+"""
 
 from __future__ import annotations
 
@@ -6,50 +9,54 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .._labels.features import Features
-from .._platform.ambient import outside_inference_mode
 from .._platform.backend import Backend, backend_of, cast
 from .._platform.buffers import compact
+from .._platform.context import outside_inference_mode
 from .._platform.standard import Array
 from .._platform.tracing import (
-    is_recorded,
+    is_in_graph,
     outside_any_trace,
     stop_gradient,
 )
-from .._solve.arithmetic import sum_across
-from .._solve.lasting import on_host
-from .._solve.moments import Moments
-from .._solve.settings import KEPT_WIDTH, Settings
+from .._solve.arithmetic import row_sums
+from .._solve.settings import MAX_KEPT_MOMENTS_WIDTH, Settings
 from .._solve.solve import solve
-from .model import Model
+from .._solve.step1_centre.moments import Moments
+from .._solve.step5_project.model import Model
+from .._solve.step5_project.unknown import NotFittedError
 from .parameters import checked_size, checked_whiten, require_streamable
-from .unknown import NotFittedError
+from .persistent import on_host
 
 WHO_HAS_MOMENTS = (
-    f"A stream has them. fit keeps them only for up to {KEPT_WIDTH} features and at "
-    "least as many rows, and not when it imputes or is batched or differentiable. "
-    "truncate drops them, and so does passing through JAX as a pytree."
+    f"A stream has them. fit keeps them only for up to {MAX_KEPT_MOMENTS_WIDTH} "
+    "features and at least as many rows, and not when it imputes or is batched or "
+    "differentiable. truncate drops them, and so does passing through JAX as a "
+    "pytree."
 )
 
-# A row keeps at least 2⁻⁹⁰⁰ of its weight, so that it still counts as a row.
-MOST_HALVINGS = 900
+# With `half_life`, a row keeps at least 2⁻⁹⁰⁰ of its weight, so that it is still
+# counted.
+MAX_HALVINGS = 900
 
-# These only say how the moments are read, so the first model's values stand.
+# These only affect how the moments are read, so the first model's values are used.
 MAY_DIFFER_IN_A_MERGE = ("n_components", "whiten", "whiten_ridge")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Fit:
-    """Holds a model, moments to solve for one, or both."""
+    """Holds a model, or moments from which to solve for one, or both."""
 
     settings: Settings
     features: Features
     moments: Moments | None
-    # A cache without a lock: threads that race each solve, and get the same model.
+    # This caches the model. It needs no lock, since racing threads get equal models.
     solved: list[Model] = field(default_factory=list)
-    # An array on a device without float64, whose moments wait on the host.
-    home: Array | None = None
-    weighted: bool = False  # whether any of its rows came with `sample_weight`
-    last_read: Array | None = None  # with `half_life`: components, whose signs to keep
+    # For a device without float64 the moments are kept on the host, and this empty
+    # array remembers the device.
+    device_marker: Array | None = None
+    weighted: bool = False  # Some of the rows came with weights.
+    # With `half_life`, the next components take their signs from these.
+    last_read: Array | None = None
 
     @classmethod
     def of(
@@ -75,20 +82,24 @@ class Fit:
 
     @property
     def backend(self) -> Backend:
-        return backend_of(self._mean if self.home is None else self.home)
+        return backend_of(
+            self._mean if self.device_marker is None else self.device_marker
+        )
 
     @property
     def width(self) -> int:
-        """How many features are not skipped."""
+        """The number of features that are not skipped."""
         return self._mean.shape[-1]
 
     @property
     def count(self) -> int:
-        return self.moments.mass.rows if self.moments else self.solved[0].n_samples
+        return (
+            self.moments.weight_sums.rows if self.moments else self.solved[0].n_samples
+        )
 
     @property
     def bits(self) -> int:
-        """Of the float that results are given in."""
+        """The size of the floats that results are given in."""
         if self.moments:
             return self.moments.result_bits
         return 8 * self.backend.itemsize(self._mean.dtype)
@@ -97,12 +108,12 @@ class Fit:
     def ready(self) -> bool:
         if self.solved or self.moments is None:
             return True
-        spread = self.moments.mass.freedom > 0
+        spread = self.moments.weight_sums.dof > 0
         return bool(spread) and self.count >= self.settings.rows_needed(self.width)
 
     @property
     def model(self) -> Model:
-        """Of the features that are not skipped."""
+        """The model of the features that are not skipped."""
         model = self.whole_model
         if self.features.kept is None:
             return model
@@ -110,7 +121,10 @@ class Fit:
 
     @property
     def whole_model(self) -> Model:
-        """With the very array of components that users see, which has all features."""
+        """The model whose components have all d features, solved on first use.
+
+        That array is the one that users see as `components_`.
+        """
         if self.solved:
             model, settings = self.solved[0], self.settings
             if model.whiten == settings.whiten and model.ridge == settings.whiten_ridge:
@@ -127,26 +141,32 @@ class Fit:
             outside_any_trace(self.backend, self._mean),
             outside_inference_mode(),
         ):
-            roots = self.features.sqrt_weights_on(backend_of(self._mean))
-            model = Model.of(*solve(self.moments, self.settings, roots), self.settings)
+            sqrt_feature_weights = self.features.sqrt_weights_on(backend_of(self._mean))
+            model = Model.of(
+                *solve(self.moments, self.settings, sqrt_feature_weights), self.settings
+            )
             model = _with_all_features(model, self.features)
-            if self.home is not None:
-                model = model.to(self.backend, self.backend.wide)
+            if self.device_marker is not None:
+                model = model.to(self.backend, self.backend.widest_float)
             if self.last_read is not None:
                 model = model._replace(
                     components=_signed_like(self.last_read, model.components)
                 )
-        if not is_recorded(model.components):  # a tracer must not outlive its trace
+        # A tracer must not be cached, or it would outlive its trace.
+        if not is_in_graph(model.components):
             self.solved[:] = [model]
         return model
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy takes the values of a differentiable fit, and leaves its graph."""
+        """Detach a differentiable fit from its graph, for a pickle or a deep copy."""
         solved = [model.map(stop_gradient) for model in self.solved]
         return {**vars(self), "solved": solved}
 
     def with_whitening(self, whiten: object, ridge: object) -> Fit:
-        """Whitening changes no fitted array, so the two fits share their model."""
+        """Change the whitening.
+
+        No fitted array depends on it, so the model is shared.
+        """
         if whiten is self.settings.whiten and ridge == self.settings.whiten_ridge:
             return self
         settings = replace(
@@ -177,34 +197,53 @@ class Fit:
         ours = self.require_mergeable_with(other.settings)
         theirs = other.require_moments()
         features = self.features.joined(other.features)
-        require_same_place(other.backend, self.backend)
-        backend, home = self.backend, None
+        require_same_device(other.backend, self.backend)
+        backend, device_marker = self.backend, None
         with outside_inference_mode():
             if not (
                 backend.has_float64
-                or (is_recorded(ours.mean) and is_recorded(theirs.mean))
+                or (is_in_graph(ours.mean) and is_in_graph(theirs.mean))
             ):
-                ours, theirs, home = on_host(ours), on_host(theirs), home_on(backend)
+                ours, theirs, device_marker = (
+                    on_host(ours),
+                    on_host(theirs),
+                    device_marker_on(backend),
+                )
             moments = ours.merge(theirs)
         weighted = self.weighted or other.weighted
-        return Fit(self.settings, features, moments, home=home, weighted=weighted)
+        return Fit(
+            self.settings,
+            features,
+            moments,
+            device_marker=device_marker,
+            weighted=weighted,
+        )
 
     def followed_by(self, later: Fit) -> Fit:
-        """A stream with its next rows. With a half-life, those outweigh its own."""
+        """Add later rows to a stream.
+
+        With a half-life, the earlier weights decay first.
+        """
         if (half_life := self.settings.half_life) is None:
             return self.merge(later)
         moments = self.require_moments()
-        mass = moments.mass.times(2.0 ** -min(later.count / half_life, MOST_HALVINGS))
-        merged = replace(self, moments=moments._replace(mass=mass)).merge(later)
+        weight_sums = moments.weight_sums.times(
+            2.0 ** -min(later.count / half_life, MAX_HALVINGS)
+        )
+        merged = replace(self, moments=moments._replace(weight_sums=weight_sums)).merge(
+            later
+        )
         return replace(
             merged,
             last_read=self.solved[0].components if self.solved else self.last_read,
         )
 
-    def unshared(self) -> Fit:
-        """A copy whose components can be flipped on their own."""
+    def with_own_components(self) -> Fit:
+        """Copy the components, so that flipping a sign affects no other fit."""
         with outside_inference_mode():
-            return replace(self, solved=[model.unshared() for model in self.solved])
+            return replace(
+                self, solved=[model.with_own_components() for model in self.solved]
+            )
 
     def loadings(self) -> Array:
         loadings = self.features.expanded(self.model.loadings(), 0.0).mT
@@ -224,8 +263,9 @@ def _with_all_features(model: Model, features: Features) -> Model:
 
 
 def _signed_like(earlier: Array, components: Array) -> Array:
+    """Flip each component that points away from its earlier version."""
     xp, k = backend_of(components).xp, min(earlier.shape[0], components.shape[0])
-    overlaps = sum_across(components[:k, :] * cast(earlier[:k, :], components.dtype))
+    overlaps = row_sums(components[:k, :] * cast(earlier[:k, :], components.dtype))
     first = xp.where(overlaps < 0, -components[:k, :], components[:k, :])
     return (
         first
@@ -234,14 +274,14 @@ def _signed_like(earlier: Array, components: Array) -> Array:
     )
 
 
-def require_same_place(given: Backend, fitted: Backend) -> None:
-    if not given.same_place(fitted):
+def require_same_device(given: Backend, fitted: Backend) -> None:
+    if not given.same_device(fitted):
         raise TypeError(
             f"The input is in {given}, and the model in {fitted}. Move the input, or "
             "move the model with pca.to(namespace, device=...)."
         )
 
 
-def home_on(backend: Backend) -> Array:
+def device_marker_on(backend: Backend) -> Array:
     with outside_any_trace(backend):
         return backend.full((0,), 0.0)

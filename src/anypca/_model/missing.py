@@ -1,4 +1,4 @@
-"""Fitting with NaN: leaving out what is empty, and imputing the rest."""
+"""Fitting data with NaN: leaving out empty rows and columns, and imputing the rest."""
 
 from __future__ import annotations
 
@@ -12,18 +12,17 @@ from .._labels.features import Features
 from .._platform.backend import cast
 from .._platform.host import to_host
 from .._platform.standard import Array, DType
-from .._platform.tracing import fails, needed_value
+from .._platform.tracing import known_false, require_scalar
 from .._solve.route import choose_route
 from .._solve.settings import Missing, Settings
-from .._solve.source import COLUMNS, ROWS, Block, Cut, Source
+from .._solve.source import COLUMNS, ROWS, Block, BlockHint, Source
+from .._solve.step5_project.model import Model
 from .._sources.base import BaseSource
 from .._sources.opening import with_all_ranks
 from .._sources.view import mapped
-from .model import Model
 
-Counts = tuple[
-    list[Array], Array
-]  # of NaN: in each row, block by block; in each column
+# These count the NaN in each row, as a list by block, and in each column.
+Counts = tuple[list[Array], Array]
 
 
 def without_empty(
@@ -31,19 +30,25 @@ def without_empty(
 ) -> tuple[BaseSource | None, Features, bool]:
     """Leave out the rows and the features that are NaN throughout, in one read.
 
-    Gives None if that is all of them. Also says whether the rest is free of NaN.
+    Returns the source, or None if nothing is left, then the features, and whether the
+    rest is free of NaN.
     """
-    source, weighed = source.counted().stacked(), replace(features, empty=None)
+    source, weighed = (
+        source.with_row_count().with_whole_stack(),
+        replace(features, empty=None),
+    )
     by_row, by_column = _count_missing(weighed.kept_of(source.detached()))
     xp, weights, d = source.backend.xp, source.weights, by_column.shape[COLUMNS]
     most = (
-        needed_value(xp.max(by_row), f'missing="{option}"') if source.shape[ROWS] else 0
+        require_scalar(xp.max(by_row), f'missing="{option}"')
+        if source.shape[ROWS]
+        else 0
     )
     has_values = by_row < d
     counted = cast(
         has_values if weights is None else has_values & (weights > 0), by_row.dtype
     )
-    # Each column's NaN in the rows that count, summed over any stack.
+    # Count each column's NaN in the remaining rows, summed over any stack.
     in_empty_rows = float(xp.sum(cast(~has_values, by_row.dtype)))
     missing = to_host(by_column).reshape(-1, d).sum(axis=0) - in_empty_rows
     rows = float(xp.sum(counted))
@@ -54,7 +59,7 @@ def without_empty(
         return None, features, True
     if most == d:
         given = counted if weights is None else counted * weights
-        source = source.weighted(given[..., 0]).counted()
+        source = source.weighted(given[..., 0]).with_row_count()
 
     empty = np.zeros(features.width, bool)
     empty[weighed.kept] = missing == rows
@@ -70,20 +75,20 @@ def without_empty(
     return features.kept_of(source), features, not missing[missing < rows].any()
 
 
-def without_empty_rows(part: BaseSource) -> BaseSource:
-    """A part in memory, with weight 0 on the rows that have no values."""
-    has_values = _count_missing(replace(part, weights=None))[0] < part.shape[COLUMNS]
-    counted = cast(has_values, part.backend.wide)
+def without_empty_rows(slab: BaseSource) -> BaseSource:
+    """Give weight 0 to the rows of a slab that have no values."""
+    has_values = _count_missing(replace(slab, weights=None))[0] < slab.shape[COLUMNS]
+    counted = cast(has_values, slab.backend.widest_float)
     return replace(
-        part, weights=counted if part.weights is None else counted * part.weights
+        slab, weights=counted if slab.weights is None else counted * slab.weights
     )
 
 
 def _count_missing(source: Source) -> tuple[Array, Array]:
-    cut = Cut(
+    hint = BlockHint(
         ROWS, source.dtype, dense_width=source.shape[COLUMNS] * (source.density is None)
     )
-    by_row, by_column = source.fold(partial(_counts, source.dtype), _merged, cut)
+    by_row, by_column = source.fold(partial(_counts, source.dtype), _merged, hint)
     return source.backend.xp.concat(by_row, axis=ROWS), by_column
 
 
@@ -97,16 +102,20 @@ def _merged(first: Counts, second: Counts) -> Counts:
 
 
 def require_imputable(source: Source, settings: Settings) -> None:
-    """Refuse what is past the limit before any of it is read."""
-    from .._solve.missing.estimate import of_filled  # EM is imported on first use.
+    """Refuse data that is past the size limit, before any of it is read."""
+    # EM is imported on first use, which keeps `import anypca` quick.
+    from .._solve.missing.estimate import (
+        settings_for_filled_data,
+    )
 
     n, d = source.shape[-2:]
-    choose_route(n, d, of_filled(settings), True, source.backend.accelerated)
+    choose_route(n, d, settings_for_filled_data(settings), True, source.backend.is_gpu)
 
 
 def imputed_model(source: BaseSource, settings: Settings, features: Features) -> Model:
+    """Fit by EM, which needs float64 and so may move to the host."""
     from .._solve.missing.estimate import estimate
-    from .._solve.missing.observed import Observed
+    from .._solve.missing.observed import ObservedColumns
 
     backend = source.backend
     if not backend.has_float64:
@@ -115,23 +124,25 @@ def imputed_model(source: BaseSource, settings: Settings, features: Features) ->
         )
     if source.density is not None:
         source = mapped(source, _dense)
-    observed = Observed.of(source)
-    if fails(observed.counts > 0):
+    columns = ObservedColumns.of(source)
+    if known_false(columns.counts > 0):
         raise ValueError(
             f"One matrix of the stack has no values in "
-            f"{source.first_flagged(observed.counts == 0)}, and all must have the same "
+            f"{source.first_flagged(columns.counts == 0)}, and all must have the same "
             "features. Skip it with a feature_weight of 0, or fit each matrix alone."
         )
-    roots = features.sqrt_weights_on(backend)
+    sqrt_feature_weights = features.sqrt_weights_on(backend)
 
     def filled(function: Callable[[Source, int], Array]) -> Source:
-        own = source if source.ranks is None else source.cells
+        own = source if source.ranks is None else source.storage
         return with_all_ranks(mapped(own, function, stored_epsilons=None))
 
-    data, spectrum, seen = estimate(source, observed, settings, roots, filled)
-    return Model.of(data, spectrum, settings, seen)
+    data, spectrum, observed_fraction = estimate(
+        source, columns, settings, sqrt_feature_weights, filled
+    )
+    return Model.of(data, spectrum, settings, observed_fraction)
 
 
-def _dense(part: Source, axis: int) -> Array:
-    cut = Cut(axis, part.dtype, dense_width=part.shape[ROWS + COLUMNS - axis])
-    return part.map(lambda block: block.dense(part.dtype), cut)
+def _dense(slab: Source, axis: int) -> Array:
+    hint = BlockHint(axis, slab.dtype, dense_width=slab.shape[ROWS + COLUMNS - axis])
+    return slab.map(lambda block: block.dense(slab.dtype), hint)

@@ -1,4 +1,4 @@
-"""Each row's T² and Q beside their limits. The distributions are on the host."""
+"""Testing each row's T² and Q against their limits, which are computed on the host."""
 
 from __future__ import annotations
 
@@ -9,38 +9,47 @@ import numpy as np
 from .._platform.backend import backend_of, namespace
 from .._platform.host import move, to_host
 from .._platform.standard import Array
-from .._platform.tracing import surely
-from . import likelihood
-from .holes import Seen, with_holes
-from .limits import Laws
-from .model import Model
+from .._platform.tracing import known_true
+from .._solve.step5_project import likelihood
+from .._solve.step5_project.model import Model
+from .._solve.step5_project.posterior import RowPosterior, with_missing_values
+from .limits import NullDistributions
 
 
-def measured(model: Model, holes: bool) -> Callable[[Array], Array]:
-    """T², Q over the noise variance, and the dimensions of T² in a row with holes."""
+def measured(model: Model, allow_nan: bool) -> Callable[[Array], Array]:
+    """Return a function for T², Q over the noise, and `Distances.dimensions`."""
 
     def complete(X: Array) -> Array:
         distances = likelihood.distances(model, X)
         return namespace(X).concat([distances, 0 * distances[..., :1]], axis=-1)
 
-    def partial(seen: Seen) -> Array:
-        xp, (t2, q, spanned) = namespace(seen.X), seen.distances()
-        return xp.concat([t2, xp.where(seen.noise > 0, q, 0.0), spanned], axis=-1)
+    def partial(posterior: RowPosterior) -> Array:
+        xp, (t2, q, spanned) = namespace(posterior.X), posterior.distances()
+        return xp.concat([t2, xp.where(posterior.noise > 0, q, 0.0), spanned], axis=-1)
 
-    return with_holes(complete, model, partial) if holes else complete
+    return with_missing_values(complete, model, partial) if allow_nan else complete
 
 
-def against_limits(
-    laws: Laws, alpha: float, pvalues: bool, model: Model, holes: bool
+def outlier_tests(
+    distributions: NullDistributions,
+    alpha: float,
+    pvalues: bool,
+    model: Model,
+    allow_nan: bool,
 ) -> Callable[[Array], Array]:
-    """Pairs of columns for T² and Q: distances, limits and, if wanted, p-values."""
-    measure, usual = measured(model, holes), laws.limits(alpha)
+    """Return a function for the distances, their limits and, if wanted, p-values.
+
+    Each of those is a pair of columns, for T² and for Q.
+    """
+    measure, usual = measured(model, allow_nan), distributions.limits(alpha)
 
     def of_rows(X: Array) -> Array:
         backend, found = backend_of(X), measure(X)
-        xp, distances, own, limits = backend.xp, found[..., :2], laws, usual
-        if holes and not surely(~xp.isnan(X)):
-            own = laws.given(model, to_host(~xp.isnan(X)), to_host(found[..., 2]))
+        xp, distances, own, limits = backend.xp, found[..., :2], distributions, usual
+        if allow_nan and not known_true(~xp.isnan(X)):
+            own = distributions.given(
+                model, to_host(~xp.isnan(X)), to_host(found[..., 2])
+            )
             limits = own.limits(alpha)
         tables = [limits, own.pvalues(to_host(distances))] if pvalues else [limits]
         moved = (move(np.asarray(table), backend, X.dtype) for table in tables)

@@ -1,4 +1,4 @@
-"""Checking the constructor's parameters, and that they suit the data."""
+"""Checking the constructor's parameters, and turning them into `Settings`."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ Solver: TypeAlias = Literal[
 Normalizer: TypeAlias = Literal["auto", "QR", "LU", "none"]
 Text = TypeVar("Text", bound=str)
 
-# scikit-learn's names lead to the route that does their job at full accuracy.
+# scikit-learn's names map to the route that does their job at full accuracy.
 SYNONYMS = {"arpack": "krylov", "randomized": "krylov"}
 SOLVERS, NORMALIZERS = get_args(Solver), get_args(Normalizer)
 RULES, MISSING = get_args(Rule), get_args(Missing)
 PLAIN = frozenset([type(None), bool, int, float, str])
 
 
-def refuse(name: str, given: object, needed: str) -> NoReturn:
+def raise_bad_parameter(name: str, given: object, needed: str) -> NoReturn:
     raise ValueError(f"{name} must be {needed}; got {given!r}.")
 
 
@@ -42,12 +42,15 @@ def is_share(given: object) -> bool:
 
 def one_of(name: str, given: object, known: Collection[Text]) -> Text:
     if not (isinstance(given, str) and given in known):
-        refuse(name, given, "one of " + ", ".join(map(repr, known)))
+        raise_bad_parameter(name, given, "one of " + ", ".join(map(repr, known)))
     return next(text for text in known if text == given)
 
 
 def settings_from(given: Mapping[str, Any]) -> Settings:
-    """Plain values are checked only once, since that is a twentieth of a small fit."""
+    """Check the parameters.
+
+    The result is cached, as that is 5% of a small fit's time.
+    """
     values = tuple(given.values())
     if PLAIN.issuperset(map(type, values)):
         return _remembered(tuple(given), *values)
@@ -63,13 +66,13 @@ def checked_whiten(given: object) -> Whiten:
     if isinstance(given, str) and given == "zca":
         return "zca"
     if not isinstance(given, (bool, np.bool_)):
-        refuse("whiten", given, "True, False or 'zca'")
+        raise_bad_parameter("whiten", given, "True, False or 'zca'")
     return bool(given)
 
 
 def checked_size(name: str, given: object) -> float:
     if not (isinstance(given, (float, Real)) and 0 <= float(given) < math.inf):
-        refuse(name, given, "a number of at least 0")
+        raise_bad_parameter(name, given, "a number of at least 0")
     return float(given)
 
 
@@ -77,12 +80,14 @@ def _checked(given: Mapping[str, Any]) -> Settings:
     flags = ("center", "scale", "batched", "differentiable")
     for name in (*flags, "copy"):
         if not isinstance(given[name], (bool, np.bool_)):
-            refuse(name, given[name], "True or False")
+            raise_bad_parameter(name, given[name], "True or False")
     power = given["iterated_power"]
     if not is_count(given["n_oversamples"], least=1):
-        refuse("n_oversamples", given["n_oversamples"], "an int of at least 1")
+        raise_bad_parameter(
+            "n_oversamples", given["n_oversamples"], "an int of at least 1"
+        )
     if not (is_count(power) or (isinstance(power, str) and power == "auto")):
-        refuse("iterated_power", power, "'auto' or an int of at least 0")
+        raise_bad_parameter("iterated_power", power, "'auto' or an int of at least 0")
     name = "power_iteration_normalizer"
     one_of(name, given[name], NORMALIZERS)
     solver = one_of("svd_solver", given["svd_solver"], SOLVERS)
@@ -114,7 +119,7 @@ def consistent(settings: Settings) -> Settings:
 def _half_life(given: Any) -> float | None:
     number = isinstance(given, Real) and not isinstance(given, bool)
     if not (given is None or (number and 0 < float(given) < math.inf)):
-        refuse("half_life", given, "None or a positive number of rows")
+        raise_bad_parameter("half_life", given, "None or a positive number of rows")
     return None if given is None else float(given)
 
 
@@ -128,7 +133,7 @@ def _sample_axes(given: Any) -> tuple[int, ...] | tuple[str, ...] | None:
         return tuple(sorted(map(str, axes)))
     if not (axes and all(is_count(axis, least=-64) for axis in axes)):
         needed = "None, an axis, a dimension's name, or a tuple of either kind"
-        refuse("sample_axes", given, needed)
+        raise_bad_parameter("sample_axes", given, needed)
     return tuple(sorted(map(int, axes)))
 
 
@@ -140,15 +145,18 @@ def _n_components(given: Any) -> int | float | Rule | None:
     if is_share(given):
         return float(given)
     needed = "None, an int of at least 0, a float between 0 and 1, or one of "
-    refuse("n_components", given, needed + ", ".join(map(repr, RULES)))
+    raise_bad_parameter("n_components", given, needed + ", ".join(map(repr, RULES)))
 
 
 def seed_from(given: Any) -> int:
+    """Turn `random_state` into an int, without advancing the caller's generator."""
     if given is None or is_count(given):
         return int(given or 0)
     if isinstance(given, np.random.RandomState | np.random.Generator):
         return int.from_bytes(copy.deepcopy(given).bytes(4))
-    refuse("random_state", given, "None, an int of at least 0 or a numpy generator")
+    raise_bad_parameter(
+        "random_state", given, "None, an int of at least 0 or a numpy generator"
+    )
 
 
 def require_streamable(settings: Settings) -> None:

@@ -1,4 +1,4 @@
-"""A fit with other parameters, without the data."""
+"""Changing a fit's parameters without reading the data again."""
 
 from __future__ import annotations
 
@@ -7,18 +7,18 @@ from dataclasses import replace
 import numpy as np
 
 from .._labels.features import Features
-from .._platform.ambient import outside_inference_mode
 from .._platform.backend import backend_of, widen
+from .._platform.context import outside_inference_mode
 from .._platform.host import to_host
-from .._solve.covariance import Formed
-from .._solve.dense import by_eigh, refine
-from .._solve.judge import Verdict, judge
-from .._solve.moments import Moments
 from .._solve.precision import precision_of_moments
-from .._solve.rank import share_to_exceed
 from .._solve.settings import Settings
-from .._solve.spectrum import signed
-from .._solve.standardise import standardise
+from .._solve.step1_centre.moments import Moments
+from .._solve.step1_centre.standardise import standardise
+from .._solve.step2_multiply.covariance import ExplicitCovariance
+from .._solve.step3_solve.accuracy import Verdict, check_accuracy
+from .._solve.step3_solve.dense import refine, solve_by_eigh
+from .._solve.step4_sort.rank import share_to_exceed
+from .._solve.step4_sort.spectrum import fix_signs
 from .._sources.values import take
 from .fit import WHO_HAS_MOMENTS, Fit
 
@@ -26,6 +26,7 @@ CHANGEABLE = ("n_components", "whiten", "whiten_ridge", "center", "scale")
 
 
 def refit(fit: Fit, settings: Settings, features: Features) -> Fit:
+    """Truncate the model if its components suffice, or else solve from the moments."""
     old = fit.settings
     reweighted = features is not fit.features
     same_axes = (old.center, old.scale, reweighted) == (
@@ -37,10 +38,10 @@ def refit(fit: Fit, settings: Settings, features: Features) -> Fit:
         count = _count_among_kept(fit, settings) if same_axes and fit.solved else None
         if count is not None:
             model = fit.model.truncate(count)
-            axes = signed(model.components, widen(fit.model.ratios)[..., None])
+            axes = fix_signs(model.components, widen(fit.model.ratios)[..., None])
             model = model._replace(components=axes)
             kept = Fit.of(settings, features, fit.moments, model, fit.weighted)
-            return replace(kept, home=fit.home)
+            return replace(kept, device_marker=fit.device_marker)
 
         if fit.moments is None:
             lacks = "more components" if same_axes else "another centring or scaling"
@@ -50,13 +51,19 @@ def refit(fit: Fit, settings: Settings, features: Features) -> Fit:
                 "Fit again, or use fit_batches."
             )
         moments = _of_features(fit.moments, fit.features, features)
-        settings.require_fittable(moments.mass.rows, moments.width)
-        _require_digits(moments, settings, features)
-    return Fit(settings, features, moments, home=fit.home, weighted=fit.weighted)
+        settings.require_fittable(moments.weight_sums.rows, moments.width)
+        _require_precision(moments, settings, features)
+    return Fit(
+        settings,
+        features,
+        moments,
+        device_marker=fit.device_marker,
+        weighted=fit.weighted,
+    )
 
 
 def _count_among_kept(fit: Fit, settings: Settings) -> int | None:
-    """What `n_components` comes to, if the kept components show it and suffice."""
+    """Return the k that `n_components` gives, or None if that takes more components."""
     rule, (k, d) = settings.n_components, fit.model.components.shape[-2:]
     if rule == fit.settings.n_components:
         return k
@@ -79,6 +86,7 @@ def _count_among_kept(fit: Fit, settings: Settings) -> int | None:
 
 
 def _of_features(moments: Moments, old: Features, new: Features) -> Moments:
+    """Drop the features that now have a weight of 0 from the moments."""
     held, wanted = (np.arange(old.width)[x.kept].ravel() for x in (old, new))
     if len(absent := np.setdiff1d(wanted, held)):
         raise ValueError(
@@ -93,18 +101,22 @@ def _of_features(moments: Moments, old: Features, new: Features) -> Moments:
     return moments._replace(scatter=take(moments.scatter, places, -2))
 
 
-def _require_digits(moments: Moments, settings: Settings, features: Features) -> None:
-    """Float32 products were judged only for what the first fit reported."""
+def _require_precision(
+    moments: Moments, settings: Settings, features: Features
+) -> None:
+    """Check any float32 products again, since only the first fit's k was checked."""
     backend = backend_of(moments.mean)
-    if not (backend.has_float64 and to_host(moments.coarse_squares).any()):
+    if not (backend.has_float64 and to_host(moments.rounding_sensitivity).any()):
         return
-    precision = replace(precision_of_moments(backend), coarse=True)
-    operator = Formed(
+    precision = replace(precision_of_moments(backend), is_mixed=True)
+    operator = ExplicitCovariance(
         precision, standardise(moments, settings, features.sqrt_weights_on(backend))
     )
     if (
-        judge(operator, refine(operator, by_eigh(operator), settings), settings)
-        is Verdict.COARSE
+        check_accuracy(
+            operator, refine(operator, solve_by_eigh(operator), settings), settings
+        )
+        is Verdict.NEEDS_FLOAT64
     ):
         raise ValueError(
             "refit lacks the digits for these components: fit took float32 products, "

@@ -1,8 +1,8 @@
-"""A stream between its batches.
+"""The state of a stream between its batches.
 
 Adding a batch to the moments costs several passes over a d×d matrix, whatever its
-height. So small batches are checked, copied and kept until there are enough of them, or
-until a result is read.
+height. So small batches are checked, copied and buffered, until there are enough of
+them or a result is read.
 """
 
 from __future__ import annotations
@@ -14,25 +14,34 @@ import numpy as np
 
 from .._labels.features import Features
 from .._labels.reading import Input
-from .._platform.ambient import computing_on, outside_inference_mode
 from .._platform.backend import Backend
-from .._platform.tracing import fails, is_recorded, surely, untraceable
-from .._solve.lasting import lasting
-from .._solve.measure import Request, column_sizes, measure
+from .._platform.context import computing_on, outside_inference_mode
+from .._platform.tracing import is_in_graph, known_false, known_true, tracing_error
 from .._solve.route import require_streamable_width
 from .._solve.settings import Settings
 from .._solve.source import ROWS
+from .._solve.step1_centre.measure import (
+    MomentsRequest,
+    column_magnitudes,
+    measure_moments,
+)
 from .._sources.arrays import ArraySource
 from .._sources.base import BaseSource
 from .._sources.batches import require_not_collated
 from .._sources.opening import with_all_ranks
-from .fit import Fit, home_on, require_same_place
-from .fitting import counted_values, decayed, read_more, read_to_fit
-from .parameters import refuse, require_streamable
+from .fit import Fit, device_marker_on, require_same_device
+from .fitting import (
+    read_more_training_data,
+    read_training_data,
+    with_decay_weights,
+    without_skipped,
+)
+from .parameters import raise_bad_parameter, require_streamable
+from .persistent import persistent
 
 # The buffer is full at this many rows for each column, or this many values if that is
 # more. In float32 that is the memory of two sets of moments.
-BUFFER_ROWS_PER_COLUMN, LEAST_BUFFER_VALUES = 4, 2**18
+BUFFER_ROWS_PER_COLUMN, MIN_BUFFER_VALUES = 4, 2**18
 
 
 class Batch(NamedTuple):
@@ -44,15 +53,19 @@ class Batch(NamedTuple):
     weighted: bool
 
 
-@dataclass(frozen=True, eq=False)
-class Buffered:
-    """A stream with batches that are not yet in its moments. It is immutable too."""
+@dataclass(frozen=True, eq=False, repr=False)
+class BufferedStream:
+    """A stream with batches that are not yet in its moments.
+
+    It is immutable, as `Fit` is.
+    """
 
     earlier: Fit | None
     batches: tuple[Batch, ...]
     features: Features
-    height: int  # of all the batches
-    cache: list[Fit] = field(default_factory=list)  # Threads that race get equal fits.
+    height: int  # This counts the rows of all the batches.
+    # Racing threads get equal fits, so this needs no lock.
+    cache: list[Fit] = field(default_factory=list)
 
     @property
     def settings(self) -> Settings:
@@ -62,7 +75,8 @@ class Buffered:
     def backend(self) -> Backend:
         return self.batches[0].rows.backend
 
-    def folded(self) -> Fit:
+    def flushed(self) -> Fit:
+        """Return the fit with all the buffered rows in its moments."""
         if not self.cache:
             with computing_on(self.backend), outside_inference_mode():
                 weighted = any(batch.weighted for batch in self.batches)
@@ -73,18 +87,18 @@ class Buffered:
         return self.cache[0]
 
     def __reduce__(self) -> Any:
-        return _itself, (self.folded(),)
+        return _itself, (self.flushed(),)
 
 
 def _itself(fit: Fit) -> Fit:
     return fit
 
 
-Stream = Fit | Buffered
+Stream = Fit | BufferedStream
 
 
 def read_batch(stream: Stream | None, settings: Settings, X: Any) -> Input | None:
-    """None if it is an empty list."""
+    """Read a batch, and check its features. An empty list gives None."""
     require_streamable(settings)
     if isinstance(stream, Fit):
         stream.require_moments()
@@ -92,8 +106,8 @@ def read_batch(stream: Stream | None, settings: Settings, X: Any) -> Input | Non
         return None
     require_not_collated(X)
     if stream is None:
-        return read_to_fit(X, settings)
-    return read_more(X, stream.features, settings, stream.backend)
+        return read_training_data(X, settings)
+    return read_more_training_data(X, stream.features, settings, stream.backend)
 
 
 def checked_batch(
@@ -103,7 +117,7 @@ def checked_batch(
     data: Input | None,
     weights: Any,
 ) -> Fit | Batch | None:
-    """A small batch's rows or a large one's moments. None if it has no rows."""
+    """Return a small batch's rows, or a large one's moments. No rows give None."""
     if data is None or (data.source.shape[ROWS] == 0 and data.source.ranks is None):
         return None
     if stream is None:
@@ -112,12 +126,16 @@ def checked_batch(
         features = stream.features.with_labels_of(data.features)
 
     with outside_inference_mode():
-        source, features, _ = counted_values(settings, data.weighted(weights), features)
+        source, features, _ = without_skipped(
+            settings, data.weighted(weights), features
+        )
         if source is None:
             return None
         source, (height, width) = source.detached(), source.shape
         if isinstance(settings.n_components, int) and settings.n_components > width:
-            refuse("n_components", settings.n_components, f"at most n_features={width}")
+            raise_bad_parameter(
+                "n_components", settings.n_components, f"at most n_features={width}"
+            )
         require_streamable_width(width)
         if not (2 * height < _capacity(width) and _can_wait(source)):
             return _measured(settings, features, source, weights is not None)
@@ -126,61 +144,67 @@ def checked_batch(
 
 
 def with_batch(stream: Stream | None, batch: Fit | Batch) -> Stream:
-    if isinstance(stream, Buffered) and (
+    """Add a checked batch to a stream. The caller holds the model's lock."""
+    if isinstance(stream, BufferedStream) and (
         isinstance(batch, Fit)
         or stream.cache
         or not _go_together(stream.batches[0].rows, batch.rows)
     ):
-        stream = stream.folded()
+        stream = stream.flushed()
     if isinstance(batch, Fit):
         return batch if stream is None else as_fit(stream).followed_by(batch)
 
     features, (height, width) = batch.features, batch.rows.shape
     if stream is not None:  # Two threads may each have read a first batch.
-        require_same_place(batch.rows.backend, stream.backend)
+        require_same_device(batch.rows.backend, stream.backend)
         features = stream.features.joined(features)
-    if isinstance(stream, Buffered):
-        longer = Buffered(
+    if isinstance(stream, BufferedStream):
+        longer = BufferedStream(
             stream.earlier, (*stream.batches, batch), features, stream.height + height
         )
     else:
-        longer = Buffered(stream, (batch,), features, height)
-    return longer.folded() if longer.height >= _capacity(width) else longer
+        longer = BufferedStream(stream, (batch,), features, height)
+    return longer.flushed() if longer.height >= _capacity(width) else longer
 
 
 def as_fit(stream: Stream) -> Fit:
-    return stream.folded() if isinstance(stream, Buffered) else stream
+    return stream.flushed() if isinstance(stream, BufferedStream) else stream
 
 
 def _capacity(width: int) -> int:
-    return max(BUFFER_ROWS_PER_COLUMN * width, LEAST_BUFFER_VALUES // width)
+    return max(BUFFER_ROWS_PER_COLUMN * width, MIN_BUFFER_VALUES // width)
 
 
 def _can_wait(source: BaseSource) -> bool:
-    """JAX would compile anew for each number of batches."""
-    if not isinstance(source, ArraySource) or source.backend.compiles or source.ranks:
+    """Tell whether a batch may be buffered.
+
+    JAX would compile for each buffer length.
+    """
+    if not isinstance(source, ArraySource) or source.backend.uses_jit or source.ranks:
         return False
-    return source.weights is None or surely(source.backend.xp.max(source.weights) > 0)
+    return source.weights is None or known_true(
+        source.backend.xp.max(source.weights) > 0
+    )
 
 
 def _checked_copy(source: ArraySource) -> ArraySource:
-    xp, (cells, weights, _) = source.backend.xp, (block := source.as_block())
+    xp, (values, weights, _) = source.backend.xp, (block := source.as_block())
     if weights is None and source.density is None:
-        cells = xp.astype(cells, cells.dtype, copy=True)
+        values = xp.astype(values, values.dtype, copy=True)
     else:
-        cells = block.dense(source.dtype)
-    if fails(xp.isfinite(xp.sum(cells, dtype=source.dtype))):
-        column_sizes(source)
+        values = block.dense(source.dtype)
+    if known_false(xp.isfinite(xp.sum(values, dtype=source.dtype))):
+        column_magnitudes(source)
     weights = None if weights is None else xp.astype(weights, weights.dtype, copy=True)
     return ArraySource(
-        cells, source.dtype, source.backend, source.stored_epsilons, weights
+        values, source.dtype, source.backend, source.stored_epsilons, weights
     )
 
 
 def _go_together(a: ArraySource, b: ArraySource) -> bool:
     epsilons: Any = (a.stored_epsilons, b.stored_epsilons)
     alike = epsilons[0] is epsilons[1] or np.array_equal(*epsilons)
-    return bool(a.cells.dtype == b.cells.dtype and alike)
+    return bool(a.storage.dtype == b.storage.dtype and alike)
 
 
 def _concatenated(batches: list[ArraySource]) -> ArraySource:
@@ -191,27 +215,30 @@ def _concatenated(batches: list[ArraySource]) -> ArraySource:
             for x in batches
         ]
         weights = backend.xp.concat(each, axis=ROWS)
-    cells = backend.xp.concat([batch.cells for batch in batches], axis=ROWS)
-    return replace(batches[0], cells=cells, weights=weights)
+    values = backend.xp.concat([batch.storage for batch in batches], axis=ROWS)
+    return replace(batches[0], storage=values, weights=weights)
 
 
 def _measured(
     settings: Settings, features: Features, source: BaseSource, weighted: bool
 ) -> Fit | None:
-    backend, home = source.backend, None
-    if not (backend.has_float64 or is_recorded(source.cells)):
-        source, home = source.on_host(), home_on(backend)
-    source = with_all_ranks(decayed(source, settings.half_life))
-    moments = measure(source, Request(source.backend.wide, True, settings))
-    if not isinstance(moments.mass.total, float):
-        raise untraceable("A weighted stream")
-    if moments.mass.rows == 0:
+    """Measure the moments of some rows, in the widest float."""
+    backend, device_marker = source.backend, None
+    if not (backend.has_float64 or is_in_graph(source.storage)):
+        source, device_marker = source.on_host(), device_marker_on(backend)
+    source = with_all_ranks(with_decay_weights(source, settings.half_life))
+    moments = measure_moments(
+        source, MomentsRequest(source.backend.widest_float, True, settings)
+    )
+    if not isinstance(moments.weight_sums.total, float):
+        raise tracing_error("A weighted stream")
+    if moments.weight_sums.rows == 0:
         return None
-    moments = lasting(source, moments, settings)
+    moments = persistent(source, moments, settings)
     return Fit(
         settings,
         features,
         moments,
-        home=home,
+        device_marker=device_marker,
         weighted=weighted or settings.half_life is not None,
     )

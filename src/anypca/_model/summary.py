@@ -21,7 +21,7 @@ def printable(text: str) -> str:
 
 
 def feature_label(fit: Fit, index: int) -> str:
-    """One printable line."""
+    """Return a feature's name as one printable line."""
     return printable(fit.features.name(int(index)))
 
 
@@ -35,18 +35,35 @@ def require_single(fit: Fit, purpose: str) -> None:
 
 @dataclass(frozen=True, repr=False)
 class Summary:
-    """What `PCA.summary` returns. It prints as a table; each field has k entries."""
+    """The table that `PCA.summary` returns. It prints as text or HTML.
+
+    Attributes
+    ----------
+    standard_deviation : tuple of k floats
+        The standard deviation along each component.
+    share : tuple of k floats
+        Each component's share of the total variance.
+    cumulative_share : tuple of k floats
+        The running sum of those shares.
+    leading_features : tuple of k tuples
+        For each component, the name and the entry of its three largest features.
+    """
 
     standard_deviation: tuple[float, ...]
     share: tuple[float, ...]
     cumulative_share: tuple[float, ...]
-    #: The names and weights of the features that weigh most in each component.
     leading_features: tuple[tuple[tuple[str, float], ...], ...]
 
     _frames: str = field(default="pandas", compare=False)
 
     def to_frame(self) -> Any:
-        """The table, in the frame library of the fit, or else in pandas."""
+        """Convert the table to a data frame.
+
+        Returns
+        -------
+        data frame
+            A row for each component, in the fit's frame library or else in pandas.
+        """
         fields = ("standard_deviation", "share", "cumulative_share")
         columns: dict[str, Any] = {name: list(getattr(self, name)) for name in fields}
         columns["leading_features"] = [row[-1] for row in self._rows()]
@@ -73,14 +90,16 @@ class Summary:
         return "\n".join("  ".join(line).rstrip() for line in lines)
 
     def _repr_html_(self) -> str:
-        from html import escape  # slow to import
+        from html import escape  # This module is slow to import.
 
-        def row(cells: Sequence[str], tag: str) -> str:
-            # Notebooks would typeset text between dollar signs, but for these classes.
+        def row(values: Sequence[str], tag: str) -> str:
+            # These classes keep notebooks from typesetting text between dollar signs.
             opening = f'<{tag} class="tex2jax_ignore mathjax_ignore">'
-            return f"<tr>{''.join(f'{opening}{escape(c)}</{tag}>' for c in cells)}</tr>"
+            return (
+                f"<tr>{''.join(f'{opening}{escape(c)}</{tag}>' for c in values)}</tr>"
+            )
 
-        body = "".join(row(cells, "td") for cells in self._rows())
+        body = "".join(row(values, "td") for values in self._rows())
         return f"<table><thead>{row(HEADER, 'th')}</thead><tbody>{body}</tbody></table>"
 
 
@@ -88,11 +107,12 @@ def summarise(fit: Fit) -> Summary:
     require_single(fit, "summary")
     model = fit.whole_model
     deviations, shares = to_host(model.deviations), to_host(model.ratios).astype(float)
+    # A null component's direction is arbitrary.
     leading = tuple(
         tuple(
             (feature_label(fit, index), float(weights[index]))
             for index in np.argsort(-abs(weights), kind="stable")[:LEADING_FEATURES]
-            if deviation > 0  # a null component points nowhere in particular
+            if deviation > 0
         )
         for weights, deviation in zip(
             to_host(model.components), deviations, strict=True

@@ -1,4 +1,4 @@
-"""Where an array lives, and what that place can do."""
+"""Which library and device an array belongs to, and what they can do."""
 
 from __future__ import annotations
 
@@ -16,17 +16,25 @@ from .standard import Array, DType, Namespace, Shape
 
 @dataclass(frozen=True, slots=True)
 class Backend:
-    """A library and a device. It holds a module, so no lasting object stores one."""
+    """An array library together with a device.
+
+    It holds a module, which cannot be pickled, so no fitted model stores one.
+    """
 
     xp: Namespace
     device: Any
-    wide: DType  # the device's widest float
-    accelerated: bool = False  # wants few, large operations, and is slow to read from
-    serial: bool = False  # threads nothing but its products
-    syrk: bool = False  # halves the work of `x.mT @ x` by itself
-    mutable: bool = False  # can write into part of an array
-    strided: bool = True  # multiplies slices and stacks without copying them first
-    compiles: bool = False  # each stage anew for each shape, and fuses its operations
+    widest_float: DType  # This is float64, or float32 on a device without it.
+    # A GPU wants few, large operations, and reading a value from it is slow.
+    is_gpu: bool = False
+    # The library runs everything but matrix products on one thread, as numpy does.
+    threads_only_in_blas: bool = False
+    # The library halves the work of `x.mT @ x` by itself, through BLAS's syrk.
+    has_syrk: bool = False
+    is_mutable: bool = False  # Part of an array can be assigned to.
+    # Slices and stacks are multiplied without being copied first.
+    multiplies_views: bool = True
+    # The library compiles each `jittable` function for each shape, as JAX does.
+    uses_jit: bool = False
 
     @property
     def library(self) -> str:
@@ -34,12 +42,12 @@ class Backend:
 
     @property
     def has_float64(self) -> bool:
-        return self.wide != self.xp.float32
+        return self.widest_float != self.xp.float32
 
     def __str__(self) -> str:
         return self.library + ("" if self.device is None else f" on {self.device}")
 
-    def same_place(self, other: Backend) -> bool:
+    def same_device(self, other: Backend) -> bool:
         unknown = self.device is None or other.device is None
         return self.xp is other.xp and (unknown or bool(self.device == other.device))
 
@@ -50,25 +58,32 @@ class Backend:
         return 4 if dtype == self.xp.float32 else 8
 
     def full(self, shape: Shape, value: float, dtype: DType = None) -> Array:
-        dtype = self.wide if dtype is None else dtype
+        dtype = self.widest_float if dtype is None else dtype
         return self.xp.full(shape, value, dtype=dtype, device=self.device)
 
     def identity(self, order: int) -> Array:
-        return self.xp.eye(order, dtype=self.wide, device=self.device)
+        return self.xp.eye(order, dtype=self.widest_float, device=self.device)
 
-    def positions(self, count: int) -> Array:
-        """The column 0, 1, ..., count - 1."""
-        return self.xp.arange(count, dtype=self.wide, device=self.device)[:, None]
+    def index_column(self, count: int) -> Array:
+        """Return the column vector 0, 1, ..., count - 1."""
+        return self.xp.arange(count, dtype=self.widest_float, device=self.device)[
+            :, None
+        ]
 
 
 _probe: Any = np.empty(0)
 NUMPY = Backend(
-    namespace(_probe), "cpu", _probe.dtype, serial=True, syrk=True, mutable=True
+    namespace(_probe),
+    "cpu",
+    _probe.dtype,
+    threads_only_in_blas=True,
+    has_syrk=True,
+    is_mutable=True,
 )
 
 
 def instance_of(x: object, module: str, name: str) -> bool:
-    """`isinstance` for an optional library, which is never imported to ask."""
+    """Test for a class of an optional library, without importing that library."""
     return isinstance(x, getattr(sys.modules.get(module), name, ()))
 
 
@@ -81,11 +96,13 @@ def is_array(x: object) -> TypeGuard[Array]:
 
 
 def backend_of(x: Array) -> Backend:
+    """Return the library and the device of an array."""
     if (xp := namespace(x)) is NUMPY.xp:
         return NUMPY
     device, cupy = compat.device(x), compat.is_cupy_array(x)
     kind = getattr(device, "type", None) or getattr(device, "platform", "cpu")
-    # A JAX sharding suits one shape only, and an uncommitted array goes anywhere.
+    # A device of None matches any other. That suits a JAX sharding, which is only valid
+    # for one shape, and a JAX array that is not committed to a device.
     if hasattr(device, "device_set") or (device and not getattr(x, "committed", True)):
         device = None
     has_float64 = (
@@ -95,10 +112,10 @@ def backend_of(x: Array) -> Backend:
         xp,
         device,
         xp.float64 if has_float64 else xp.float32,
-        accelerated=cupy or kind != "cpu",
-        mutable=cupy or is_tensor(x),
-        strided=not cupy,
-        compiles=compat.is_jax_array(x),
+        is_gpu=cupy or kind != "cpu",
+        is_mutable=cupy or is_tensor(x),
+        multiplies_views=not cupy,
+        uses_jit=compat.is_jax_array(x),
     )
 
 
@@ -109,7 +126,7 @@ def _has_float64(xp: Any, device: Any) -> bool:
 
 @cache
 def _torch_has_float64(device: Any) -> bool:
-    """array-api-compat's probe would take a Ctrl-C for the answer no."""
+    """Probe the device here, since array-api-compat's probe swallows a Ctrl-C."""
     torch = sys.modules["torch"]
     try:
         torch.empty(0, dtype=torch.float64, device=device)
@@ -119,7 +136,7 @@ def _torch_has_float64(device: Any) -> bool:
 
 
 def backend_named(module: Any, device: Any) -> Backend:
-    """The backend of a module such as `torch` or `jax.numpy`."""
+    """Return the backend of a module such as `torch` or `jax.numpy`."""
     if getattr(module, "__name__", None) == "jax":
         module = module.numpy
     if not hasattr(module, "zeros"):
@@ -135,6 +152,7 @@ def backend_named(module: Any, device: Any) -> Backend:
 
 
 def _cupy_device(given: Any) -> Any:
+    """Turn a number, a name or a `cupy.cuda.Device` into the last of these."""
     cuda = sys.modules["cupy"].cuda
     if given is None or str(given) == "cuda":
         return cuda.Device()
@@ -152,5 +170,5 @@ def cast(x: Array, dtype: DType) -> Array:
 
 
 def widen(x: Array) -> Array:
-    """x in the widest float of its device."""
-    return x if x.dtype == namespace(x).float64 else cast(x, backend_of(x).wide)
+    """Cast x to the widest float of its device."""
+    return x if x.dtype == namespace(x).float64 else cast(x, backend_of(x).widest_float)

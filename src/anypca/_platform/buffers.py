@@ -14,13 +14,13 @@ from .backend import NUMPY, backend_of, is_tensor, namespace
 from .standard import Array, DType
 from .threads import fold, single_threaded_blas
 
-# numpy broadcasts one row at a time. Up to this width, seeing 64 rows as one is faster:
-# by four times at 16 columns.
+# numpy broadcasts over one row at a time, which is slow for short rows. Up to this
+# width, 64 rows are treated as one long row. At 16 columns that is four times faster.
 SHORT_ROW, FOLDED_ROWS = 256, 64
 
 
 def subtract_row(block: Any, row: Any, *, overwrite: bool = False) -> Array:
-    """`block - row`. With `overwrite`, it may take the block's memory."""
+    """Return `block - row`. With `overwrite`, it may reuse the block's memory."""
     if (
         type(block) is not np.ndarray
         or block.size < 2**14
@@ -36,14 +36,14 @@ def subtract_row(block: Any, row: Any, *, overwrite: bool = False) -> Array:
 
 
 def is_contiguous(x: Any) -> bool:
-    """Whether a reshape is known to make no copy."""
+    """Tell whether reshaping x is known to make no copy."""
     if is_tensor(x):
         return bool(x.is_contiguous())
     return bool(getattr(getattr(x, "flags", None), "c_contiguous", False))
 
 
 def compact(x: Array, dtype: DType) -> Array:
-    """A C-contiguous array that keeps no larger buffer alive."""
+    """Return x as a C-contiguous array that keeps no larger buffer alive."""
     if (xp := namespace(x)) is not NUMPY.xp:
         return xp.reshape(xp.astype(xp.reshape(x, (-1,)), dtype, copy=True), x.shape)
     view = getattr(x, "base", None) is not None
@@ -53,12 +53,16 @@ def compact(x: Array, dtype: DType) -> Array:
 def join(
     function: Callable[[slice], Array], spans: Sequence[slice], axis: int, workers: int
 ) -> Array:
-    """Concatenate `function(span)` along axis -2 or -1, without holding it twice."""
+    """Concatenate `function(span)` over all spans, along axis -2 or -1.
+
+    Where arrays are mutable, each piece is written straight into the result, so that
+    the memory is not needed twice.
+    """
     if len(spans) == 1:
         return function(spans[0])
     with single_threaded_blas() if workers > 1 else nullcontext():
         first = function(spans[0])
-    if not backend_of(first).mutable:
+    if not backend_of(first).is_mutable:
         return namespace(first).concat([first, *map(function, spans[1:])], axis=axis)
     joined = _empty_like(first, axis, spans[-1].stop)
 
@@ -71,11 +75,12 @@ def join(
 
 
 def join_rows(pieces: Iterator[Array], length: int) -> Array:
-    """Like `join`, for pieces that come in order and whose heights are not known."""
+    """Concatenate pieces of unknown heights, which add up to `length` rows."""
     first = next(pieces)
     if first.shape[-2] == length:
-        return [first, *pieces][0]  # The iterator may have a last check to make.
-    if not backend_of(first).mutable:
+        # The iterator is run to its end, since it may have a last check to make.
+        return [first, *pieces][0]
+    if not backend_of(first).is_mutable:
         return namespace(first).concat([first, *pieces], axis=-2)
     joined, start = _empty_like(first, -2, length), 0
     for piece in chain([first], pieces):
@@ -86,17 +91,17 @@ def join_rows(pieces: Iterator[Array], length: int) -> Array:
 def _empty_like(x: Array, axis: int, length: int) -> Array:
     backend, shape = backend_of(x), list(x.shape)
     shape[axis] = length
-    if is_tensor(x):  # Only this kind stays batched under vmap.
+    if is_tensor(x):  # Under vmap, only `new_empty` gives a tensor with the batch axis.
         return x.new_empty(shape)  # type: ignore[attr-defined,no-any-return]
     return backend.xp.empty((*shape,), dtype=x.dtype, device=backend.device)
 
 
 class GrowingRows:
-    """A matrix that gains rows, up to a limit, without a copy where it can."""
+    """A matrix that gains rows, up to a limit. Mutable arrays grow without a copy."""
 
     def __init__(self, rows: Array, most: int) -> None:
-        mutable = backend_of(rows).mutable
-        self._room = _empty_like(rows, -2, most) if mutable else None
+        is_mutable = backend_of(rows).is_mutable
+        self._room = _empty_like(rows, -2, most) if is_mutable else None
         self.replace(rows)
 
     def replace(self, rows: Array) -> None:

@@ -1,4 +1,4 @@
-"""Trips through the host: moving small arrays, and what a device cannot compute."""
+"""Work on the host: copies, random numbers, and factorisations a device lacks."""
 
 from __future__ import annotations
 
@@ -21,18 +21,19 @@ from .backend import (
 )
 from .namespaces import NUMPY_TYPES
 from .standard import Array, DType, Linalg, Shape
-from .tracing import is_recorded, untraceable, value
+from .tracing import is_in_graph, read_scalar, tracing_error
 
 DLPACK_CPU = 1
 
 # cuSOLVER's solvers for stacks fail on long ones, and their workspace grows with the
 # length, so a GPU is given at most this many matrices at a time.
-LONGEST_STACK, STACK_SOLVERS = 2**14, ("eigh", "eigvalsh", "svd")
+MAX_STACK, STACK_SOLVERS = 2**14, ("eigh", "eigvalsh", "svd")
 
 
 def to_host(x: Any) -> NDArray[Any]:
+    """Copy an array of any library to numpy."""
     if instance_of(x, "jax.core", "Tracer"):
-        raise untraceable("Copying to the host")
+        raise tracing_error("Copying to the host")
     if is_tensor(x):
         x = x.detach().cpu()
         return np.asarray(x.float() if x.is_floating_point() and x.itemsize < 4 else x)
@@ -47,60 +48,61 @@ def to_host(x: Any) -> NDArray[Any]:
     return np.from_dlpack(x, device=None if on_host else "cpu")
 
 
-def values(row: Array) -> list[float]:
-    """A few numbers (1, m), in one look at the device. None of them while tracing."""
-    if is_recorded(row) or not (
-        backend_of(row).accelerated or backend_of(row).compiles
-    ):
-        found = (value(row[0, i], None) for i in range(row.shape[-1]))
+def read_scalars(row: Array) -> list[float]:
+    """Read a row (1, m) in one host synchronisation. While tracing, return []."""
+    if is_in_graph(row) or not (backend_of(row).is_gpu or backend_of(row).uses_jit):
+        found = (read_scalar(row[0, i], None) for i in range(row.shape[-1]))
         return [x for x in found if x is not None]
     return [float(x) for x in to_host(row)[0]]
 
 
 def move(x: Any, backend: Backend, dtype: DType) -> Array:
-    """An array as float32 or float64 on the backend, from any library and device."""
-    if backend_of(x).same_place(backend):
+    """Bring an array from any library and device to this one, as float32 or float64."""
+    if backend_of(x).same_device(backend):
         return cast(x, dtype)
     values = np.array(to_host(x), dtype=f"f{backend.itemsize(dtype)}", order="C")
     return backend.xp.asarray(values, dtype=dtype, device=backend.device)
 
 
 def host_float64(x: Array) -> Array:
-    return move(x, NUMPY, NUMPY.wide)
+    return move(x, NUMPY, NUMPY.widest_float)
 
 
-def gaussian(backend: Backend, shape: Shape, seed: int | tuple[int, ...]) -> Array:
-    """Normal deviates, drawn on the host so that every backend gets the same ones."""
+def random_normal(backend: Backend, shape: Shape, seed: int | tuple[int, ...]) -> Array:
+    """Draw normal deviates on the host, so that every backend gets the same ones."""
     draws = np.random.default_rng(seed).standard_normal(shape)
-    return move(draws, backend, backend.wide)
+    return move(draws, backend, backend.widest_float)
 
 
 def random_basis(backend: Backend, shape: Shape, seed: int) -> tuple[Array, Array]:
-    """Orthonormal rows Q and a triangle L, such that L @ Q holds normal deviates.
+    """Draw normal deviates, and return their factors Q and L, where L @ Q is the draw.
 
-    It is a Cholesky QR, which is accurate for far fewer rows than columns. On the host
-    it costs a GPU no synchronisation.
+    Q has orthonormal rows. This is a Cholesky QR, which is accurate where there are far
+    fewer rows than columns. On the host it costs a GPU no synchronisation.
     """
     draws = np.random.default_rng(seed).standard_normal(shape)
     lower = np.linalg.cholesky(draws @ draws.T)
     rows = np.linalg.inv(lower) @ draws
-    return move(rows, backend, backend.wide), move(lower, backend, backend.wide)
+    return move(rows, backend, backend.widest_float), move(
+        lower, backend, backend.widest_float
+    )
 
 
-def chi(backend: Backend, freedoms: list[Any], seed: tuple[int, ...]) -> Array:
-    """The lengths of Gaussian vectors of these sizes."""
-    squares = np.random.default_rng(seed).chisquare(np.array(freedoms, float))
-    return move(np.sqrt(squares), backend, backend.wide)
+def random_chi(backend: Backend, dofs: list[Any], seed: tuple[int, ...]) -> Array:
+    """Draw from χ distributions with these degrees of freedom."""
+    squares = np.random.default_rng(seed).chisquare(np.array(dofs, float))
+    return move(np.sqrt(squares), backend, backend.widest_float)
 
 
 def add_at(shape: Shape, indices: Array, values: Array) -> Array:
-    """Zeros of this shape, with each value added at its index into the flat array."""
+    """Start from zeros of this shape, and add each value at its flat index."""
     backend, size = backend_of(values), math.prod(shape)
     flat = [backend.xp.reshape(x, (-1,)) for x in (indices, values)]
-    if is_tensor(values):  # Its `bincount` has no deterministic form on CUDA.
+    if is_tensor(values):  # torch's `bincount` has no deterministic form on CUDA.
         zeros: Any = backend.full((size,), 0.0, values.dtype)
         sums = zeros.index_add_(0, *flat)
-    elif count := getattr(backend.xp, "bincount", None):  # not in the standard
+    elif count := getattr(backend.xp, "bincount", None):
+        # The standard has no `bincount`, but most libraries do.
         sums = count(flat[0], weights=flat[1], minlength=size)
     else:
         sums = np.bincount(to_host(flat[0]), to_host(flat[1]), size)
@@ -108,7 +110,7 @@ def add_at(shape: Shape, indices: Array, values: Array) -> Array:
 
 
 class _Linalg:
-    """The library's own `linalg`, or numpy's where the device cannot do the job."""
+    """Calls the library's own `linalg`, or numpy's where the device lacks one."""
 
     def __getattr__(self, name: str) -> Any:
         return partial(_factorised, name)
@@ -118,23 +120,25 @@ linalg: Linalg = _Linalg()
 
 
 def _factorised(name: str, *matrices: Array) -> Any:
+    """Call the `linalg` function of this name, with the workarounds for each device."""
     first = matrices[0]
-    long = name in STACK_SOLVERS and math.prod(first.shape[:-2]) > LONGEST_STACK
-    if long and backend_of(first).accelerated:
+    long = name in STACK_SOLVERS and math.prod(first.shape[:-2]) > MAX_STACK
+    if long and backend_of(first).is_gpu:
         return _in_chunks(name, first)
-    # The whole extension is an optional part of the standard.
+    # `linalg` is an optional extension of the standard.
     own = getattr(getattr(namespace(first), "linalg", None), name, None)
-    # Apple's GPUs would allocate the whole d×d factor of a thin matrix.
+    # For the QR of a thin matrix, Apple's GPUs would allocate the whole d×d factor.
     if own is None or (
         name == "qr" and str(backend_of(first).device).startswith("mps")
     ):
         return _on_host(name, *matrices)
     try:
         return own(*matrices)
-    except NotImplementedError:  # as `eigh` on Apple's GPUs
+    except NotImplementedError:  # Apple's GPUs have no `eigh`, for example.
         return _on_host(name, *matrices)
     except Exception as error:
-        if "LinAlgError" not in type(error).__name__:  # each library has its own
+        # Each library has its own class of this name.
+        if "LinAlgError" not in type(error).__name__:
             raise
         raise ValueError(
             f"{backend_of(first).library}'s {name} did not converge or failed on a "
@@ -150,11 +154,12 @@ def _on_host(name: str, *matrices: Array) -> Any:
 
 
 def _in_chunks(name: str, stack: Array) -> Any:
+    """Factorise a long stack of matrices in pieces that cuSOLVER accepts."""
     xp, (*leading, rows, columns) = namespace(stack), stack.shape
     flat = xp.reshape(stack, (count := math.prod(leading), rows, columns))
     results = [
-        _factorised(name, flat[start : min(start + LONGEST_STACK, count), ...])
-        for start in range(0, count, LONGEST_STACK)
+        _factorised(name, flat[start : min(start + MAX_STACK, count), ...])
+        for start in range(0, count, MAX_STACK)
     ]
 
     def joined(chunks: Sequence[Array]) -> Array:

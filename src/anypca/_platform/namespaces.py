@@ -1,4 +1,4 @@
-"""Each library's Array API namespace, with what is slow or faulty in it replaced."""
+"""Each library's Array API namespace, with its slow or faulty functions replaced."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ _by_array_type: dict[type, Namespace] = {}
 
 
 def namespace(x: Array) -> Namespace:
+    """Return the namespace of an array. A library that lacks a function is refused."""
     if (kind := type(x)) not in _by_array_type:
         module = np if issubclass(kind, NUMPY_TYPES) else compat.array_namespace(x)
         if missing := lacking(module):
@@ -38,7 +39,7 @@ def _replacing(module: ModuleType, **functions: Any) -> Any:
 
 @cache
 def _numpy() -> Any:
-    """numpy less its Python wrappers, which take most of a small call's time."""
+    """Bypass numpy's Python wrappers, which take most of the time of a small call."""
 
     def full(shape: Shape, value: float, *, dtype: Any, device: object) -> Any:
         (array := np.empty(shape, dtype)).fill(value)
@@ -63,7 +64,7 @@ def _numpy() -> Any:
 
 @cache
 def _cupy() -> Any:
-    """array-api-compat's `clip` waits for the device twice for each bound."""
+    """Replace array-api-compat's `clip`, which synchronises twice for each bound."""
     return _replacing(
         sys.modules["array_api_compat.cupy"],
         clip=lambda x, min=None, max=None: x.clip(min, max),
@@ -75,8 +76,8 @@ def _torch() -> Any:
     torch, standard = sys.modules["torch"], sys.modules["array_api_compat.torch"]
 
     def cumulative_sum(x: Any, **options: Any) -> Any:
-        # Before torch 2.6, CUDA has no deterministic form of it. Ours are of spectra,
-        # which are small enough for the host.
+        # Before torch 2.6, CUDA has no deterministic cumulative sum. The vectors summed
+        # here are small enough to go to the host.
         deterministic = torch.are_deterministic_algorithms_enabled()
         if deterministic and x.device.type == "cuda" and torch.__version__ < "2.6":
             sums = standard.cumulative_sum(x.cpu(), **options)
@@ -89,8 +90,8 @@ def _torch() -> Any:
         cumulative_sum=cumulative_sum,
         # Under vmap, old releases can batch a stable sort but not a stable argsort.
         argsort=lambda x, axis, stable: torch.sort(x, dim=axis, stable=stable).indices,
-        # No index here is negative, which saves three launches on each of these. Old
-        # releases need int64 indices under vmap.
+        # array-api-compat handles negative indices, at three more kernel launches, and
+        # no index here is negative. Old releases need int64 indices under vmap.
         take=lambda x, indices, axis: torch.index_select(x, axis, indices.long()),
         take_along_axis=lambda x, indices, axis: torch.take_along_dim(x, indices, axis),
     )

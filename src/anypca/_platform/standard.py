@@ -11,7 +11,7 @@ from types import EllipsisType
 from typing import Protocol, TypeAlias
 
 DType: TypeAlias = Hashable
-Flag: TypeAlias = bool  # for use where the namespace's own `bool` hides Python's
+Flag: TypeAlias = bool  # Inside `Namespace`, the attribute `bool` hides Python's type.
 Shape: TypeAlias = tuple[int, ...]
 Index: TypeAlias = int | slice | EllipsisType | None
 Operand: TypeAlias = "Array | float"
@@ -134,6 +134,6 @@ class Namespace(Protocol):
 
 
 def lacking(xp: object) -> list[str]:
-    """The names that a library does not provide. A device may lack float64."""
+    """List the names that a library does not provide. Only float64 is optional."""
     names = {*Namespace.__annotations__, *vars(Namespace)} - {"float64"}
     return sorted(x for x in names if not (x.startswith("_") or hasattr(xp, x)))

@@ -1,12 +1,13 @@
-"""Blocks on our own threads, with BLAS held to one.
+"""Processing blocks on our own threads, while BLAS is held to one thread.
 
-numpy subtracts on one thread and OpenBLAS barely threads a narrow product, so whole
-blocks in parallel beat a parallel BLAS.
+numpy subtracts on one thread, and OpenBLAS barely threads a narrow product. Whole
+blocks in parallel are therefore faster than a parallel BLAS.
 
-A BLAS limit holds for the process or for one thread, depending on the library and on
-threadpoolctl's release. That also lets only one live thread set OpenBLAS's. So the
-limit is first set from a thread that ends at once, which reaches exactly the
-process-wide libraries and leaves no owner behind. Each working thread limits the rest.
+A limit on BLAS's threads applies to the process or to one thread, depending on the BLAS
+and on the release of threadpoolctl. That package also lets only one live thread set
+OpenBLAS's limit. So the limit is first set from a short-lived thread, which affects
+exactly the process-wide libraries. Each working thread then limits the others for
+itself.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ from typing import Any, TypeVar
 Item = TypeVar("Item")
 T = TypeVar("T")
 
-# What the user allowed, for code that runs inside our own limit.
+# This holds the user's thread limit, for code that runs inside our limit of one.
 _allowed: ContextVar[int | None] = ContextVar("allowed", default=None)
 
 
@@ -45,12 +46,13 @@ def _set_from_passing_thread(counts: dict[Any, int]) -> None:
 
 
 class _SharedLimit:
-    """Holders are counted, and the last one out restores the limit."""
+    """The process-wide limit. The last fit to release it restores the user's limit."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.holders: set[object] = set()
-        self.found: dict[Any, int] = {}  # the user's counts, while we hold them
+        # These are the user's thread counts, while our limit holds.
+        self.found: dict[Any, int] = {}
 
     def hold(self, holder: object) -> None:
         with self.lock:
@@ -64,13 +66,14 @@ class _SharedLimit:
         with self.lock:
             self.holders.discard(holder)
             if self.found and not self.holders:
-                # A count that is no longer 1 is a new limit of the user's.
+                # If a count is no longer 1, the user has set a new limit, which must
+                # stay.
                 ours = {x: n for x, n in self.found.items() if x.num_threads == 1}
                 _set_from_passing_thread(ours)
                 self.found = {}
 
     def after_fork(self) -> None:
-        """The child has none of the threads that held the lock or the limit."""
+        """Reset the state, since a child lacks the threads that held the limit."""
         self.lock, self.holders = threading.Lock(), set()
         self.release(None)
 
@@ -81,7 +84,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def allowed_threads() -> int:
-    """As many threads as the user allows BLAS."""
+    """Return the number of threads that the user allows BLAS."""
     with _shared.lock:
         counts = [_shared.found.get(x, x.num_threads) for x in _blas().lib_controllers]
     return _allowed.get() or min(counts, default=1)
@@ -100,8 +103,8 @@ def single_threaded_blas() -> Iterator[None]:
         _allowed.reset(token)
 
 
-def share(items: Sequence[Item], parts: int) -> list[Sequence[Item]]:
-    """Consecutive shares of nearly equal size, none of them empty."""
+def split_evenly(items: Sequence[Item], parts: int) -> list[Sequence[Item]]:
+    """Split items into consecutive groups of nearly equal size, none of them empty."""
     parts = max(min(parts, len(items)), 1)
     edges = [len(items) * part // parts for part in range(parts + 1)]
     return [items[start:stop] for start, stop in pairwise(edges)]
@@ -113,10 +116,13 @@ def fold(
     combine: Callable[[T, T], T],
     workers: int,
 ) -> T:
-    """Combine each `function(item)`, in an order that timing cannot change."""
+    """Reduce `function(item)` over all items, on several threads.
+
+    The order of combining is fixed, so the result does not depend on timing.
+    """
     if workers == 1:
         return reduce(combine, map(function, items))
-    from concurrent.futures import ThreadPoolExecutor  # slow to import
+    from concurrent.futures import ThreadPoolExecutor  # This module is slow to import.
 
     abandoned = threading.Event()
 
@@ -125,17 +131,17 @@ def fold(
         with single_threaded_blas():
             return reduce(combine, map(function, wanted))
 
-    first, *others = share(items, workers)
+    first, *others = split_evenly(items, workers)
     with single_threaded_blas(), ThreadPoolExecutor(workers - 1) as pool:
         try:
             jobs = [pool.submit(copy_context().run, fold_share, own) for own in others]
             return reduce(combine, (job.result() for job in jobs), fold_share(first))
         finally:
-            abandoned.set()  # after an interrupt, workers stop at their next block
+            abandoned.set()  # After an interrupt, the workers stop at their next block.
 
 
 class ModelLock:
-    """A lock that a model can hold, since a pickle or a copy of it is a new lock."""
+    """A lock that can be pickled and copied with its model. Each copy is a new lock."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

@@ -1,7 +1,8 @@
-"""Gradients, and looking at values that may be traced.
+"""Reading values from arrays that may be traced, and stopping gradients.
 
-Each look is one synchronisation on a GPU. While tracing there is nothing to see, so
-nothing `surely` holds, and callers take the path that is safe without knowing.
+On a GPU, each read is a host synchronisation. Under `jit` or `vmap` there is no value
+to read. `known_true` and `known_false` then both return False, so the caller takes the
+path that is safe whatever the value is.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from .backend import NUMPY, Backend, cast, instance_of, is_tensor, namespace
-from .stages import stage
+from .jit import jittable
 from .standard import Array
 
 T = TypeVar("T")
@@ -27,8 +28,8 @@ def stop_gradient(x: T) -> T:
     return x
 
 
-def is_recorded(x: Any) -> bool:
-    """Whether operations on x go into a graph, which is best kept short."""
+def is_in_graph(x: Any) -> bool:
+    """Tell whether autograd or JAX records the operations on x."""
     if type(x) is np.ndarray:
         return False
     if is_tensor(x):
@@ -39,12 +40,12 @@ def is_recorded(x: Any) -> bool:
 def outside_any_trace(backend: Backend, x: Any = None) -> AbstractContextManager[None]:
     """Compute at once, even when called from a traced function, unless x is traced."""
     context: AbstractContextManager[None] = nullcontext()
-    if backend.library == "jax" and not is_recorded(x):
+    if backend.library == "jax" and not is_in_graph(x):
         context = sys.modules["jax"].ensure_compile_time_eval()
     return context
 
 
-def untraceable(purpose: str) -> TypeError:
+def tracing_error(purpose: str) -> TypeError:
     return TypeError(
         f"{purpose} depends on the data's values, which jit and vmap hide while "
         "tracing. Do this step outside the traced function. transform, and fit with "
@@ -52,40 +53,43 @@ def untraceable(purpose: str) -> TypeError:
     )
 
 
-def value(scalar: Array, hidden: T) -> float | T:
-    """The value of a 0-d array, or `hidden` under `jit` or `vmap`."""
+def read_scalar(scalar: Array, if_traced: T) -> float | T:
+    """Return the value of a 0-d array, or `if_traced` under `jit` or `vmap`."""
     try:
         return float(stop_gradient(scalar))
     except (TypeError, RuntimeError) as error:
         concretised = instance_of(error, "jax.errors", "ConcretizationTypeError")
-        if concretised or "vmap" in str(error):  # torch has no class for this
-            return hidden
+        if concretised or "vmap" in str(error):  # torch has no class for this error.
+            return if_traced
         raise
 
 
-def needed_value(scalar: Array, purpose: str) -> float:
-    if (found := value(scalar, None)) is None:
-        raise untraceable(purpose)
+def require_scalar(scalar: Array, purpose: str) -> float:
+    if (found := read_scalar(scalar, None)) is None:
+        raise tracing_error(purpose)
     return found
 
 
 def python_float(x: Array) -> float:
-    """The value of a 0-d array. Under `jax.grad` it would pass for a constant."""
+    """Return a 0-d array's value. Under `jax.grad` raise, or it would seem constant."""
     if instance_of(x, "jax.core", "Tracer"):
-        raise untraceable("A Python float")
-    return needed_value(x, "A Python float")
+        raise tracing_error("A Python float")
+    return require_scalar(x, "A Python float")
 
 
-Tally: TypeAlias = "int | Array"
+PassCount: TypeAlias = "int | Array"
 
 
-@stage
-def tally(*conditions: Array) -> Tally:
-    """How many of the conditions hold everywhere before one does not."""
+@jittable
+def count_passed(*conditions: Array) -> PassCount:
+    """Count the leading conditions that hold everywhere, without leaving the device.
+
+    Several checks can then be read in one host synchronisation, with `read_count`.
+    """
     xp = namespace(conditions[0])
-    if xp is NUMPY.xp:  # several times quicker on small arrays
+    if xp is NUMPY.xp:  # On small numpy arrays, a Python loop is several times quicker.
         for held, each in enumerate(conditions):
-            if not _holds(each, hidden=0):
+            if not _holds(each, if_traced=0):
                 return held
         return len(conditions)
     count: Array = cast(xp.all(conditions[-1]), xp.int8)
@@ -94,31 +98,31 @@ def tally(*conditions: Array) -> Tally:
     return count
 
 
-def counted(count: Tally, hidden: int) -> int:
-    """Look at a tally."""
-    return count if isinstance(count, int) else int(value(count, hidden))
+def read_count(count: PassCount, if_traced: int) -> int:
+    """Return the result of `count_passed` as an int."""
+    return count if isinstance(count, int) else int(read_scalar(count, if_traced))
 
 
-def surely(condition: Array) -> bool:
-    """Whether the condition is known to hold everywhere."""
-    return _holds(condition, hidden=0)
+def known_true(condition: Array) -> bool:
+    """Tell whether the condition is known to hold everywhere."""
+    return _holds(condition, if_traced=0)
 
 
-def fails(condition: Array) -> bool:
-    """Whether the condition is known to be false somewhere."""
-    return not _holds(condition, hidden=1)
+def known_false(condition: Array) -> bool:
+    """Tell whether the condition is known to be false somewhere."""
+    return not _holds(condition, if_traced=1)
 
 
-def _holds(condition: Any, hidden: int) -> bool:
+def _holds(condition: Any, if_traced: int) -> bool:
     if type(condition) is np.bool_:
         return bool(condition)
     if type(condition) is np.ndarray:
         return bool(np.count_nonzero(condition) == condition.size)
-    return counted(tally(condition), hidden) == 1
+    return read_count(count_passed(condition), if_traced) == 1
 
 
 def is_one_of_a_batch(x: Any) -> bool:
-    """Whether x may stand for each row in turn, as under `vmap`."""
+    """Tell whether x may be one row of a batch that `vmap` maps over."""
     if is_tensor(x):
         return bool(sys.modules["torch"]._C._functorch.is_functorch_wrapped_tensor(x))
     return instance_of(x, "jax.core", "Tracer")

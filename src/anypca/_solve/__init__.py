@@ -1,8 +1,19 @@
 """The mathematics, written against the Array API standard alone. Start at solve.py.
 
-Data is (..., n, d). So that everything broadcasts over the leading axes, vectors are
-rows (..., m, d), a value per vector is a column (..., m, 1), a value per feature is
-a row (..., 1, d), and a value per data set is (..., 1, 1).
+The five folders are the five steps of PCA. `missing` adds EM for data with NaN. The
+files beside them serve all steps.
+
+Data has shape (..., n, d), where the leading axes are a stack of separate problems. So
+that everything broadcasts over those axes, no array drops to one dimension:
+
+    m vectors                  (..., m, d), as rows
+    a value for each vector    (..., m, 1)
+    a value for each feature   (..., 1, d)
+    a value for each problem   (..., 1, 1)
+
+A denotes the centred and scaled data, λ a variance, σ its square root, λ₁ the largest
+variance, and ε the machine epsilon. A component is *null* if its variance is only
+rounding error. The *tail* is the variances that are not kept.
 
 docs/numerics.md derives each tolerance and threshold.
 """

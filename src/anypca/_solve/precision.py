@@ -1,73 +1,101 @@
-"""Which float the products take, and what each float can resolve."""
+"""Which float type the products take, and how small a variance each can resolve."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from .._platform.ambient import float32_products_lowered
 from .._platform.backend import Backend
+from .._platform.context import float32_matmul_is_reduced
 from .._platform.standard import DType
-from .arithmetic import Number, smaller
+from .arithmetic import Number, minimum
 from .source import Source
 
-# Rounding in a float32 product moves the variance along v by some multiple of epsilon
-# times Σ vⱼ²Cⱼⱼ, its exposure. The multiple is small where errors cancel. A value that
-# repeats is rounded the same way each time, and there they add up.
+# Rounding in a float32 product moves the variance along v by a multiple of ε Σ vⱼ²Cⱼⱼ.
+# That sum is called the rounding sensitivity. The multiple is small where the errors
+# are random and cancel. A value that repeats is rounded the same way each time, and
+# then they add up. Both multiples were measured against float64 products.
 SCATTERED_ERROR, REPEATED_ERROR = 4.0, 50.0
 FLOAT32_EPSILON = 2.0**-23
 
-# Up to here, float32 products save less time than judging them takes.
+# Up to this many operations, float32 saves less time than checking its result takes.
 FEW_OPERATIONS = 2**23
 
 
 @dataclass(frozen=True)
 class Precision:
-    products: DType
-    coarse: bool  # the products are float32, and the device could do better
-    relative: float  # Krylov stops at a residual of relative·λ + absolute·σ·σ₁
-    absolute: float
-    blurred_below: float  # one `eigh` resolves variances down to this share of its top
-    floor: float  # the share of λ₁ below which no further pass can see
-    svd_floor: float  # likewise for one SVD of a square root
-    scatter_only: bool = False  # there is no data or square root to solve again from
+    """The float type of one attempt's products, and the tolerances that go with it."""
+
+    product_dtype: DType
+    # Mixed precision has float32 products on a device that also has float64.
+    is_mixed: bool
+    rtol: float  # Krylov stops at a residual of rtol λ + atol σ σ₁.
+    atol: float
+    # One `eigh` resolves variances down to this share of the largest.
+    refine_below: float
+    floor: float  # No further pass can resolve a variance below this share of λ₁.
+    # This is the same limit, for one SVD of a square root of the matrix.
+    svd_floor: float
+    # There is only the scatter matrix, and no data or square root to refine from.
+    scatter_only: bool = False
 
 
-def precision_for(backend: Backend, data: DType, products: DType) -> Precision:
-    """Targets that leave a margin inside the accuracy promised for this data."""
+def precision_for(backend: Backend, data: DType, product_dtype: DType) -> Precision:
+    """Choose tolerances that leave a margin inside the promised accuracy."""
     if not backend.has_float64:
         targets = (5e-5, 3e-6, 1e-2)
     else:
-        targets = (1e-9, 3e-14, 1e-5) if data == backend.wide else (7e-5, 3e-7, 1e-9)
-    epsilon, coarse = backend.epsilon(backend.wide), products != backend.wide
-    return Precision(products, coarse, *targets, (epsilon / 8) ** 2, (8 * epsilon) ** 2)
+        targets = (
+            (1e-9, 3e-14, 1e-5) if data == backend.widest_float else (7e-5, 3e-7, 1e-9)
+        )
+    epsilon, is_mixed = (
+        backend.epsilon(backend.widest_float),
+        product_dtype != backend.widest_float,
+    )
+    return Precision(
+        product_dtype, is_mixed, *targets, (epsilon / 8) ** 2, (8 * epsilon) ** 2
+    )
 
 
 def precision_of_moments(backend: Backend) -> Precision:
-    """For rows that cannot be read again, where no error may scale with λ₁."""
-    precision = precision_for(backend, backend.wide, backend.wide)
-    if not backend.has_float64:  # these moments have a square root
+    """Choose tolerances for rows that cannot be read again. None may grow with λ₁."""
+    precision = precision_for(backend, backend.widest_float, backend.widest_float)
+    if not backend.has_float64:  # Such moments keep a square root of the scatter.
         return precision
-    epsilon = backend.epsilon(backend.wide)
-    return replace(precision, absolute=epsilon, floor=0.0, scatter_only=True)
+    epsilon = backend.epsilon(backend.widest_float)
+    return replace(precision, atol=epsilon, floor=0.0, scatter_only=True)
 
 
 def products_for(source: Source, dtype: DType) -> DType:
-    """The float in which products are as good as `dtype`, and as fast as can be."""
-    return source.backend.wide if float32_products_lowered(source.backend) else dtype
+    """Return `dtype`, or the widest float if TF32 or the like would round it."""
+    return (
+        source.backend.widest_float
+        if float32_matmul_is_reduced(source.backend)
+        else dtype
+    )
 
 
 def precisions(source: Source) -> list[Precision]:
-    """Those worth trying, cheapest first."""
+    """List the precisions that are worth trying on this source, cheapest first."""
     backend, (n, d) = source.backend, source.shape[-2:]
     quick = n * d * min(n, d) <= FEW_OPERATIONS
-    cheapest = backend.wide if quick else products_for(source, source.dtype)
-    floats = [cheapest] if cheapest == backend.wide else [cheapest, backend.wide]
-    return [precision_for(backend, source.dtype, products) for products in floats]
+    cheapest = backend.widest_float if quick else products_for(source, source.dtype)
+    floats = (
+        [cheapest]
+        if cheapest == backend.widest_float
+        else [cheapest, backend.widest_float]
+    )
+    return [
+        precision_for(backend, source.dtype, product_dtype) for product_dtype in floats
+    ]
 
 
 def allowed_error(variance: Number, largest: Number) -> Number:
-    """In a variance of float32 data. Both may be sums over as many variances."""
-    # Four fifths of the promise, as an error in λ. Its absolute part would let a null
-    # pass for a small variance, so no variance may be left with under three digits.
+    """Return the error allowed in a variance of float32 data.
+
+    For a sum of m variances, pass that sum and m times the largest variance.
+    """
+    # This is four fifths of the promised error in σ, converted by δλ = 2σ δσ. Its
+    # absolute part would let a null pass for a small variance, so it is capped at 0.2%
+    # of λ.
     promised = 8e-5 * variance + 1.6e-6 * (variance * largest) ** 0.5
-    return smaller(promised, 2e-3 * variance)
+    return minimum(promised, 2e-3 * variance)

@@ -1,4 +1,8 @@
-"""A cost model: which route is cheapest, from shape, k, type and kind of device."""
+"""The cost model, which picks the cheapest route for a shape, k, type and device.
+
+A dense route forms the covariance or the Gram matrix and calls `eigh`. The Krylov route
+iterates, either on that matrix or matrix-free, on the data itself.
+"""
 
 from __future__ import annotations
 
@@ -6,34 +10,41 @@ from typing import NamedTuple
 
 from .settings import Settings
 
-# The largest matrix that a dense route forms: 3.2 GB in float64, and `eigh` holds
-# about five of that size.
-LARGEST_ORDER = 20_000
+# A dense route forms no matrix of a higher order. This one takes 3.2 GB in float64, and
+# `eigh` holds about five of that size.
+MAX_ORDER = 20_000
 
-# Costs, in float32 operations at the speed of a large product.
-EIGH = 20.0  # per order³
-THIN_PRODUCT = 1.5  # per operation, when one side is only a block of vectors
-MATRIX_READ = 8  # reading the formed matrix costs as much as this many more vectors
-SPARSE_PRODUCT = 12.0  # likewise, with a sparse matrix
-SPARSE_SQUARE = 150.0  # per pair of stored cells that share a row
-STEP_CPU, STEP_GPU = 1e8, 3e10  # the calls and synchronisations of one Krylov step
+# Costs are counted in float32 operations at the speed of a large matrix product. The
+# constants are measured ratios of times on a CPU, and estimates for a GPU.
+EIGH = 20.0  # `eigh` costs this times the order cubed.
+# This is the cost per operation of a product with a thin block of vectors.
+THIN_PRODUCT = 1.5
+MATRIX_READ = 8  # Reading the explicit matrix costs as much as this many more vectors.
+# This is the cost per operation of a sparse matrix times a block.
+SPARSE_PRODUCT = 12.0
+# A sparse XᵀX costs this for each pair of stored values that share a row.
+SPARSE_SQUARE = 150.0
+# This is the overhead of one Krylov step, in calls and synchronisations.
+STEP_CPU, STEP_GPU = 1e8, 3e10
 
-# A sparse product costs about the same for each vector, from this many on. So a block
-# is no wider, unless each pass must also read the matrix.
+# From this many vectors on, a sparse product costs about the same for each. A narrow
+# block needs fewer vectors in all, so it is no wider unless each pass reads a file.
 SPARSE_BLOCK = 16
 
-USUAL_STEPS = 9  # on a decaying spectrum, to float32 accuracy
-PATIENT_STEPS = 24  # when Krylov was asked for by name
-LAST_RESORT_STEPS = 2000  # when there is no dense route to go to
+USUAL_STEPS = 9  # A decaying spectrum takes this many steps to reach float32 accuracy.
+PATIENT_STEPS = 24  # This many are allowed when the user asked for Krylov by name.
+LAST_RESORT_STEPS = 2000  # This many are allowed when no dense route could take over.
 
 
 class Route(NamedTuple):
-    gram: bool  # the n×n side, not the d×d one
+    """The cost model's choice."""
+
+    gram: bool  # The operator is the n×n Gram matrix, and not the d×d covariance.
     dense_fits: bool
-    pairs: int = 0  # that Krylov finds; 0 for `eigh` alone
-    block: int = 0  # of its vectors in each product
-    matrix_free: bool = False  # Krylov multiplies by the data, not by a formed matrix
-    most_steps: int = 0
+    pairs: int = 0  # Krylov finds this many eigenpairs. 0 means `eigh` alone.
+    block: int = 0  # Each product takes this many vectors.
+    matrix_free: bool = False  # Krylov multiplies by the data, and forms no matrix.
+    max_steps: int = 0
 
 
 def choose_route(
@@ -41,24 +52,31 @@ def choose_route(
     d: int,
     settings: Settings,
     float64: bool,
-    accelerated: bool,
+    is_gpu: bool,
     density: float | None = None,
-    formed: bool = False,
+    explicit: bool = False,
     in_memory: bool = True,
-    gives_columns: bool = True,
+    has_whole_columns: bool = True,
 ) -> Route:
-    """The cheapest route. `formed` says that the covariance matrix comes anyway."""
+    """Return the cheapest route.
+
+    `explicit` says that the covariance matrix is formed anyway, so that it costs
+    nothing more. `density` is the share of stored values in sparse data.
+    """
     solver, k = settings.svd_solver, settings.n_components
     named_side = solver in ("covariance_eigh", "gram_eigh")
     gram = (
-        solver == "gram_eigh" if named_side else d > n and gives_columns and not formed
+        solver == "gram_eigh"
+        if named_side
+        else d > n and has_whole_columns and not explicit
     )
     order, length = (n, d) if gram else (d, n)
-    dense = Route(gram, dense_fits=order <= LARGEST_ORDER)
+    dense = Route(gram, dense_fits=order <= MAX_ORDER)
 
     count = _pair_count(k, settings.n_oversamples) if isinstance(k, int) else 0
     alone = not (settings.batched or settings.differentiable)
     if not (solver in ("auto", "krylov") and alone and 0 < 4 * count <= order):
+        # With too many components for Krylov, only a dense route is left.
         if not dense.dense_fits:
             raise ValueError(_too_large(n, d, order, settings))
         return dense
@@ -67,13 +85,12 @@ def choose_route(
     forming = width * length * order**2
     by_data = 4 * width * THIN_PRODUCT * length * order * block
     if density is not None:
-        block = (
-            count if accelerated else min(count, SPARSE_BLOCK * (1 if in_memory else 2))
-        )
+        block = count if is_gpu else min(count, SPARSE_BLOCK * (1 if in_memory else 2))
         forming = min(
             2 * length * order**2, SPARSE_SQUARE * density**2 * length * order**2
         )
         by_data = 4 * width * SPARSE_PRODUCT * density * length * order * block
+    # `by_data` and `by_matrix` are the costs of one product with a block.
     by_matrix = 4 * order**2 * (count + MATRIX_READ)
     # A narrower block takes more steps, but fewer vectors in all.
     usual = USUAL_STEPS * (1.5 if float64 else 1)
@@ -81,17 +98,18 @@ def choose_route(
 
     def upkeep(block: int, steps: float) -> float:
         basis = steps * block
-        calls = STEP_GPU if accelerated else STEP_CPU
+        calls = STEP_GPU if is_gpu else STEP_CPU
         return 16 * order * basis * block + 2 * EIGH * basis**3 / steps + calls
 
     if not dense.dense_fits:
         return Route(
             gram, False, count, block, True, LAST_RESORT_STEPS * count // block
         )
-    matrix_free = not formed and steps * by_data < forming + usual * by_matrix
+    matrix_free = not explicit and steps * by_data < forming + usual * by_matrix
     if not matrix_free:
         block, steps = count, usual
     step = upkeep(block, steps) + (by_data if matrix_free else by_matrix)
+    # This many Krylov steps cost as much as the dense route.
     affordable = (EIGH * order**3 + (forming if matrix_free else 0)) / step
     if solver == "krylov":
         most = max(affordable, PATIENT_STEPS * count / block)
@@ -108,7 +126,7 @@ def _pair_count(k: int, oversamples: int) -> int:
 
 
 def _too_large(n: int, d: int, order: int, settings: Settings) -> str:
-    if min(n, d) <= LARGEST_ORDER:
+    if min(n, d) <= MAX_ORDER:
         advice = f'svd_solver="auto" would use a matrix of order {min(n, d):,}'
     else:
         advice = (
@@ -118,23 +136,23 @@ def _too_large(n: int, d: int, order: int, settings: Settings) -> str:
     return (
         f"{n:,}×{d:,} data with n_components={settings.n_components!r} and "
         f"svd_solver={settings.svd_solver!r} needs a {order:,}×{order:,} matrix; the "
-        f"limit is {LARGEST_ORDER:,}×{LARGEST_ORDER:,}. {advice}."
+        f"limit is {MAX_ORDER:,}×{MAX_ORDER:,}. {advice}."
     )
 
 
 def require_square_fits(d: int) -> None:
-    if d > LARGEST_ORDER:
+    if d > MAX_ORDER:
         raise ValueError(
-            f"A d×d matrix with d = {d:,} is past the limit of {LARGEST_ORDER:,}. "
+            f"A d×d matrix with d = {d:,} is past the limit of {MAX_ORDER:,}. "
             "score, score_samples and hotelling_t2 form no such matrix."
         )
 
 
 def require_streamable_width(d: int) -> None:
-    if d > LARGEST_ORDER:
+    if d > MAX_ORDER:
         raise ValueError(
             f"Data that is read once needs a d×d matrix, and d = {d:,} is past the "
-            f"limit of {LARGEST_ORDER:,}. Call fit on an array, a memmap or a sparse "
+            f"limit of {MAX_ORDER:,}. Call fit on an array, a memmap or a sparse "
             'matrix with an int n_components: its "gram_eigh" and "krylov" routes '
             "form no such matrix."
         )

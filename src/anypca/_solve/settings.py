@@ -1,18 +1,18 @@
-"""The parameters of a fit, checked and frozen."""
+"""The parameters of a fit, after they were checked. `PCA` documents each one."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from . import parallel
-
 Rule: TypeAlias = Literal["mle", "gavish-donoho", "parallel"]
 Missing: TypeAlias = Literal["raise", "impute", "skip"]
 Whiten: TypeAlias = bool | Literal["zca"]
 
 # Up to this width, `fit` keeps its d×d moments so that a stream can go on from them.
-KEPT_WIDTH = 256
+MAX_KEPT_MOMENTS_WIDTH = 256
+# Parallel analysis solves at least 20 matrices of order min(n, d), so that is limited.
+MAX_PARALLEL_ORDER = 5000
 
 
 @dataclass(frozen=True)
@@ -30,10 +30,11 @@ class Settings:
     whiten_ridge: float
     sample_axes: tuple[int, ...] | tuple[str, ...] | None
     half_life: float | None
-    seed: int = field(compare=False)  # changes no result beyond the stated accuracy
+    # The seed changes no result beyond the stated accuracy.
+    seed: int = field(compare=False)
 
     def differences_from(self, other: Settings, *ignored: str) -> str:
-        """For an error. Empty if there are none."""
+        """Describe the differences for an error message, or return "" if none."""
         return ", ".join(
             f"{name}={own!r} and {getattr(other, name)!r}"
             for name, own in vars(self).items()
@@ -42,7 +43,7 @@ class Settings:
 
     def keeps_moments(self, n: int, d: int) -> bool:
         streams = not (self.batched or self.differentiable or self.missing == "impute")
-        return streams and d <= min(n, KEPT_WIDTH)
+        return streams and d <= min(n, MAX_KEPT_MOMENTS_WIDTH)
 
     def rows_needed(self, d: int) -> int:
         if self.n_components == "mle":
@@ -67,19 +68,21 @@ class Settings:
                 "n_components='mle' needs at least as many rows as columns; X is "
                 f"{n}×{d}. Use 'gavish-donoho', which takes any shape."
             )
-        if k == "parallel" and min(n, d) > parallel.LARGEST_ORDER:
+        if k == "parallel" and min(n, d) > MAX_PARALLEL_ORDER:
             raise ValueError(
-                f"n_components='parallel' has a limit of {parallel.LARGEST_ORDER:,} "
+                f"n_components='parallel' has a limit of {MAX_PARALLEL_ORDER:,} "
                 f"for min(n, d); X is {n:,}×{d:,}. Use 'gavish-donoho'."
             )
-        any_count = d <= KEPT_WIDTH and self.has_rows_for_any_count(n, d)
+        any_count = d <= MAX_KEPT_MOMENTS_WIDTH and self.has_rows_for_any_count(n, d)
         if self.missing == "impute" and not (isinstance(k, int) or any_count):
             raise ValueError(
-                f'missing="impute" needs an int n_components, unless d ≤ {KEPT_WIDTH} '
-                f"and n ≥ 10 d; got {k!r} for {n}×{d} data."
+                f'missing="impute" needs an int n_components, unless d ≤ '
+                f"{MAX_KEPT_MOMENTS_WIDTH} and n ≥ 10 d; got {k!r} for {n}×{d} data."
             )
 
     @staticmethod
     def has_rows_for_any_count(n: int, d: int) -> bool:
-        """With fewer, EM's estimate of a whole covariance collapses."""
+        """Tell whether EM can estimate a whole covariance, which collapses with fewer
+        rows.
+        """
         return n >= 10 * d

@@ -1,4 +1,9 @@
-"""What the solver asks of any input: to run a function over its blocks."""
+"""What the solver needs from any input: a way to run a function over its blocks.
+
+A *source* is the whole input. It is read in *slabs*, each of which fits in memory, and
+a slab is processed in *blocks*, each of which suits the cache or the GPU. An array in
+memory is a single slab.
+"""
 
 from __future__ import annotations
 
@@ -10,104 +15,112 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from .._platform.backend import Backend, cast, namespace, widen
 from .._platform.buffers import subtract_row
 from .._platform.standard import Array, DType, Shape
-from .arithmetic import max_down, product_over_rows, sum_down
-from .weights import Mass
+from .arithmetic import column_maxima, column_sums, product_over_rows
+from .step1_centre.moments import WeightSums
 
 T = TypeVar("T")
 ROWS, COLUMNS = -2, -1
 
-# With fewer cells, the time goes to calls and not to arithmetic.
-FEW_CELLS = 2**16
+# With fewer values than this, a fit's time goes to calls and not to arithmetic.
+FEW_VALUES = 2**16
 
 
 class Block(NamedTuple):
     """Some whole rows or some whole columns. Sparse blocks override the methods."""
 
-    cells: Any
-    weights: Array | None  # of its rows, (..., m, 1), in the widest float
+    values: Any
+    weights: Array | None  # The rows' weights are (..., m, 1), in the widest float.
     first_column: int = 0
 
-    def own(self, per_column: Array) -> Array:
-        """This block's part of a value for each column of the source."""
-        first, width = self.first_column, self.cells.shape[COLUMNS]
+    def own_columns(self, per_column: Array) -> Array:
+        """Select this block's columns from a row that has all of the source's."""
+        first, width = self.first_column, self.values.shape[COLUMNS]
         whole = width == per_column.shape[COLUMNS]
         return per_column if whole else per_column[..., first : first + width]
 
     def first_row(self) -> Block:
         weights = None if self.weights is None else self.weights[..., :1, :]
-        return self._replace(cells=self.cells[..., :1, :], weights=weights)
+        return self._replace(values=self.values[..., :1, :], weights=weights)
 
     def dense(self, dtype: DType) -> Array:
-        cells = cast(self.cells, dtype)
+        values = cast(self.values, dtype)
         if self.weights is None:
-            return cells
+            return values
         # A row of weight 0 is dropped, whatever it holds.
-        return namespace(cells).where(self.weights > 0, cells, 0.0)
+        return namespace(values).where(self.weights > 0, values, 0.0)
 
     def shifted(self, origin: Array, unit: Array | None = None) -> Array:
-        """`cells / unit - origin`, in the type of the origin."""
+        """Return `values / unit - origin`, in the type of the origin."""
         if unit is not None:
-            scaled = self.dense(unit.dtype) / self.own(unit)
-            return cast(scaled - self.own(origin), origin.dtype)
-        cells = self.dense(origin.dtype)
-        return subtract_row(cells, self.own(origin), overwrite=cells is not self.cells)
+            scaled = self.dense(unit.dtype) / self.own_columns(unit)
+            return cast(scaled - self.own_columns(origin), origin.dtype)
+        values = self.dense(origin.dtype)
+        return subtract_row(
+            values, self.own_columns(origin), overwrite=values is not self.values
+        )
 
-    def sizes(self, dtype: DType, holes: bool = False) -> Array:
-        """The largest magnitude in each column. NaN is infinite, or 0 with `holes`."""
-        cells = self.dense(dtype)
-        xp, for_nan = namespace(cells), 0.0 if holes else math.inf
-        return max_down(xp.where(xp.isnan(cells), for_nan, xp.abs(cells)))
+    def magnitudes(self, dtype: DType, allow_nan: bool = False) -> Array:
+        """Return each column's largest magnitude.
+
+        NaN counts as infinite, or 0 if allowed.
+        """
+        values = self.dense(dtype)
+        xp, for_nan = namespace(values), 0.0 if allow_nan else math.inf
+        return column_maxima(xp.where(xp.isnan(values), for_nan, xp.abs(values)))
 
     def missing_counts(self, dtype: DType) -> tuple[Array, Array]:
-        """How many NaN each row and each column has, among rows of positive weight."""
-        cells = self.dense(dtype)
-        xp = namespace(cells)
-        missing = xp.isnan(cells)
+        """Count the NaN in each row and each column, ignoring rows of weight 0."""
+        values = self.dense(dtype)
+        xp = namespace(values)
+        missing = xp.isnan(values)
         by_row, by_column = (
             xp.count_nonzero(missing, axis=i, keepdims=True) for i in (COLUMNS, ROWS)
         )
         return widen(by_row), widen(by_column)
 
     def product(self, left: Array, right: Array) -> Array:
-        """`left.mT @ right`, where either may be a shifted block."""
+        """Return `left.mT @ right`, where either may be a result of `shifted`."""
         return product_over_rows(left, right)
 
     def column_squares(self, shifted: Array, ones: Array) -> Array:
         return product_over_rows(ones, shifted * shifted)
 
     def residual_squares(self, shifted: Array, left: Array, right: Array) -> Array:
-        """The column sums of `(shifted - left @ right) ** 2`."""
-        return sum_down((shifted - left @ right) ** 2)
+        """Return the column sums of `(shifted - left @ right) ** 2`."""
+        return column_sums((shifted - left @ right) ** 2)
 
 
-class Cut(NamedTuple):
-    """How a kernel would like the data cut up. The source has the last word."""
+class BlockHint(NamedTuple):
+    """How a function would like the data to be cut into blocks. The source decides."""
 
     axis: int
-    dtype: DType  # of the work
-    least: int = 1  # lines in a block, for its product to outweigh adding it up
-    result_cells: int = 0  # that each thread would hold
-    dense_width: int = 0  # of the work, where that is dense whatever the source is
+    dtype: DType  # The function computes in this type.
+    # A block needs this many rows or columns for its product to outweigh the cost of
+    # adding it to the total.
+    min_lines: int = 1
+    result_size: int = 0  # Each thread holds a result of this many values.
+    # If not 0, the function makes its block dense, with this many values in a line.
+    dense_width: int = 0
 
 
 class Source(Protocol):
-    """Rows of any kind. It owns block sizes, threads and clusters.
+    """Rows of any kind of storage. It decides on block sizes, threads and clusters.
 
-    A *part* is a source in memory, and so is cheap to read again. Kernels and merges
-    must pickle, and a merge may write into its first argument.
+    A *kernel* is a function of one block or slab. Kernels and merges must pickle, since
+    they may run on a cluster, and a merge may write into its first argument.
     """
 
     @property
     def shape(self) -> Shape: ...
     @property
     def dtype(self) -> DType:
-        """The float that the cells count as."""
+        """The float type that the values are treated as."""
 
     @property
     def backend(self) -> Backend: ...
     @property
     def read_once(self) -> bool:
-        """Whether a fit of tall data has promised to take a single pass."""
+        """Whether a fit of tall data from this source must take a single pass."""
 
     @property
     def in_memory(self) -> bool:
@@ -115,55 +128,68 @@ class Source(Protocol):
 
     @property
     def density(self) -> float | None:
-        """The share of cells that are stored, if they are sparse."""
+        """The share of values that are stored, or None for dense data."""
 
     def epsilons(self) -> Array:
-        """Of the float that each column was stored in, (1, d)."""
+        """Return the machine epsilon of each column's storage type, (1, d)."""
 
     @property
-    def gives_columns(self) -> bool:
+    def has_whole_columns(self) -> bool:
         """Whether a block can hold whole columns, as the Gram route needs."""
 
     def row_weights(self) -> Array | None: ...
-    def mass(self) -> Mass: ...
+    def weight_sums(self) -> WeightSums: ...
     def without_ignored_rows(self) -> Source:
-        """The same sums, without products for rows of weight 0, where that is cheap."""
+        """Leave out the rows of weight 0, if that saves time. No sum changes."""
 
     @property
     def has_sample(self) -> bool:
-        """Whether it is a part."""
+        """Whether `sample` works, which it does for a slab."""
 
     def sample(self, count: int = 0) -> Block:
-        """Evenly spaced rows of a part: about so many, or else 2√n."""
+        """Return about `count` evenly spaced rows, or by default 2√n."""
 
     def require_finite(self, sizes: Array, remedy: str) -> None:
-        """Name the first column whose size is not finite."""
+        """Raise an error that names the first column whose size is not finite."""
 
     def fold(
-        self, kernel: Callable[[Block], T], merge: Callable[[T, T], T], cut: Cut
-    ) -> T: ...
-    def fold_parts(
-        self, kernel: Callable[[Source], T], merge: Callable[[T, T], T], cut: Cut
-    ) -> T: ...
-    def map(self, kernel: Callable[[Block], Array], cut: Cut) -> Array:
-        """The results of the kernel, joined along the axis of the cut."""
+        self, kernel: Callable[[Block], T], merge: Callable[[T, T], T], hint: BlockHint
+    ) -> T:
+        """Apply the kernel to each block, and merge the results."""
 
-    def map_parts(self, function: Callable[[Source], Array]) -> Array:
-        """A function of whole rows, joined: lazily, if the source is lazy."""
+    def fold_slabs(
+        self, kernel: Callable[[Source], T], merge: Callable[[T, T], T], hint: BlockHint
+    ) -> T:
+        """Apply the kernel to each slab, and merge the results."""
 
-    def passes(self, cut: Cut) -> AbstractContextManager[None]:
-        """Surrounds several folds that have only small products in between."""
+    def map(self, kernel: Callable[[Block], Array], hint: BlockHint) -> Array:
+        """Apply the kernel to each block, and concatenate along the hint's axis."""
+
+    def map_slabs(self, function: Callable[[Source], Array]) -> Array:
+        """Apply a function to each slab of rows, and concatenate, lazily if able."""
+
+    def repeated_passes(self, hint: BlockHint) -> AbstractContextManager[None]:
+        """Set up the threads for several folds, with only small products in between."""
 
 
-def total(
-    source: Source, kernel: Callable[[Block], list[Array]], cut: Cut
+def sum_over_blocks(
+    source: Source, kernel: Callable[[Block], list[Array]], hint: BlockHint
 ) -> list[Array]:
-    """The sums over all blocks, in the widest float, of the arrays returned."""
-    return [widen(each) for each in source.fold(kernel, added, cut)]
+    """Sum each of the kernel's arrays over all blocks, in the widest float."""
+    return [widen(each) for each in source.fold(kernel, add_in_place, hint)]
 
 
-def added(totals: list[Array], terms: list[Array]) -> list[Array]:
+def add_in_place(totals: list[Array], terms: list[Array]) -> list[Array]:
     for index, term in enumerate(terms):
         totals[index] = widen(totals[index])
         totals[index] += term
     return totals
+
+
+def spans(length: int, step: int) -> list[slice]:
+    """Cut a length into slices of `step` entries.
+
+    A length of 0 gives one empty slice.
+    """
+    starts = range(0, max(length, 1), step)
+    return [slice(start, min(start + step, length)) for start in starts]

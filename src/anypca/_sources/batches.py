@@ -10,7 +10,7 @@ from .._platform.standard import Shape
 
 
 def unpacked(batch: Any) -> tuple[Any, Any]:
-    """Rows and weights: of a mapping, of an (inputs, labels) pair, or of rows alone."""
+    """Return the rows and weights of a mapping, an (inputs, labels) pair or rows."""
     if isinstance(batch, Mapping):
         if "X" not in batch or batch.keys() - {"X", "sample_weight"}:
             raise ValueError(
@@ -27,6 +27,7 @@ def unpacked(batch: Any) -> tuple[Any, Any]:
 
 
 def require_not_collated(batch: Any) -> None:
+    """Refuse a list of 1-D tensors, which could be either rows or columns."""
     if isinstance(batch, tuple | list) and is_tensor(batch[0]) and batch[0].ndim == 1:
         raise ValueError(
             "The batch is a list of 1-D tensors, which could be rows or columns. A "
@@ -36,6 +37,7 @@ def require_not_collated(batch: Any) -> None:
 
 
 def _require_no_more_rows(inputs: Shape, other: Shape) -> None:
+    """Refuse a second table that looks like more rows, and not like labels."""
     if len(other) > 1 and other[1:] == inputs[1:] and other[0] != inputs[0]:
         raise ValueError(
             f"A batch is a list of tables with {inputs[0]} and {other[0]} rows, which "

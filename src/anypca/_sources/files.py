@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from .._platform.backend import NUMPY, instance_of
-from .._solve.source import COLUMNS, ROWS
-from .base import spans
+from .._solve.source import COLUMNS, ROWS, spans
 from .frames import frame_source
 from .slabs import FILE_SLAB_BYTES, IndexedSource, ScannedSource, slab_length
 from .values import float_type
@@ -24,8 +23,9 @@ _FRAMES = (
     ("pyarrow.dataset", "Scanner"),
 )
 
-# A batch of a frame costs about 50 µs for each column, whatever its height.
-LEAST_BATCH_ROWS, LARGEST_BATCH_VALUES = 2**13, 2**22
+# Converting a batch of a frame costs about 50 µs for each column, whatever its height,
+# so batches must not be short.
+MIN_BATCH_ROWS, MAX_BATCH_VALUES = 2**13, 2**22
 HEAD_ROWS = 1024
 
 
@@ -42,7 +42,8 @@ def is_lazy_frame(given: object) -> bool:
 
 
 def array_file_source(given: Any, *, masks_allowed: bool) -> IndexedSource:
-    if instance_of(given, "netCDF4", "Variable"):  # It unpacks integers as it reads.
+    # netCDF unpacks integers as it reads, so only a read shows the type.
+    if instance_of(given, "netCDF4", "Variable"):
         dtype, chunks = given[(slice(0, 1),) * given.ndim].dtype, given.chunking()
     else:
         dtype, chunks = given.dtype, given.chunks
@@ -56,10 +57,10 @@ def sparse_file_source(given: Any) -> ScannedSource:
     axis, stored = ROWS if given.format == "csr" else COLUMNS, given.group["data"].size
     length = given.shape[axis]
 
-    def scan(least: int) -> Iterator[Any]:
+    def scan(min_lines: int) -> Iterator[Any]:
         line_bytes = 12 * stored // max(length, 1)
         for span in spans(
-            length, slab_length(length, line_bytes, FILE_SLAB_BYTES, least)
+            length, slab_length(length, line_bytes, FILE_SLAB_BYTES, min_lines)
         ):
             yield given[span] if axis == ROWS else given[:, span]
 
@@ -76,7 +77,7 @@ def sparse_file_source(given: Any) -> ScannedSource:
 def lazy_frame_source(
     given: Any, vector_lengths: tuple[int | None, ...]
 ) -> ScannedSource:
-    """Its first rows give the types, and the length of any vectors."""
+    """Count the rows, and take types and vector lengths from the first ones."""
     if instance_of(given, "polars", "LazyFrame"):
         head = given.head(HEAD_ROWS).collect()
         count = (
@@ -88,18 +89,19 @@ def lazy_frame_source(
     first = frame_source(head, vector_lengths=vector_lengths)
     width = first.shape[COLUMNS]
 
-    def scan(least: int) -> Iterator[Any]:
+    def scan(min_lines: int) -> Iterator[Any]:
         rows = min(
-            max(least, LEAST_BATCH_ROWS), LARGEST_BATCH_VALUES // max(width, 1) + 1
+            max(min_lines, MIN_BATCH_ROWS), MAX_BATCH_VALUES // max(width, 1) + 1
         )
         if instance_of(given, "polars", "LazyFrame"):
             batches = given.collect_batches(chunk_size=rows)
         else:
             batches = _scanner(given, rows).to_batches()
         arrays = (
-            frame_source(x, vector_lengths=first.vector_lengths).cells for x in batches
+            frame_source(x, vector_lengths=first.vector_lengths).storage
+            for x in batches
         )
-        yield from _at_least(rows, arrays) if count else [first.cells]
+        yield from _at_least(rows, arrays) if count else [first.storage]
 
     return ScannedSource(
         scan,
@@ -113,7 +115,7 @@ def lazy_frame_source(
 
 
 def _scanner(given: Any, rows: int) -> Any:
-    """By default Arrow reads ahead without limit, and keeps what it has read."""
+    """Limit Arrow's reading ahead, which by default keeps all that it has read."""
     datasets = sys.modules["pyarrow.dataset"]
     if isinstance(given, datasets.Scanner):
         return given
@@ -130,7 +132,7 @@ def _scanner(given: Any, rows: int) -> Any:
 
 
 def _at_least(rows: int, batches: Iterable[Any]) -> Iterator[Any]:
-    """Join small batches, since each part pays for a d×d matrix."""
+    """Join small batches, since each slab pays for adding a d×d matrix."""
     held, count = [], 0
     for batch in batches:
         held.append(batch)

@@ -25,7 +25,8 @@ _COLUMNS = (
     ("pyarrow", "Array"),
     ("pyarrow", "ChunkedArray"),
 )
-ZEROS = ("0", "0.0", "False")  # as text, since pandas' NA cannot be compared
+# Fill values are compared as text, since comparing pandas' NA raises.
+ZEROS = ("0", "0.0", "False")
 
 
 class _UnequalLengths(Exception):
@@ -47,20 +48,21 @@ def is_column_of_vectors(given: Any) -> bool:
 def frame_source(
     given: Any, *, dense: bool = False, vector_lengths: tuple[int | None, ...] = ()
 ) -> ArraySource:
-    """The values as floats, with NaN for nulls. A vector's entries are columns."""
+    """Convert a frame to floats, with NaN for nulls. Vectors become columns."""
     import narwhals as nw
 
     frame = _as_frame(given)
     if set(frame.schema.values()) in ({nw.Float32()}, {nw.Float64()}):
-        cells: Any = frame.to_numpy()
-        if cells.dtype.kind == "f":  # Nulls in Arrow columns make it objects.
-            return ArraySource(cells, float_type(cells.dtype, "X"), NUMPY)
+        values: Any = frame.to_numpy()
+        # Nulls in Arrow-backed columns give objects instead.
+        if values.dtype.kind == "f":
+            return ArraySource(values, float_type(values.dtype, "X"), NUMPY)
 
     columns = list(frame.iter_columns())
     lengths = vector_lengths or tuple(map(_vector_length, columns))
     edges = np.cumsum([0, *(1 if length is None else length for length in lengths)])
     shape, sparse = (len(frame), int(edges[-1])), not dense and _is_mostly_sparse(given)
-    cells = [] if sparse or len(columns) == 1 else np.empty(shape, order="F")
+    values = [] if sparse or len(columns) == 1 else np.empty(shape, order="F")
     epsilons: Any = np.zeros((1, shape[1]))
     others = []
     for column, length, start, stop in zip(
@@ -79,29 +81,31 @@ def frame_source(
             raise ValueError(*error.args) from None
         epsilons[0, start:stop] = NUMPY.epsilon(numbers.dtype)
         if sparse:
-            cells.append(import_module("scipy.sparse").csc_array(numbers))
-        elif len(columns) == 1:  # Embeddings often need no copy.
-            cells = numbers
+            values.append(import_module("scipy.sparse").csc_array(numbers))
+        elif len(columns) == 1:  # A lone column of embeddings often needs no copy.
+            values = numbers
         else:
-            cells[:, start:stop] = numbers
+            values[:, start:stop] = numbers
     if others:
         raise TypeError(
             f"PCA needs numbers, but X has other columns: {listed(others)}. Drop or "
             "encode them."
         )
-    dtype = FLOAT32 if np.all(epsilons == NUMPY.epsilon(FLOAT32)) else NUMPY.wide
+    dtype = (
+        FLOAT32 if np.all(epsilons == NUMPY.epsilon(FLOAT32)) else NUMPY.widest_float
+    )
     kind = ArraySource
     if sparse:
-        from .._platform.compressed import compressed
+        from .._platform.sparse import compressed
         from .sparse import SparseSource
 
-        kind, cells = (
+        kind, values = (
             SparseSource,
-            compressed(import_module("scipy.sparse").hstack(cells)).astype(dtype),
+            compressed(import_module("scipy.sparse").hstack(values)).astype(dtype),
         )
     else:
-        cells = cells.astype(dtype, copy=False)
-    return kind(cells, dtype, NUMPY, epsilons, vector_lengths=lengths)
+        values = values.astype(dtype, copy=False)
+    return kind(values, dtype, NUMPY, epsilons, vector_lengths=lengths)
 
 
 def listed(items: list[str], most: int = 10) -> str:
@@ -124,7 +128,7 @@ def _as_frame(given: Any) -> Any:
 
 
 def index_columns(names: Iterable[Any], schema: Any) -> list[str]:
-    """Those in which pandas has stored its index, for Arrow or Parquet."""
+    """List the columns in which pandas has stored its index, for Arrow or Parquet."""
     arrow = instance_of(schema, "pyarrow", "Schema")
     marked = ((arrow and schema.pandas_metadata) or {}).get("index_columns", [])
     return [
@@ -144,7 +148,7 @@ def _is_mostly_sparse(given: Any) -> bool:
 
 
 def _numbers(column: Any) -> Any:
-    """A column in the float that it counts as."""
+    """Convert a column of numbers to float32 if it is no wider, or else to float64."""
     import narwhals as nw
 
     dtype = column.dtype
@@ -153,7 +157,8 @@ def _numbers(column: Any) -> Any:
         return column.cast(nw.Float32 if narrow else nw.Float64).to_numpy()
     if len(column) and dtype not in (nw.Object, nw.Unknown):
         raise TypeError(dtype)
-    return _floats(column.to_numpy() if len(column) else [])  # such as decimals
+    # Objects can be numbers too, such as decimals.
+    return _floats(column.to_numpy() if len(column) else [])
 
 
 def _floats(given: Any) -> Any:
@@ -162,7 +167,7 @@ def _floats(given: Any) -> Any:
 
 
 def _vector_length(column: Any) -> int | None:
-    """That of the first vector, 0 if none shows, or None if it holds anything else."""
+    """Return a column's vector length, 0 if all are null, or None for numbers."""
     import narwhals as nw
 
     if column.dtype == nw.Array:
@@ -177,7 +182,7 @@ def _vector_length(column: Any) -> int | None:
 
 
 def _vectors(column: Any, length: int) -> Any:
-    """A column of vectors as a matrix, with a row of NaN for a null."""
+    """Convert a column of vectors to a matrix, with a row of NaN for each null."""
     import narwhals as nw
 
     present = column.drop_nulls() if column.null_count() else column

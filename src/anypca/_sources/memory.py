@@ -1,4 +1,4 @@
-"""Whatever is in memory already: an array, a list, a frame or a sparse matrix."""
+"""Sources for what is in memory: arrays, lists, frames and sparse matrices."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from .._platform.backend import NUMPY, backend_of
-from .._platform.compressed import is_sparse
+from .._platform.sparse import is_sparse
 from .arrays import ArraySource, MappedSource
 from .frames import frame_source, is_column_of_vectors, is_frame
 from .values import as_array, float_type, float_type_on
 
 
 def in_memory(given: Any, *, masks_allowed: bool = False) -> ArraySource:
-    """The values are checked later, by the pass that reads them."""
+    """Wrap the input. Its values are checked later, by the pass that reads them."""
     if type(given) is np.ndarray and given.dtype.kind == "f":
         return ArraySource(given, float_type(given.dtype, "X"), NUMPY)
     if is_sparse(given):

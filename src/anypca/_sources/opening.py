@@ -1,4 +1,4 @@
-"""Any unlabelled input becomes a source here, and then a matrix or a stack of them.
+"""Choosing the source for an input, and flattening it to a matrix or a stack.
 
 The rarer kinds are imported on first use, which keeps `import anypca` quick.
 """
@@ -15,13 +15,13 @@ import numpy as np
 
 from .._platform.backend import NUMPY, instance_of
 from .._platform.buffers import is_contiguous
-from .._platform.tracing import is_recorded
+from .._platform.tracing import is_in_graph
 from . import files, unsupported
 from .arrays import ArraySource
 from .base import Axes, BaseSource
 from .frames import frame_source
 from .memory import in_memory
-from .slabs import COPIED_WHOLE, IndexedSource, SideBySide
+from .slabs import MAX_COPIED_WHOLE, IndexedSource, SideBySide
 from .values import float_type, is_dask, rearranged
 
 
@@ -31,7 +31,10 @@ def as_source(
     masks_allowed: bool = False,
     vector_lengths: tuple[int | None, ...] = (),
 ) -> BaseSource:
-    """A source of any shape. If masks are allowed, masked values are NaN."""
+    """Return a source of the input's own shape.
+
+    Masked values, if allowed, become NaN.
+    """
     if type(given) is np.ndarray:
         return in_memory(given)
     if isinstance(given, BaseSource):
@@ -56,7 +59,7 @@ def as_source(
         raise unsupported.ANNDATA.error()
     if (
         instance_of(given, "numpy.ma", "MaskedArray")
-        and given.size > COPIED_WHOLE
+        and given.size > MAX_COPIED_WHOLE
         and np.ma.is_masked(given)
     ):
         return IndexedSource(
@@ -66,7 +69,7 @@ def as_source(
 
 
 def _is_sharded_by_rows(given: Any) -> bool:
-    if not instance_of(given, "jax", "Array") or is_recorded(given):
+    if not instance_of(given, "jax", "Array") or is_in_graph(given):
         return False
     if not given.is_fully_addressable:
         raise unsupported.SEVERAL_HOSTS.error()
@@ -75,7 +78,7 @@ def _is_sharded_by_rows(given: Any) -> bool:
 
 
 def side_by_side(arrays: Sequence[Any], leading: int) -> BaseSource:
-    """Arrays that share their leading axes, with all their other axes as one last."""
+    """Join arrays that share their leading axes, flattening all others into one."""
     floats: list[Any] = [float_type(array.dtype, "X") for array in arrays]
     joined: Any = SideBySide(arrays, leading)
     epsilons: Any = np.repeat([[*map(NUMPY.epsilon, floats)]], joined.widths, axis=1)
@@ -87,7 +90,7 @@ def side_by_side(arrays: Sequence[Any], leading: int) -> BaseSource:
             for x, shape in zip(arrays, shapes, strict=True)
         ]
         source = as_source(sys.modules["dask.array"].concatenate(flat, axis=-1))
-    elif math.prod(joined.shape) <= COPIED_WHOLE:
+    elif math.prod(joined.shape) <= MAX_COPIED_WHOLE:
         source = as_source(joined[(slice(None),) * (leading + 1)].astype(dtype))
     else:
         source = IndexedSource(joined, dtype, NUMPY)
@@ -95,16 +98,23 @@ def side_by_side(arrays: Sequence[Any], leading: int) -> BaseSource:
 
 
 def flattened(source: BaseSource, axes: Axes) -> BaseSource:
-    """With shape (..., n, d), and without a whole copy of a large array."""
+    """Reshape a source to (..., n, d), without a whole copy of a large array."""
     if axes == Axes.in_order(len(axes.stack), 1, 1):
         return source
-    if not source.gives_columns and source.ranks is None and axes.samples[:1] != (0,):
-        source = in_memory(source.cells)  # Its shards are not of rows after all.
+    if (
+        not source.has_whole_columns
+        and source.ranks is None
+        and axes.samples[:1] != (0,)
+    ):
+        # The sharded axis is not the one that counts rows, so the array is read as a
+        # whole.
+        source = in_memory(source.replicated(source.storage))
     epsilons, turned = source.stored_epsilons, axes.features != (len(source.shape) - 1,)
     if isinstance(source, ArraySource) and _would_be_copied(source, axes):
-        source = IndexedSource(source.cells, source.dtype, source.backend)
+        source = IndexedSource(source.storage, source.dtype, source.backend)
     flat = source.flattened(axes)
-    if epsilons is not None and turned:  # Each feature now has values of every type.
+    # A transposed frame has values of every type in each feature.
+    if epsilons is not None and turned:
         coarsest = float(flat.backend.xp.max(epsilons))
         epsilons = flat.backend.full((1, flat.shape[-1]), coarsest)
     flat.stored_epsilons = epsilons
@@ -112,16 +122,16 @@ def flattened(source: BaseSource, axes: Axes) -> BaseSource:
 
 
 def _would_be_copied(source: ArraySource, axes: Axes) -> bool:
-    """Whether flattening would make a copy that matters and can be avoided."""
-    small = math.prod(source.shape) <= COPIED_WHOLE or source.density is not None
-    if small or is_recorded(source.cells):
+    """Tell whether flattening would make a large copy that can be avoided."""
+    small = math.prod(source.shape) <= MAX_COPIED_WHOLE or source.density is not None
+    if small or is_in_graph(source.storage):
         return False
-    moved = rearranged(source.cells, axes.order)
+    moved = rearranged(source.storage, axes.order)
     return not (axes.flat_shape(source.shape) == moved.shape or is_contiguous(moved))
 
 
 def with_all_ranks(source: BaseSource) -> BaseSource:
-    """For the solver: the rows of all ranks, if these are one rank's."""
+    """If these are one rank's rows, return a source of the rows of all ranks."""
     if source.ranks is None:
         return source
     from .ranks import across_ranks

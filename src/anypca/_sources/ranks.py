@@ -1,7 +1,7 @@
-"""Rows that lie on the ranks of a torch.distributed group, and stay there.
+"""Rows that are spread over the ranks of a torch.distributed group, and stay there.
 
-Each rank reads its own as an ordinary source. Only sums over rows are exchanged, as
-tensors, and the amount does not depend on the number of rows.
+Each rank reads its own rows as an ordinary source. Only sums over rows are exchanged,
+so the traffic does not depend on the number of rows.
 """
 
 from __future__ import annotations
@@ -15,19 +15,19 @@ from typing import Any
 from .._platform.backend import backend_of, widen
 from .._platform.standard import Array, Shape
 from .._solve.arithmetic import diagonal, power_of_two, two_sum
-from .._solve.moments import Moments
-from .._solve.source import Cut, Source, T, added
-from .._solve.weights import Mass
+from .._solve.source import BlockHint, Source, T, add_in_place
+from .._solve.step1_centre.moments import Moments, WeightSums
 from .base import BaseSource
 
 _ERRORS = (ValueError, TypeError, RuntimeError)
 
 
 class Ranks:
-    """A process group. Within `together`, an error on one rank is raised on all.
+    """A process group whose collectives cannot hang when one rank raises.
 
-    Before each exchange the ranks tell each other whether they have failed. One that
-    has joins in only that, so it does not matter which exchange the others are at.
+    Before each exchange, the ranks tell each other whether they have failed. Within
+    `raising_on_all_ranks`, a rank that has failed joins in just that step. So all
+    raise, whichever exchange the others were about to make.
     """
 
     def __init__(self, group: Any, device: Any) -> None:
@@ -39,16 +39,17 @@ class Ranks:
         )
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def raising_on_all_ranks(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             if not hasattr(error, "on_all_ranks"):
-                self._check_in(error, finished=True)
+                self._exchange_status(error, finished=True)
             raise
-        self._check_in(None, finished=True)
+        self._exchange_status(None, finished=True)
 
-    def _check_in(self, error: Exception | None, *, finished: bool) -> None:
+    def _exchange_status(self, error: Exception | None, *, finished: bool) -> None:
+        """Raise on every rank if one has failed, or if only some have finished."""
         failed = self.size - self.rank if error else 0
         flags = self._tensor([failed, finished, not finished])
         failed, some_finished, some_go_on = self._reduced(flags, "MAX").tolist()
@@ -74,6 +75,7 @@ class Ranks:
         return x
 
     def _sent(self, text: str, origin: int) -> str:
+        """Broadcast text from one rank, using only all-reduce."""
         own = list(text.encode()) if self.rank == origin else []
         length = int(self._reduced(self._tensor([len(own)]), "SUM"))
         content = self.torch.tensor(
@@ -82,47 +84,50 @@ class Ranks:
         return bytes(self._reduced(content, "MAX").tolist()).decode()
 
     def reduce(self, x: Any, operation: str = "SUM") -> Any:
-        """The "SUM" or "MAX" over all ranks, of a tensor or a list of numbers."""
+        """Take the "SUM" or "MAX" over all ranks, of a tensor or a list of numbers."""
         own = self._tensor(x) if isinstance(x, list) else x.clone().contiguous()
-        self._check_in(None, finished=False)
+        self._exchange_status(None, finished=False)
         self._reduced(own, operation)
         return own.tolist() if isinstance(x, list) else own
 
     def first_text(self, text: str | None) -> str | None:
-        """That of the first rank that has one."""
+        """Return the text of the first rank that has one."""
         (first,) = self.reduce([0 if text is None else self.size - self.rank], "MAX")
         return self._sent(text or "", self.size - int(first)) if first else None
 
     def before_and_after(self, count: int) -> tuple[int, int]:
-        """The sums of the earlier and of the later ranks' counts."""
+        """Sum the counts of the earlier ranks, and those of the later ranks."""
         counts = self.reduce([count * (i == self.rank) for i in range(self.size)])
         return int(sum(counts[: self.rank])), int(sum(counts[self.rank + 1 :]))
 
-    def mass(self, own: Mass) -> Mass:
+    def weight_sums(self, own: WeightSums) -> WeightSums:
         (heaviest,) = self.reduce([own.heaviest], "MAX")
         (keeper,) = self.reduce([self.rank if own.heaviest == heaviest else -1], "MAX")
         sums = [own.others, own.other_squares]
-        if self.rank != keeper:  # Only one row of all is kept apart.
+        if self.rank != keeper:  # Only one rank keeps its heaviest row apart.
             share = own.heaviest / heaviest if heaviest else 0.0
             sums = [own.total, (own.heaviest + own.other_squares) * share]
         rows, others, squares = self.reduce([own.rows, *sums])
-        return Mass(int(rows), heaviest, others, squares)
+        return WeightSums(int(rows), heaviest, others, squares)
 
     def moments(self, own: Moments) -> Moments:
-        """Find the common mean first, so that the scatters can simply be added."""
-        xp, mass, has_rows = (
+        """Merge all ranks' moments.
+
+        Scatters about a common origin can simply be added.
+        """
+        xp, weight_sums, has_rows = (
             backend_of(own.mean).xp,
-            self.mass(own.mass),
-            own.mass.rows > 0,
+            self.weight_sums(own.weight_sums),
+            own.weight_sums.rows > 0,
         )
-        if mass.rows == 0:
+        if weight_sums.rows == 0:
             return own
         flags = [own.unit is not None, own.scatter is not None, own.result_bits]
         has_units, has_scatter, bits = self.reduce(flags, "MAX")
         if has_units:
-            unit = power_of_two(self.reduce(own.sizes(), "MAX"))
+            unit = power_of_two(self.reduce(own.magnitudes(), "MAX"))
             own = own.in_units(unit) if has_rows else own._replace(unit=unit)
-        share = own.mass.total / mass.total
+        share = own.weight_sums.total / weight_sums.total
         origin = self.reduce(share * own.mean)
         step = ((own.mean - origin) + own.mean_low) * has_rows
         if has_scatter:
@@ -130,20 +135,20 @@ class Ranks:
         else:
             second = step * step + own.squares
         sums = self.reduce(
-            share * xp.concat([step, own.coarse_squares, second], axis=0)
+            share * xp.concat([step, own.rounding_sensitivity, second], axis=0)
         )
-        offset, coarse, second = sums[:1], sums[1:2], sums[2:]
+        offset, sensitivity, second = sums[:1], sums[1:2], sums[2:]
         second -= offset.mT * offset if has_scatter else offset * offset
         mean, mean_low = two_sum(origin, offset)
         squares = xp.abs(diagonal(second) if has_scatter else second)
         epsilon = self.reduce(own.epsilon * has_rows, "MAX")
         return Moments(
-            mass,
+            weight_sums,
             int(bits),
             mean,
             mean_low,
             squares,
-            coarse,
+            sensitivity,
             epsilon,
             own.unit,
             second if has_scatter else None,
@@ -151,7 +156,7 @@ class Ranks:
 
 
 def across_ranks(own: BaseSource) -> BaseSource:
-    """The rows of all ranks as one source, for the solver."""
+    """Present the rows of all ranks to the solver as one source."""
     (rows,) = own.ranks.reduce([own.shape[0]])
     return AcrossRanks(
         own,
@@ -164,37 +169,41 @@ def across_ranks(own: BaseSource) -> BaseSource:
     )
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class AcrossRanks(BaseSource):
-    """`cells` is this rank's source. Every rank gets the same result from a fold."""
+    """The rows of all ranks, of which `storage` is this rank's source.
+
+    Every rank gets the same result from a fold.
+    """
 
     rows: int
 
     @property
     def shape(self) -> Shape:
-        return (self.rows, self.cells.shape[-1])
+        return (self.rows, self.storage.shape[-1])
 
     @property
     def in_memory(self) -> bool:
         return True
 
     @property
-    def gives_columns(self) -> bool:
+    def has_whole_columns(self) -> bool:
         return False
 
-    def mass(self) -> Mass:
-        return self.ranks.mass(self.cells.mass())  # type: ignore[no-any-return]
+    def weight_sums(self) -> WeightSums:
+        return self.ranks.weight_sums(self.storage.weight_sums())  # type: ignore[no-any-return]
 
-    def fold_parts(
-        self, kernel: Callable[[Source], T], merge: Callable[[T, T], T], cut: Cut
+    def fold_slabs(
+        self, kernel: Callable[[Source], T], merge: Callable[[T, T], T], hint: BlockHint
     ) -> Any:
-        own: Any = self.cells.fold_parts(kernel, merge, cut)
-        if merge is added:
+        """Fold this rank's rows, then do the same merge as a collective operation."""
+        own: Any = self.storage.fold_slabs(kernel, merge, hint)
+        if merge is add_in_place:
             return [self.ranks.reduce(widen(each)) for each in own]
         if isinstance(own, Moments):
             return self.ranks.moments(own)
         assert merge is self.backend.xp.maximum
         return self.ranks.reduce(own, "MAX")
 
-    def map_parts(self, function: Callable[[Source], Array]) -> Array:
-        return self.cells.map_parts(function)  # type: ignore[no-any-return]
+    def map_slabs(self, function: Callable[[Source], Array]) -> Array:
+        return self.storage.map_slabs(function)  # type: ignore[no-any-return]

@@ -1,4 +1,4 @@
-"""A JAX array whose rows are sharded over devices. Each shard is read where it lies."""
+"""A JAX array whose rows are sharded over devices. Each shard is read on its own."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ from typing import Any, Self
 import numpy as np
 
 from .._platform import threads
-from .._platform.ambient import computing_on
 from .._platform.backend import NUMPY, backend_of
+from .._platform.context import computing_on
 from .._platform.host import host_float64, to_host
 from .._platform.standard import Array, Shape
-from .._solve.source import ROWS, Cut, Source, T
-from .base import Axes
+from .._solve.source import ROWS, BlockHint, Source, T
+from .base import Axes, BaseSource
+from .memory import in_memory
 from .slabs import SlabSource
 from .values import FLOAT32, float_type_on, rearranged
 
@@ -26,7 +27,7 @@ def shard_source(given: Any) -> ShardSource:
 
 
 def uncommitted(tree: Any) -> Any:
-    """The arrays in a form that JAX moves to whichever device uses them."""
+    """Copy arrays to a form that JAX moves to whichever device uses them."""
     jax = sys.modules["jax"]
     return jax.tree.map(
         lambda x: jax.numpy.asarray(np.asarray(x)) if isinstance(x, jax.Array) else x,
@@ -34,16 +35,16 @@ def uncommitted(tree: Any) -> Any:
     )
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class ShardSource(SlabSource):
-    axes: Axes | None = None  # of which the first counts rows
+    axes: Axes | None = None  # The first of these axes must count rows.
 
     @property
     def shape(self) -> Shape:
         return (
-            self.cells.shape
+            self.storage.shape
             if self.axes is None
-            else self.axes.flat_shape(self.cells.shape)
+            else self.axes.flat_shape(self.storage.shape)
         )
 
     @property
@@ -51,7 +52,7 @@ class ShardSource(SlabSource):
         return True
 
     @property
-    def gives_columns(self) -> bool:
+    def has_whole_columns(self) -> bool:
         return False
 
     def flattened(self, axes: Axes) -> Self:
@@ -60,15 +61,21 @@ class ShardSource(SlabSource):
     def weighted(self, given: Any) -> Self:
         return super().weighted(uncommitted(given))
 
-    def beside_parts(self, x: Array) -> Array:
+    def with_whole_stack(self) -> BaseSource:
+        """Gather a stack, whose shards are of whole matrices and not of their rows."""
+        if len(self.shape) == 2:
+            return self
+        return replace(in_memory(uncommitted(self.storage)), weights=self.weights)
+
+    def replicated(self, x: Array) -> Array:
         return uncommitted(x)  # type: ignore[no-any-return]
 
     def on_host(self) -> Self:
-        """Each shard is copied as it is read."""
+        """Switch to numpy. Each shard is copied when it is read."""
         weights = None if self.weights is None else host_float64(self.weights)
         return replace(self, dtype=FLOAT32, backend=NUMPY, weights=weights)
 
-    def slabs(self, axis: int, least: int) -> Iterator[Any]:
+    def read_arrays(self, axis: int, min_lines: int) -> Iterator[Any]:
         for shard in self._distinct_shards():
             data = to_host(shard.data) if self.backend is NUMPY else shard.data
             yield (
@@ -78,34 +85,34 @@ class ShardSource(SlabSource):
             )
 
     def _distinct_shards(self) -> list[Any]:
-        shards = (x for x in self.cells.addressable_shards if x.replica_id == 0)
+        shards = (x for x in self.storage.addressable_shards if x.replica_id == 0)
         return sorted(shards, key=lambda shard: shard.index[0].start)
 
-    def fold_parts(
-        self, kernel: Callable[[Source], T], merge: Callable[[T, T], T], cut: Cut
+    def fold_slabs(
+        self, kernel: Callable[[Source], T], merge: Callable[[T, T], T], hint: BlockHint
     ) -> T:
         if self.backend is NUMPY:
-            return super().fold_parts(kernel, merge, cut)
+            return super().fold_slabs(kernel, merge, hint)
 
-        def on_device(part: Source) -> T:
-            with computing_on(part.backend):  # Each thread has its own settings.
-                return uncommitted(kernel(part))  # type: ignore[no-any-return]
+        def on_device(slab: Source) -> T:
+            with computing_on(slab.backend):  # Each thread has its own settings.
+                return uncommitted(kernel(slab))  # type: ignore[no-any-return]
 
         def merged(first: T, second: T) -> T:
             with computing_on(self.backend):
                 return merge(first, second)
 
-        parts = list(self._parts(ROWS, 1))
-        return threads.fold(on_device, parts, merged, len(parts))
+        slabs = list(self._slabs(ROWS, 1))
+        return threads.fold(on_device, slabs, merged, len(slabs))
 
-    def map_parts(self, function: Callable[[Source], Array]) -> Array:
-        """The result is sharded as the rows are."""
-        jax, sharding = sys.modules["jax"], self.cells.sharding
+    def map_slabs(self, function: Callable[[Source], Array]) -> Array:
+        """Apply a function to each shard, and shard the result as the rows are."""
+        jax, sharding = sys.modules["jax"], self.storage.sharding
         starts = [shard.index[0].start for shard in self._distinct_shards()]
-        results = dict(zip(starts, map(function, self._parts(ROWS, 1)), strict=True))
+        results = dict(zip(starts, map(function, self._slabs(ROWS, 1)), strict=True))
         pieces = [
             jax.device_put(results[x.index[0].start], x.device)
-            for x in self.cells.addressable_shards
+            for x in self.storage.addressable_shards
         ]
         by_rows = jax.NamedSharding(
             sharding.mesh, jax.sharding.PartitionSpec(sharding.spec[0])

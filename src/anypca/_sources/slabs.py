@@ -1,4 +1,4 @@
-"""Sources that are read a slab at a time: by index, or from start to end."""
+"""Sources that are read one slab at a time, either by index or from start to end."""
 
 from __future__ import annotations
 
@@ -15,79 +15,82 @@ from typing import Any, Self
 import numpy as np
 
 from .._platform.buffers import join_rows
-from .._platform.compressed import is_sparse
+from .._platform.sparse import is_sparse
 from .._platform.standard import Array, Shape
-from .._solve.source import COLUMNS, ROWS, Cut, Source, T
-from .base import Axes, BaseSource, spans
+from .._solve.source import COLUMNS, ROWS, BlockHint, Source, T, spans
+from .base import Axes, BaseSource
 from .memory import in_memory
 from .values import rearranged
 
-# Reading part of a file's chunk unpacks all of it, so a slab grows to hold whole ones.
-FILE_SLAB_BYTES, LARGEST_SLAB_BYTES = 2**20, 2**26
+# Reading part of a file's chunk unpacks all of it, so a slab grows from the first size
+# toward the second to hold whole chunks.
+FILE_SLAB_BYTES, MAX_SLAB_BYTES = 2**20, 2**26
 
-# Up to so many values, a whole copy is cheaper than slabs and too small to matter.
-COPIED_WHOLE = 2**20
+# Up to this many values, a whole copy is quicker than slabs and too small to matter.
+MAX_COPIED_WHOLE = 2**20
 
 
 def slab_bytes(whole_bytes: int) -> int:
-    """For data in memory: a sixteenth of it, up to a size at which threads pay."""
+    """Size a slab of data in memory: a sixteenth of it, up to where threads pay off."""
     return min(max(whole_bytes // 16, FILE_SLAB_BYTES), 2**25)
 
 
 def slab_length(
-    length: int, line_bytes: int, wanted: int, least: int, chunk: int = 1
+    length: int, line_bytes: int, wanted: int, min_lines: int, chunk: int = 1
 ) -> int:
-    """How many lines to read at once: whole chunks, unless those are too large."""
-    step = max(wanted // max(line_bytes, 1), min(least, length // 64), 1)
+    """Choose how many lines to read at once: whole chunks, unless too large."""
+    step = max(wanted // max(line_bytes, 1), min(min_lines, length // 64), 1)
     if chunk <= step:
         return step - step % chunk
-    reads = math.ceil(chunk / max(LARGEST_SLAB_BYTES // max(line_bytes, 1), step))
+    reads = math.ceil(chunk / max(MAX_SLAB_BYTES // max(line_bytes, 1), step))
     return math.ceil(chunk / reads)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class SlabSource(BaseSource):
     masks_allowed: bool = False
 
     @abstractmethod
-    def slabs(self, axis: int, least: int) -> Iterator[Any]:
-        """Whole rows or whole columns in order, if possible `least` at a time."""
+    def read_arrays(self, axis: int, min_lines: int) -> Iterator[Any]:
+        """Yield whole rows or columns in order, if possible `min_lines` at a time."""
 
-    def fold_parts(
-        self, kernel: Callable[[Source], T], merge: Callable[[T, T], T], cut: Cut
+    def fold_slabs(
+        self, kernel: Callable[[Source], T], merge: Callable[[T, T], T], hint: BlockHint
     ) -> T:
-        return reduce(merge, map(kernel, self._parts(cut.axis, cut.least)))
+        return reduce(merge, map(kernel, self._slabs(hint.axis, hint.min_lines)))
 
-    def map_parts(self, function: Callable[[Source], Array]) -> Array:
-        return join_rows(map(function, self._parts(ROWS, 1)), self.shape[ROWS])
+    def map_slabs(self, function: Callable[[Source], Array]) -> Array:
+        return join_rows(map(function, self._slabs(ROWS, 1)), self.shape[ROWS])
 
-    def _parts(self, axis: int, least: int) -> Iterator[Source]:
+    def _slabs(self, axis: int, min_lines: int) -> Iterator[Source]:
+        """Wrap each array as a source, with its weights and its columns' names."""
         stop = 0
-        for slab in self.slabs(axis, least):
-            part = in_memory(slab, masks_allowed=self.masks_allowed)
-            start, stop = stop, stop + part.shape[axis]
+        for array in self.read_arrays(axis, min_lines):
+            slab = in_memory(array, masks_allowed=self.masks_allowed)
+            start, stop = stop, stop + slab.shape[axis]
             if stop > self.shape[axis]:
                 break
             rows = slice(start, stop) if axis == ROWS else slice(None)
-            part.weights = None if self.weights is None else self.weights[..., rows, :]
-            yield self.columns.put_on(part, start if axis == COLUMNS else 0)
+            slab.weights = None if self.weights is None else self.weights[..., rows, :]
+            yield self.columns.put_on(slab, start if axis == COLUMNS else 0)
         if stop != self.shape[axis]:
             raise ValueError("X changed its length while it was being read.")
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class IndexedSource(SlabSource):
     """A file, or an array that would take a whole copy to flatten or to unmask."""
 
-    chunks: Shape | None = None  # of a file
+    chunks: Shape | None = None  # Only a file has chunks.
     axes: Axes | None = None
-    member_index: tuple[int, ...] = ()  # along the first axes of the stack
+    # After `member`, this indexes the first axes of the stack.
+    member_index: tuple[int, ...] = ()
 
     @property
     def shape(self) -> Shape:
         if self.axes is None:
-            return tuple(self.cells.shape)
-        return self.axes.flat_shape(self.cells.shape)[len(self.member_index) :]
+            return tuple(self.storage.shape)
+        return self.axes.flat_shape(self.storage.shape)[len(self.member_index) :]
 
     @property
     def in_memory(self) -> bool:
@@ -104,22 +107,27 @@ class IndexedSource(SlabSource):
     def _axes(self) -> Axes:
         return self.axes or Axes.in_order(len(self.shape) - 2, 1, 1)
 
-    def slabs(self, axis: int, least: int) -> Iterator[Any]:
-        shape, flat, axes = self.cells.shape, list(self.shape), self._axes
+    def read_arrays(self, axis: int, min_lines: int) -> Iterator[Any]:
+        shape, flat, axes = self.storage.shape, list(self.shape), self._axes
         size = math.prod(flat) * self.backend.itemsize(self.dtype)
         wanted = slab_bytes(size) if self.in_memory else FILE_SLAB_BYTES
         if not (group := axes.samples if axis == ROWS else axes.features):
-            whole = self.cells[(slice(None),) * len(shape)]  # a single row or column
+            # The input is a single row or column.
+            whole = self.storage[(slice(None),) * len(shape)]
             yield rearranged(whole, axes.order, tuple(flat))
             return
-        # Cut the first axis whose steps are small enough. Step through those before.
+        # Split the first axis whose steps are small enough, and loop over the axes
+        # before it.
         counts = list(accumulate((shape[i] for i in group), operator.mul))
         depth = sum(size > 2 * wanted * count for count in counts[:-1])
-        *outer, cut = group[: depth + 1]
-        lines, chunk = max(counts[depth], 1), self.chunks[cut] if self.chunks else 1
+        *outer, split_axis = group[: depth + 1]
+        lines, chunk = (
+            max(counts[depth], 1),
+            self.chunks[split_axis] if self.chunks else 1,
+        )
         inner = math.prod(shape[i] for i in group[depth + 1 :])
         step = slab_length(
-            shape[cut], size // lines, wanted, least // max(inner, 1), chunk
+            shape[split_axis], size // lines, wanted, min_lines // max(inner, 1), chunk
         )
 
         index = [slice(None)] * len(shape)
@@ -129,22 +137,23 @@ class IndexedSource(SlabSource):
             )
             for i, at in fixed:
                 index[i] = slice(at, at + 1)
-            for span in spans(shape[cut], step):
-                index[cut], flat[axis] = span, (span.stop - span.start) * inner
-                yield rearranged(self.cells[tuple(index)], axes.order, tuple(flat))
+            for span in spans(shape[split_axis], step):
+                index[split_axis], flat[axis] = span, (span.stop - span.start) * inner
+                yield rearranged(self.storage[tuple(index)], axes.order, tuple(flat))
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class ScannedSource(SlabSource):
-    """A table that can be read only along one axis. Across that, each slab is a scan.
+    """A table that can be read only in order, along one axis.
 
-    `cells` is a function that starts a scan, given the fewest lines wanted at a time.
+    `storage` is a function that starts a scan, given the fewest lines wanted at a time.
+    Each slab along the other axis takes a whole scan.
     """
 
     size: Shape = (0, 0)
     major_axis: int = ROWS
     stored_share: float | None = None
-    costly: bool = False  # to read again
+    costly: bool = False  # Reading it again is costly, as for a query.
     transposed: bool = False
 
     @property
@@ -167,22 +176,22 @@ class ScannedSource(SlabSource):
             transposed=True,
         )
 
-    def slabs(self, axis: int, least: int) -> Iterator[Any]:
+    def read_arrays(self, axis: int, min_lines: int) -> Iterator[Any]:
         if axis == self.major_axis:
-            yield from (x.T if self.transposed else x for x in self.cells(least))
+            yield from (x.T if self.transposed else x for x in self.storage(min_lines))
             return
         # A stored value of a sparse matrix takes a float and an index.
         value_bytes = 8 if self.density is None else 12 * self.density
         line = int(value_bytes * self.size[self.major_axis])
-        for span in spans(self.size[axis], max(LARGEST_SLAB_BYTES // max(line, 1), 1)):
+        for span in spans(self.size[axis], max(MAX_SLAB_BYTES // max(line, 1), 1)):
             index = (span,) if axis == ROWS else (slice(None), span)
-            pieces = [x[index].copy() for x in self.slabs(self.major_axis, 1)]
+            pieces = [x[index].copy() for x in self.read_arrays(self.major_axis, 1)]
             library = sys.modules["scipy.sparse"] if is_sparse(pieces[0]) else np
             yield (library.hstack if axis == ROWS else library.vstack)(pieces)
 
 
 class SideBySide:
-    """Arrays with the same leading axes, indexed as one whose last axis joins all."""
+    """Indexes arrays as if they were flattened and concatenated along a last axis."""
 
     def __init__(self, arrays: Sequence[Any], leading: int) -> None:
         self.arrays, self.leading = arrays, leading

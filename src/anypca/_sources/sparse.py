@@ -1,8 +1,9 @@
 """Sparse matrices, which are centred without being made dense or copied.
 
-Where a fifth of a column is zeros, its mean is at most twice its deviation, and can be
-taken off after a product at little cost in digits. The few fuller columns are held as a
-dense matrix and centred before. Each block decides for itself.
+If at least a fifth of a column is zeros, its mean is at most twice its standard
+deviation. It can then be subtracted after a product, with little cancellation. The few
+fuller columns are held as a dense matrix and centred before the product. Each block
+decides for itself which columns are full.
 """
 
 from __future__ import annotations
@@ -16,20 +17,20 @@ from typing import Any, Self
 import numpy as np
 
 from .._platform.backend import backend_of, cast, namespace, widen
-from .._platform.compressed import Compressed, compressed
 from .._platform.host import to_host
+from .._platform.sparse import Compressed, compressed
 from .._platform.standard import Array, DType
 from .._platform.tracing import stop_gradient
-from .._solve.arithmetic import ones_where, sum_down
-from .._solve.source import COLUMNS, ROWS, Block, Cut
+from .._solve.arithmetic import column_sums, indicator
+from .._solve.source import COLUMNS, ROWS, Block, BlockHint, spans
 from .arrays import ArraySource
-from .base import Axes, spans
+from .base import Axes
 from .values import float_type_on
 
 FULL_SHARE = 0.8
 STORED_PER_BLOCK = 2**19
 
-# Past this share of stored values, BLAS on dense strips beats the sparse product.
+# Above this density, BLAS on dense strips of rows is faster than the sparse product.
 DENSE_PRODUCTS_FROM = 0.1
 STRIP_VALUES = 2**19
 
@@ -44,48 +45,50 @@ def sparse_source(given: Any) -> SparseSource:
     return SparseSource(matrix, float_type_on(backend, matrix.dtype, "X"), backend)
 
 
-@dataclass(frozen=True, eq=False)
-class Centred:
-    """A sparse block less its origin, with the operators that the solver uses.
+@dataclass(frozen=True, eq=False, repr=False)
+class SparseMinusRankOne:
+    """A centred sparse block, which is never formed and only multiplied.
 
-    It is `row_factors * (cells - origin) * column_factors`. In the `full` columns,
-    where the column factors are 0, `dense` takes the place of the last two terms.
+    It stands for `row_factors * (sparse - origin) * column_factors`. In the block's
+    full columns the column factors are 0, and `row_factors * dense` takes their place.
     """
 
     block: SparseBlock
-    cells: Compressed
+    sparse: Compressed
     origin: Any
     row_factors: Any
     column_factors: Any
     dense: Any
     transposed: bool = False
 
-    __array_ufunc__ = None  # so that `ndarray @ block` comes here
+    __array_ufunc__ = None  # This makes numpy hand `ndarray @ self` to `__rmatmul__`.
 
     @property
-    def mT(self) -> Centred:
+    def mT(self) -> SparseMinusRankOne:
         return replace(self, transposed=not self.transposed)
 
-    def __mul__(self, factors: Any) -> Centred:
+    def __mul__(self, factors: Any) -> SparseMinusRankOne:
         """Scale the rows by a column of factors, or the columns by a row of them."""
-        if tuple(factors.shape) != (1, self.cells.shape[COLUMNS]):
+        if tuple(factors.shape) != (1, self.sparse.shape[COLUMNS]):
             return replace(self, row_factors=self.row_factors * factors)
         dense = self.dense * factors[:, self.block.full]
         return replace(self, column_factors=self.column_factors * factors, dense=dense)
 
-    def __truediv__(self, divisors: Any) -> Centred:
-        """Divide the columns. The reciprocal of a tiny divisor would overflow."""
-        cells = self.cells.with_values(
-            self.cells.values / self.cells.at_values(divisors)
+    def __truediv__(self, divisors: Any) -> SparseMinusRankOne:
+        """Divide the columns directly, since the reciprocal of a tiny divisor
+        overflows.
+        """
+        sparse = self.sparse.with_values(
+            self.sparse.values / self.sparse.at_values(divisors)
         )
         dense = self.dense / divisors[:, self.block.full]
-        return replace(self, cells=cells, origin=self.origin / divisors, dense=dense)
+        return replace(self, sparse=sparse, origin=self.origin / divisors, dense=dense)
 
     def __matmul__(self, other: Any) -> Any:
         full = self.block.full
         if not self.transposed:
             scaled = other * self.column_factors.mT
-            product = self.cells @ scaled
+            product = self.sparse @ scaled
             product -= self.origin @ scaled
             if len(full):
                 product += self.dense @ other[full, :]
@@ -93,7 +96,7 @@ class Centred:
             return product
         scaled, stored = other * self.row_factors, self.block.stored
         product = (
-            self.block.transposed if self.cells is stored else self.cells.mT
+            self.block.transposed if self.sparse is stored else self.sparse.mT
         ) @ scaled
         product -= self.origin.mT @ (self.row_factors.mT @ other)
         product *= self.column_factors.mT
@@ -104,21 +107,25 @@ class Centred:
         return (self.mT @ other.mT).mT
 
     def square(self) -> Any:
-        """`self.mT @ self`, dense."""
-        cells, full, dense = self.cells, self.block.full, self.dense * self.row_factors
-        factors = cells.at_values(self.row_factors) * cells.at_values(
+        """Return `self.mT @ self` as a dense matrix."""
+        sparse, full, dense = (
+            self.sparse,
+            self.block.full,
+            self.dense * self.row_factors,
+        )
+        factors = sparse.at_values(self.row_factors) * sparse.at_values(
             self.column_factors
         )
-        cells, left, right = (
-            cells.with_values(cells.values * factors),
+        sparse, left, right = (
+            sparse.with_values(sparse.values * factors),
             self.row_factors,
             self.origin * self.column_factors,
         )
         if self.transposed:
-            square = _square_less_rank_one(cells.mT, right.mT, left.mT)
+            square = _square_less_rank_one(sparse.mT, right.mT, left.mT)
             return square + dense @ dense.mT if len(full) else square
         square, border = (
-            _square_less_rank_one(cells, left, right),
+            _square_less_rank_one(sparse, left, right),
             self.mT @ dense if len(full) else None,
         )
         if border is not None:
@@ -126,54 +133,60 @@ class Centred:
         return square
 
     def column_squares(self) -> Any:
-        cells, weights = self.cells, self.row_factors**2
+        """Return each column's sum of squares, as Σx² - 2mΣx + nm²."""
+        sparse, weights = self.sparse, self.row_factors**2
         first, second = (
-            (x.mT @ weights).mT for x in (cells, cells.with_values(cells.values**2))
+            (x.mT @ weights).mT for x in (sparse, sparse.with_values(sparse.values**2))
         )
-        squares = second - self.origin * (2 * first - self.origin * sum_down(weights))
+        squares = second - self.origin * (
+            2 * first - self.origin * column_sums(weights)
+        )
         squares *= self.column_factors**2
         squares[:, self.block.full] = weights.mT @ self.dense**2
         return squares
 
     def columns(self, indices: Any) -> Any:
-        """Some columns, dense. The indices are on the host."""
-        values = self.cells.take(indices, COLUMNS).dense() - self.origin[:, indices]
+        """Return some columns as a dense matrix. The indices are on the host."""
+        values = self.sparse.take(indices, COLUMNS).dense() - self.origin[:, indices]
         values *= self.column_factors[:, indices]
         _, own, of_full = np.intersect1d(indices, self.block.full, return_indices=True)
         values[:, own] = self.dense[:, of_full]
         return values * self.row_factors
 
 
-def _square_less_rank_one(cells: Compressed, left: Any, right: Any) -> Any:
-    """`A.mT @ A` for `A = cells - left @ right`."""
-    sparse = cells.stored <= DENSE_PRODUCTS_FROM * math.prod(cells.shape)
-    square: Any = cells.sparse_square() if sparse else None
+def _square_less_rank_one(matrix: Compressed, left: Any, right: Any) -> Any:
+    """Return `A.mT @ A` for `A = matrix - left @ right`."""
+    sparse = matrix.stored <= DENSE_PRODUCTS_FROM * math.prod(matrix.shape)
+    square: Any = matrix.sparse_square() if sparse else None
     if square is None:
-        square = sum(strip.mT @ strip for strip in _strips(cells))
-    xp, half = namespace(square), (cells.mT @ left).mT - (left.mT @ left) / 2 * right
+        square = sum(strip.mT @ strip for strip in _strips(matrix))
+    xp, half = namespace(square), (matrix.mT @ left).mT - (left.mT @ left) / 2 * right
     square -= xp.concat([half, right], axis=0).mT @ xp.concat([right, half], axis=0)
     return square
 
 
-def _strips(cells: Compressed) -> Iterator[Array]:
-    (height, width), cells = (
-        cells.shape,
-        cells if cells.by_rows else cells.stored_the_other_way(),
+def _strips(matrix: Compressed) -> Iterator[Array]:
+    (height, width), matrix = (
+        matrix.shape,
+        matrix if matrix.by_rows else matrix.stored_the_other_way(),
     )
     for span in spans(height, max(STRIP_VALUES // width, 256)):
-        yield cells.lines(span).dense()
+        yield matrix.lines(span).dense()
 
 
 class SparseBlock(Block):
-    """A source keeps its blocks, so what they work out serves every pass."""
+    """A block of a sparse matrix.
+
+    The source keeps it, so its caches serve every pass.
+    """
 
     @cached_property
     def stored(self) -> Compressed:
-        """Without the values in rows of weight 0, which then cost no products."""
-        cells: Compressed = self.cells
+        """The matrix without its values in rows of weight 0, to save products."""
+        matrix: Compressed = self.values
         if self.weights is None or namespace(self.weights).all(self.weights > 0):
-            return cells
-        return cells.where(cells.at_values(self.weights > 0))
+            return matrix
+        return matrix.where(matrix.at_values(self.weights > 0))
 
     @cached_property
     def transposed(self) -> Compressed:
@@ -181,57 +194,59 @@ class SparseBlock(Block):
 
     @cached_property
     def full(self) -> Any:
-        """The columns whose stored values have most of the weight."""
-        cells, backend = self.stored, backend_of(self.cells.values)
+        """The indices of the columns that are over four fifths full, by weight."""
+        matrix, backend = self.stored, backend_of(self.values.values)
         weights = (
-            backend.full((cells.shape[ROWS], 1), 1.0)
+            backend.full((matrix.shape[ROWS], 1), 1.0)
             if self.weights is None
             else self.weights
         )
-        pattern = cells.with_values(backend.full((cells.stored,), 1.0))
+        pattern = matrix.with_values(backend.full((matrix.stored,), 1.0))
         return np.flatnonzero(
-            to_host(pattern.mT @ weights > FULL_SHARE * sum_down(weights))
+            to_host(pattern.mT @ weights > FULL_SHARE * column_sums(weights))
         )
 
     @cached_property
     def _full_columns(self) -> Array:
-        cells, backend = self.stored, backend_of(self.cells.values)
+        matrix, backend = self.stored, backend_of(self.values.values)
         if not len(self.full):
-            return backend.full((cells.shape[ROWS], 0), 0.0)
-        return cells.take(self.full, COLUMNS).dense()
+            return backend.full((matrix.shape[ROWS], 0), 0.0)
+        return matrix.take(self.full, COLUMNS).dense()
 
     def first_row(self) -> Block:
         weights = None if self.weights is None else self.weights[:1, :]
-        return SparseBlock(self.cells.take(np.arange(1), ROWS), weights)
+        return SparseBlock(self.values.take(np.arange(1), ROWS), weights)
 
     def dense(self, dtype: DType) -> Array:
         return self.stored.astype(dtype).dense()
 
     def shifted(self, origin: Array, unit: Array | None = None) -> Any:
         backend, dtype, full = backend_of(origin), origin.dtype, self.full
-        own: Any = self.own(origin)
-        cells, dense = self.stored, self._full_columns
+        own: Any = self.own_columns(origin)
+        matrix, dense = self.stored, self._full_columns
         if unit is not None:
-            units: Any = self.own(unit)
-            cells = cells.with_values(cells.values / cells.at_values(units))
+            units: Any = self.own_columns(unit)
+            matrix = matrix.with_values(matrix.values / matrix.at_values(units))
             dense = dense / units[:, full]
         ones, factors = (
-            backend.full((cells.shape[ROWS], 1), 1.0, dtype),
+            backend.full((matrix.shape[ROWS], 1), 1.0, dtype),
             backend.full(own.shape, 1.0, dtype),
         )
         factors[:, full] = backend.full((), 0.0, dtype)
         centred = cast(dense, dtype) - own[:, full]
-        return Centred(self, cells.astype(dtype), own, ones, factors, centred)
+        return SparseMinusRankOne(
+            self, matrix.astype(dtype), own, ones, factors, centred
+        )
 
-    def sizes(self, dtype: DType, holes: bool = False) -> Array:
+    def magnitudes(self, dtype: DType, allow_nan: bool = False) -> Array:
         values = widen(self.stored.values)
-        xp, for_nan = namespace(values), 0.0 if holes else math.inf
+        xp, for_nan = namespace(values), 0.0 if allow_nan else math.inf
         sizes = xp.where(xp.isnan(values), for_nan, xp.abs(values))
         return self.stored.with_values(sizes).column_maxima()
 
     def missing_counts(self, dtype: DType) -> tuple[Array, Array]:
-        cells, backend = self.stored, backend_of(self.cells.values)
-        missing = cells.with_values(ones_where(backend.xp.isnan(cells.values)))
+        matrix, backend = self.stored, backend_of(self.values.values)
+        missing = matrix.with_values(indicator(backend.xp.isnan(matrix.values)))
         by_row, by_column = (
             x @ backend.full((x.shape[COLUMNS], 1), 1.0) for x in (missing, missing.mT)
         )
@@ -246,81 +261,85 @@ class SparseBlock(Block):
     def residual_squares(self, shifted: Any, left: Any, right: Any) -> Any:
         whole = shifted.column_squares()
         cross = 2 * (shifted.mT @ left).mT - (left.mT @ left) @ right
-        squares = whole - sum_down(cross * right)
-        # Where that difference has lost four digits, the column is made dense.
+        squares = whole - column_sums(cross * right)
+        # Where that difference has lost four digits, compute it from the dense column.
         cancelled = np.flatnonzero(to_host(squares < 1e-4 * whole))
         for span in spans(len(cancelled), max(STRIP_VALUES // len(left), 1)):
             some = cancelled[span]
-            squares[:, some] = sum_down(
+            squares[:, some] = column_sums(
                 (shifted.columns(some) - left @ right[:, some]) ** 2
             )
         return squares
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class SparseSource(ArraySource):
     _blocks: dict[Any, SparseBlock] = field(default_factory=dict, init=False)
 
     @property
     def density(self) -> float:
-        return float(self.cells.stored / max(math.prod(self.shape), 1))
+        return float(self.storage.stored / max(math.prod(self.shape), 1))
 
     def flattened(self, axes: Axes) -> SparseSource:
-        return replace(self, cells=self.cells.mT)
+        return replace(self, storage=self.storage.mT)
 
     def detached(self) -> Self:
-        cells = self.cells.with_values(stop_gradient(self.cells.values))
-        return replace(self, cells=cells, weights=stop_gradient(self.weights))
+        matrix = self.storage.with_values(stop_gradient(self.storage.values))
+        return replace(self, storage=matrix, weights=stop_gradient(self.weights))
 
     def without_ignored_rows(self) -> Self:
         return self
 
     @cached_property
     def _stored_the_other_way(self) -> Any:
-        return self.cells.stored_the_other_way()
+        return self.storage.stored_the_other_way()
 
     def _stored_along(self, axis: int) -> Any:
         return (
-            self.cells
-            if self.cells.by_rows == (axis == ROWS)
+            self.storage
+            if self.storage.by_rows == (axis == ROWS)
             else self._stored_the_other_way
         )
 
     def sample(self, count: int = 0) -> Block:
         rows = self._sampled_rows(count)
-        cells = self._stored_along(ROWS).take(np.arange(self.shape[ROWS])[rows], ROWS)
+        matrix = self._stored_along(ROWS).take(np.arange(self.shape[ROWS])[rows], ROWS)
         return SparseBlock(
-            cells, None if self.weights is None else self.weights[rows, :]
+            matrix, None if self.weights is None else self.weights[rows, :]
         )
 
     def _block(self, axis: int, span: slice) -> Block:
         if (key := (axis, span.start, span.stop)) not in self._blocks:
-            cells, weights = self._stored_along(axis).lines(span), self.weights
+            matrix, weights = self._stored_along(axis).lines(span), self.weights
             if axis == COLUMNS:
                 self._blocks[key] = SparseBlock(
-                    cells, weights, self.first_column + span.start
+                    matrix, weights, self.first_column + span.start
                 )
             else:
                 self._blocks[key] = SparseBlock(
-                    cells, None if weights is None else weights[span, :]
+                    matrix, None if weights is None else weights[span, :]
                 )
         return self._blocks[key]
 
-    def _schedule(self, cut: Cut) -> tuple[list[slice], int]:
-        self._stored_along(cut.axis)  # before any threads would each make that copy
-        # scipy's products have no threads of their own, so only memory limits ours.
-        large = cut.result_cells > 2**24
+    def _schedule(self, hint: BlockHint) -> tuple[list[slice], int]:
+        # Make any copy now, or each thread would make its own.
+        self._stored_along(hint.axis)
+        # scipy's products have no threads of their own, so ours are limited only by
+        # memory.
+        large = hint.result_size > 2**24
         return super()._schedule(
-            cut._replace(result_cells=8 * cut.result_cells * large)
+            hint._replace(result_size=8 * hint.result_size * large)
         )
 
-    def _step(self, cut: Cut) -> int:
-        if cut.dense_width:
-            return super()._step(cut)
-        # Each block pays for a result as long as the other axis.
-        most = max(STORED_PER_BLOCK, 64 * self.shape[ROWS + COLUMNS - cut.axis]) * (
-            64 if self.backend.accelerated else 1
+    def _step(self, hint: BlockHint) -> int:
+        if hint.dense_width:
+            return super()._step(hint)
+        # Each block adds a result as long as the other axis, so it must hold many more
+        # values.
+        most = max(STORED_PER_BLOCK, 64 * self.shape[ROWS + COLUMNS - hint.axis]) * (
+            64 if self.backend.is_gpu else 1
         )
-        length, count = self.shape[cut.axis], math.ceil(self.cells.stored / most)
-        count += count % 2 * (count > 1)  # to keep two threads level
-        return max(math.ceil(length / max(count, 1)), cut.least, 1)
+        length, count = self.shape[hint.axis], math.ceil(self.storage.stored / most)
+        # An even number of blocks keeps two threads equally busy.
+        count += count % 2 * (count > 1)
+        return max(math.ceil(length / max(count, 1)), hint.min_lines, 1)

@@ -85,6 +85,11 @@ ALL_ROWS_OF_RANKS = Unsupported(
     "Pass `X.full_tensor()`",
     TypeError,
 )
+STACK_ON_RANKS = Unsupported(
+    "`batched=True`",
+    "cannot take a stack whose matrices are on several ranks",
+    "Fit each rank's own matrices, `X.to_local()`",
+)
 SEVERAL_HOSTS = Unsupported(
     "A JAX array on several hosts",
     "is not read",

@@ -18,7 +18,7 @@ from .._platform.backend import (
     is_tensor,
     namespace,
 )
-from .._platform.compressed import Compressed, is_sparse
+from .._platform.sparse import Compressed, is_sparse
 from .._platform.standard import Array, DType, Shape
 from . import unsupported
 
@@ -54,7 +54,7 @@ def rearranged(
 
 
 def take(x: Any, indices: Indices, axis: int = -1) -> Array:
-    """Of an array or a sparse matrix, along an axis that is counted from the end."""
+    """Select along an axis, counted from the end, of an array or a sparse matrix."""
     if isinstance(x, Compressed):
         return x.take(indices, axis)  # type: ignore[return-value]
     if is_dask(x):
@@ -65,16 +65,20 @@ def take(x: Any, indices: Indices, axis: int = -1) -> Array:
 
 
 def as_array(given: Any, name: str, *, masks_allowed: bool = False) -> Any:
-    """An array in its own library, or in numpy. Masked values are NaN, if allowed."""
+    """Return an array in its own library, or else in numpy.
+
+    Masked values become NaN if masks are allowed, and are refused otherwise.
+    """
     if type(given) is np.ndarray and given.dtype.kind != "O":
         return given
     if instance_of(given, "xarray", "DataArray"):
         return as_array(computed(given.data), name, masks_allowed=masks_allowed)
     if instance_of(given, "torch.masked", "MaskedTensor"):
-        values, seen = given.get_data(), given.get_mask()
-        _require_unmasked(name, masks_allowed or bool(seen.all()))
-        return (values * 1.0).masked_fill(~seen, np.nan)
-    if type(given).__name__ == "MArray":  # marray makes the class anew for each library
+        values, observed = given.get_data(), given.get_mask()
+        _require_unmasked(name, masks_allowed or bool(observed.all()))
+        return (values * 1.0).masked_fill(~observed, np.nan)
+    # marray makes this class anew for each library.
+    if type(given).__name__ == "MArray":
         return _with_nan_under_mask(given, name, masks_allowed)
     if is_tensor(given) and given.is_nested:
         raise unsupported.NESTED_TENSOR.error()
@@ -94,7 +98,7 @@ def as_array(given: Any, name: str, *, masks_allowed: bool = False) -> Any:
         raise ValueError(
             f"{name} must have rows of equal length, holding numbers: {error}"
         ) from error
-    except (RuntimeError, TypeError) as error:  # on a GPU, or in a graph
+    except (RuntimeError, TypeError) as error:  # The items are on a GPU, or in a graph.
         if not isinstance(given, list | tuple):
             raise
         raise TypeError(
@@ -119,7 +123,7 @@ def _with_nan_under_mask(given: Any, name: str, masks_allowed: bool) -> Any:
 
 
 def _keeping_masks(given: Any) -> Any:
-    """numpy's own conversions drop the mask of anything that they unpack."""
+    """Convert to numpy, whose own functions drop the masks of the items in a list."""
     if isinstance(given, list | tuple) and _may_hide_a_mask(given):
         rows = [_keeping_masks(row) for row in given]
         return (
@@ -139,12 +143,13 @@ def _may_hide_a_mask(items: Any) -> bool:
 def _require_unmasked(name: str, allowed: bool) -> None:
     if not allowed:
         raise ValueError(
-            f"{name} has masked cells, whose hidden values would count. Fill or drop "
+            f"{name} has masked values, which would otherwise count. Fill or drop "
             'them; missing="impute" estimates those of X.'
         )
 
 
 def _from_objects(array: Any, name: str) -> Any:
+    """Convert an array of Python objects, or say why they are not numbers."""
     if array.ndim == 0:
         raise TypeError(
             f"{name} must be an array, a list of rows or a data frame; got "
@@ -155,7 +160,8 @@ def _from_objects(array: Any, name: str) -> Any:
         return as_array(list(array), name)
     types = set(map(type, array.flat))
     if any(issubclass(each, str | bytes) for each in types):
-        return array.astype(str)  # to be refused as text, never parsed
+        # `float_type` refuses this, so that text is never parsed as numbers.
+        return array.astype(str)
     if any(issubclass(each, complex | np.complexfloating) for each in types):
         raise _complex_error(name)
     if types & {np.datetime64, np.timedelta64}:
@@ -163,35 +169,39 @@ def _from_objects(array: Any, name: str) -> Any:
     try:
         return array.astype(np.float64)
     except (TypeError, ValueError) as error:
-        raise TypeError(f"{name} holds cells that are not numbers: {error}") from error
+        raise TypeError(f"{name} holds values that are not numbers: {error}") from error
 
 
 def float_type(dtype: Any, name: str) -> DType:
-    """The float that cells of a numpy type count as."""
+    """Return the float type that values of a numpy type are treated as."""
     if dtype.kind in "fiub":
-        return FLOAT32 if dtype.kind == "f" and dtype.itemsize <= 4 else NUMPY.wide
+        return (
+            FLOAT32 if dtype.kind == "f" and dtype.itemsize <= 4 else NUMPY.widest_float
+        )
     if dtype.kind == "c":
         raise _complex_error(name)
     if dtype.name == "bfloat16":
         return FLOAT32
     raise TypeError(
-        f"{name} holds {NOT_NUMBERS.get(dtype.kind, 'cells')} of type {dtype}, and "
+        f"{name} holds {NOT_NUMBERS.get(dtype.kind, 'values')} of type {dtype}, and "
         "PCA needs real numbers. Convert or drop those columns."
     )
 
 
 def float_type_on(backend: Backend, dtype: DType, name: str) -> DType:
-    """The float that cells of any library's type count as."""
+    """Return the float type that values of any library's type are treated as."""
     xp = backend.xp
     if backend is NUMPY:
         return float_type(dtype, name)
-    if dtype == xp.float32 or dtype == backend.wide:
+    if dtype == xp.float32 or dtype == backend.widest_float:
         return dtype
-    if "float16" in str(dtype):  # CuPy's isdtype does not know bfloat16
+    if "float16" in str(dtype):  # CuPy's `isdtype` does not know bfloat16.
         return xp.float32
     if xp.isdtype(dtype, "complex floating"):
         raise _complex_error(name)
-    return backend.wide if xp.isdtype(dtype, ("integral", "bool")) else xp.float32
+    return (
+        backend.widest_float if xp.isdtype(dtype, ("integral", "bool")) else xp.float32
+    )
 
 
 def _complex_error(name: str) -> ValueError:

@@ -1,7 +1,7 @@
-"""From a fitted model to a conclusion.
+"""Interpreting a fitted model: its features, its uncertainty and its outliers.
 
-Each function takes the model first. A table comes back as a frame or a DataArray where
-the fit or X had labels, and otherwise as an array of the model's library.
+Each function takes the model first. A table is a data frame or a DataArray if the fit
+or X had labels, and otherwise an array of the model's library.
 """
 
 from ._angles import angles

@@ -10,25 +10,39 @@ import numpy as np
 from .._model.entry import entry_point
 from .._pca import PCA
 from .._platform.host import to_host
-from ._tables import beside_model, single_fit
+from ._tables import like_model, single_fit
 
 
 @entry_point
 def angles(a: PCA, b: PCA) -> Any:
-    """The principal angles between two models' subspaces, in radians, smallest first.
+    """Measure how far apart the subspaces of two models are.
 
-    There are as many as the smaller model has components with any variance. They are in
-    the first model's library.
+    Parameters
+    ----------
+    a, b : PCA
+        Fitted models of the same features. Their k and their libraries may differ.
+
+    Returns
+    -------
+    array of shape (m,)
+        The principal angles in radians, smallest first, in the library of `a`. m is the
+        smaller of the two numbers of components that have any variance.
+
+    Examples
+    --------
+    >>> a, b = PCA(1).fit([[0, 0], [1, 0]]), PCA(1).fit([[0, 0], [1, 1]])
+    >>> np.degrees(angles(a, b))
+    array([45.])
     """
     fits = [single_fit(pca, "angles") for pca in (a, b)]
     first, second = (replace(fit.features, weights=None, empty=None) for fit in fits)
     first.joined(second, "angles")
     small, large = sorted(map(_basis, (a, b)), key=lambda basis: basis.shape[1])
-    # Cosines lose small angles and sines large ones, so each angle takes both.
+    # Cosines are inaccurate for small angles and sines for large ones, so use both.
     along = large.T @ small
     cosines = np.linalg.svd(along, compute_uv=False)
     sines = np.linalg.svd(small - large @ along, compute_uv=False)[::-1]
-    return beside_model(fits[0], np.arctan2(sines, cosines))
+    return like_model(fits[0], np.arctan2(sines, cosines))
 
 
 def _basis(pca: PCA) -> Any:

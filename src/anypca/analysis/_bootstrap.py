@@ -13,23 +13,39 @@ from .._model.entry import entry_point
 from .._model.fit import Fit
 from .._model.fitting import rows_like_the_fit
 from .._model.limits import checked_level
-from .._model.parameters import is_count, refuse, seed_from
+from .._model.parameters import is_count, raise_bad_parameter, seed_from
 from .._pca import PCA
 from .._platform.host import to_host
 from .._sources.base import BaseSource
 from ._resamples import Fitted, Numbers, Resampling, fitted, resamples
-from ._tables import beside_model, by_feature, single_fit
+from ._tables import by_feature, like_model, single_fit
 
 
 class Interval(NamedTuple):
-    """The two ends, each with the shape of what it bounds."""
+    """A confidence interval.
+
+    Attributes
+    ----------
+    low, high : array or data frame
+        The two ends, each with the shape of the quantity that it bounds.
+    """
 
     low: Any
     high: Any
 
 
 class Bootstrap(NamedTuple):
-    """What `bootstrap` returns."""
+    """The confidence intervals that `bootstrap` returns.
+
+    Attributes
+    ----------
+    explained_variance : Interval
+        Each end has shape (k,).
+    explained_variance_ratio : Interval
+        Each end has shape (k,).
+    loadings : Interval
+        Each end has shape (d, k).
+    """
 
     explained_variance: Interval
     explained_variance_ratio: Interval
@@ -48,41 +64,55 @@ def bootstrap(
     frequency_weights: bool | None = None,
     progress: bool = False,
 ) -> Bootstrap:
-    """Confidence intervals from refitting resamples of X, the fitted rows. Needs scipy.
+    """Estimate confidence intervals, by refitting on resamples of the rows.
 
-    The rows must be independent. Each resample's components are matched to the fit's,
-    in order and in sign. A component whose variance the data cannot tell from a
-    neighbour's, at this level, has no direction of its own: its loadings' ends are NaN.
+    The rows must be independent, and this needs scipy. Each resample's components are
+    matched to the fit's, in order and in sign. If a component's variance cannot be told
+    from a neighbour's at this level, its direction is not determined, and the intervals
+    of its loadings are NaN.
 
     Parameters
     ----------
     pca : PCA
-    X : shape (n, d)
-        The fitted rows. Others are refused.
-    n_resamples : int
-    level : float
-        The share of samples in which an interval should hold the truth.
-    random_state : int, numpy generator or None
-        None is the same as 0.
-    sample_weight : shape (n,), optional
+        A fitted model.
+    X : array-like of shape (n, d)
+        The rows that it was fitted on. Others are refused.
+    n_resamples : int, default=1000
+        How many resamples to fit.
+    level : float, default=0.95
+        The share of samples in which an interval should hold the true value.
+    random_state : int, numpy generator or None, default=None
+        Seeds the resampling. None is the same as 0.
+    sample_weight : array-like of shape (n,), optional
         The fit's weights. Each drawn row keeps its weight, as in a survey.
     frequency_weights : bool, optional
-        With True, a weight counts repeated rows instead, and larger weights narrow the
-        intervals. Whole weights above 1 could be either, and need it said.
-    progress : bool
-        Show a tqdm bar.
+        With True, a weight counts repeated rows instead, so larger weights narrow the
+        intervals. Integer weights above 1 could mean either, and need this to be given.
+    progress : bool, default=False
+        Show a progress bar, which needs tqdm.
 
     Returns
     -------
     Bootstrap
+        Intervals for the variances, their shares and the loadings.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> X = load_iris().data
+    >>> low, high = bootstrap(PCA(1).fit(X), X).explained_variance_ratio
+    >>> low.round(2), high.round(2)
+    (array([0.91]), array([0.94]))
     """
     fit, level = single_fit(pca, "bootstrap"), checked_level(level, "level")
     if not is_count(n_resamples, least=2):
-        refuse("n_resamples", n_resamples, "an int of at least 2")
+        raise_bad_parameter("n_resamples", n_resamples, "an int of at least 2")
     if pca.n_components_ == 0:
         raise ValueError("bootstrap needs at least 1 component, and this PCA has none.")
     if not isinstance(frequency_weights, bool | np.bool_ | None):
-        refuse("frequency_weights", frequency_weights, "True, False or None")
+        raise_bad_parameter(
+            "frequency_weights", frequency_weights, "True, False or None"
+        )
     (source, complete), k = rows_like_the_fit(fit, X, sample_weight), pca.n_components_
     plan = Resampling.of(source, frequency_weights)
     whole, axes = _fit_of_all_rows(
@@ -108,7 +138,8 @@ def bootstrap(
     )
 
     # Resamples are biased as the sample is, so the variances' intervals are reflected
-    # about the estimate, on a scale that has no bounds (the basic bootstrap).
+    # about the estimate (the basic bootstrap). That is done on a log or a logit scale,
+    # which has no bounds.
     variances, ratios, loadings = (each.quantiles() for each in tails)
     variances = _reflected(whole.variances[:, :k], variances)
     loadings[:, tied[:k]] = np.nan
@@ -117,10 +148,10 @@ def bootstrap(
             *(x / (1 - np.minimum(x, 1)) for x in (whole.ratios[:, :k], ratios))
         )
     names = pca._score_names(pca.n_components_)
-    ends = [fit.features.expanded(beside_model(fit, x), 0.0).mT for x in loadings]
+    ends = [fit.features.expanded(like_model(fit, x), 0.0).mT for x in loadings]
     return Bootstrap(
-        Interval(*(beside_model(fit, x) for x in variances)),
-        Interval(*(beside_model(fit, 1 - 1 / (1 + x)) for x in odds)),
+        Interval(*(like_model(fit, x) for x in variances)),
+        Interval(*(like_model(fit, 1 - 1 / (1 + x)) for x in odds)),
         Interval(*(by_feature(fit, end, names) for end in ends)),
     )
 
@@ -128,7 +159,11 @@ def bootstrap(
 def _fit_of_all_rows(
     fit: Fit, source: BaseSource, complete: bool, n: int
 ) -> tuple[Fitted, Numbers]:
-    """And its axes: the model's own, then the next, which the last one may mix with."""
+    """Refit X, and check that it reproduces the model.
+
+    Also returns the reference axes: the model's components, and the next one, with
+    which the last may mix.
+    """
     kept, settings = to_host(fit.model.components).astype(float), fit.settings
     k, d = kept.shape
     replace(settings, n_components=k).require_fittable(n, d)
@@ -150,10 +185,11 @@ def _fit_of_all_rows(
 def _tied(
     estimates: Numbers, variances: Numbers, covariances: Numbers, *, level: float
 ) -> Any:
-    """Flags for the components whose gap to a neighbour could be chance.
+    """Flag the components whose gap to a neighbouring variance could be chance.
 
-    If two variances are equal, the gap in a sample is that of a 2×2 matrix of sampling
-    errors. The resamples give those errors (Beran and Srivastava, 1985).
+    If two variances are equal, their gap in a sample is the eigenvalue gap of a 2×2
+    matrix of sampling errors. The resamples give those errors (Beran and Srivastava,
+    1985).
     """
     errors = (x - x.mean(axis=0) for x in (np.diff(variances), 2 * covariances))
     by_chance = np.quantile(np.hypot(*errors), level, axis=0)
@@ -162,10 +198,10 @@ def _tied(
 
 
 def _tail_share(level: float, plan: Resampling) -> float:
-    """What each end leaves out. With weights, less than the level alone would give.
+    """Return the share of resamples that each end of an interval leaves out.
 
-    A few heavy rows make the resamples' spread itself uncertain. So the normal quantile
-    gives way to Student's, with Satterthwaite's degrees of freedom.
+    With a few heavy rows, the resamples' spread is itself uncertain. So the normal
+    quantile is replaced by Student's, with Satterthwaite's degrees of freedom.
     """
     from scipy import stats
 
@@ -183,7 +219,7 @@ def _bar(total: int) -> Any:
 
 
 def _reflected(estimate: Numbers, ends: Numbers) -> Numbers:
-    """On a log scale. Where an end is 0 or infinite, the plain percentiles stand."""
+    """Reflect the ends about the estimate on a log scale, if all are finite there."""
     with np.errstate(all="ignore"):
         reflected = estimate * (estimate / ends[::-1])
     usable = np.all(np.isfinite(reflected) & (reflected > 0), axis=0)
@@ -191,7 +227,7 @@ def _reflected(estimate: Numbers, ends: Numbers) -> Numbers:
 
 
 class _Tails:
-    """Two quantiles along the first axis, holding only the values beyond them."""
+    """Finds two quantiles along the first axis, holding only the values beyond them."""
 
     def __init__(self, count: int, share: float) -> None:
         self.position = share * (count - 1)

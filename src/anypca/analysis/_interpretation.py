@@ -5,33 +5,50 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from .._labels.reading import Input, read_beside
+from .._labels.reading import Input, read_extra_variables
 from .._model import apply
 from .._model.entry import entry_point
 from .._model.fit import Fit
-from .._model.model import Model
 from .._pca import PCA
 from .._platform.backend import cast, namespace, widen
 from .._platform.buffers import compact
 from .._platform.host import move
 from .._platform.standard import Array
 from .._solve.arithmetic import (
-    divide,
-    max_across,
-    max_down,
-    ones_where,
-    root,
-    sum_across,
-    sum_down,
+    column_maxima,
+    column_sums,
+    indicator,
+    row_maxima,
+    row_sums,
+    safe_divide,
+    safe_sqrt,
 )
+from .._solve.step5_project.model import Model
+from .._sources.base import require_two_weighted_rows
 from .._sources.values import computed
-from .._sources.weights import require_spread
 from ._tables import by_feature, by_row, single_fit
 
 
 @entry_point
 def feature_contributions(pca: PCA) -> Any:
-    """Each feature's share of each component, shape (d, k). Columns sum to 1."""
+    """Find each feature's share of each component.
+
+    Parameters
+    ----------
+    pca : PCA
+        A fitted model.
+
+    Returns
+    -------
+    table of shape (d, k)
+        The squared entries of the components. Each column sums to 1.
+
+    Examples
+    --------
+    >>> feature_contributions(PCA(1).fit([[0, 0], [3, 4], [6, 8]]))
+    array([[0.36],
+           [0.64]])
+    """
     fit = single_fit(pca, "feature_contributions")
     shares = fit.whole_model.components.mT**2
     shares = compact(shares, shares.dtype)
@@ -40,35 +57,65 @@ def feature_contributions(pca: PCA) -> Any:
 
 @entry_point
 def cos2(pca: PCA, X: Any) -> Any:
-    """The share of each row's squared length along each component, shape (rows, k).
+    """Measure how well each component represents each row.
 
-    Lengths are from the centre, after any scaling. A row at the centre has shares 0.
+    Parameters
+    ----------
+    pca : PCA
+        A fitted model.
+    X : array-like of shape (m, d)
+        As in `PCA.transform`.
+
+    Returns
+    -------
+    table of shape (m, k)
+        The share of the row's squared distance from the mean, after any scaling, that
+        lies along the component. A row at the mean has shares of 0.
     """
     fit = single_fit(pca, "cos2")
     names = pca._score_names(pca.n_components_)
-    return by_row(apply.RowMap(_shares, wide=True), fit, X, names)
+    return by_row(apply.RowFunction(_shares, needs_widest_float=True), fit, X, names)
 
 
-def _shares(model: Model, holes: bool) -> apply.OfRows:
+def _shares(model: Model, allow_nan: bool) -> apply.BlockFunction:
     def of_rows(X: Array) -> Array:
-        cells = model.standardise(apply.impute.prepare(model, holes)(X) if holes else X)
-        cells = divide(cells, max_across(namespace(X).abs(cells)))  # to stay in range
-        return divide((cells @ model.components.mT) ** 2, sum_across(cells * cells))
+        values = model.standardise(
+            apply.impute.prepare(model, allow_nan)(X) if allow_nan else X
+        )
+        # Dividing by the largest value keeps the squares in range.
+        values = safe_divide(values, row_maxima(namespace(X).abs(values)))
+        return safe_divide(
+            (values @ model.components.mT) ** 2, row_sums(values * values)
+        )
 
     return of_rows
 
 
 @entry_point
 def correlations(pca: PCA, X: Any, extra: Any, *, sample_weight: Any = None) -> Any:
-    """Other variables against the scores of X, shape (columns of `extra`, k).
+    """Correlate other variables with the scores of X.
 
-    `extra` has a value, or a row of values, for each row of X. Whatever does not vary
-    correlates 0, and a variable with a NaN gives NaN. After a weighted fit,
-    `sample_weight` is needed: pass 1 to count all rows of X alike.
+    Parameters
+    ----------
+    pca : PCA
+        A fitted model.
+    X : array-like of shape (m, d)
+        As in `PCA.transform`.
+    extra : array-like of shape (m,) or (m, p)
+        The other variables. Any row labels must be those of X, in the same order.
+    sample_weight : array-like of shape (m,) or scalar, optional
+        The weights of the rows of X. After a weighted fit this is required: pass 1 to
+        count all rows alike.
+
+    Returns
+    -------
+    table of shape (p, k)
+        Pearson's correlations. They are 0 for whatever does not vary, and NaN for a
+        variable that holds a NaN.
     """
     fit = single_fit(pca, "correlations")
     data = apply.read(fit, X)
-    others, features = read_beside(extra, data.samples, "extra")
+    others, features = read_extra_variables(extra, data.samples, "extra")
     table = correlations_with_scores(fit, data, others, sample_weight)
     if not features.are_labelled:
         return table
@@ -78,7 +125,7 @@ def correlations(pca: PCA, X: Any, extra: Any, *, sample_weight: Any = None) -> 
 def correlations_with_scores(
     fit: Fit, data: Input, others: Array, sample_weight: Any
 ) -> Array:
-    """`others` has shape (all rows, variables), in any library."""
+    """Correlate the scores with `others`, of shape (rows, variables) in any library."""
     if fit.weighted and sample_weight is None:
         raise ValueError(
             "This PCA was fitted with weights. Pass sample_weight for the rows of X, "
@@ -92,24 +139,27 @@ def correlations_with_scores(
             "correlation needs the same rows in both, and at least 2."
         )
     flat = widen(xp.reshape(scores, (n, scores.shape[-1])))
-    weights = ones_where(~xp.any(xp.isnan(flat), axis=-1, keepdims=True))
-    if (given := data.weighted(sample_weight).counted().weights) is not None:
+    weights = indicator(~xp.any(xp.isnan(flat), axis=-1, keepdims=True))
+    if (given := data.weighted(sample_weight).with_row_count().weights) is not None:
         weights = weights * xp.reshape(
             xp.broadcast_to(given, (*scores.shape[:-1], 1)), (n, 1)
         )
-        require_spread(weights)
-    others = move(others, backend, backend.wide)
+        require_two_weighted_rows(weights)
+    others = move(others, backend, backend.widest_float)
     table = _unit_columns(others, weights).mT @ _unit_columns(flat, weights)
-    table = table * ones_where(fit.model.deviations > 0)
+    table = table * indicator(fit.model.deviations > 0)
     return cast(xp.clip(table, min=-1.0, max=1.0), scores.dtype)
 
 
-def _unit_columns(cells: Array, weights: Array) -> Array:
-    """Centred, weighted and of length 1. A NaN spoils its own column."""
-    xp, shares, counted = namespace(cells), weights / sum_down(weights), weights > 0
-    for _ in range(2):  # the second step leaves a constant column exactly 0
-        cells = xp.where(counted, cells, 0.0)
-        cells = cells - shares.mT @ cells
-    cells = xp.where(counted, cells, 0.0) * xp.sqrt(shares)
-    cells = divide(cells, max_down(xp.abs(cells)))
-    return divide(cells, root(sum_down(cells * cells)))
+def _unit_columns(values: Array, weights: Array) -> Array:
+    """Centre and weight each column, and scale it to length 1.
+
+    NaN stays in its column.
+    """
+    xp, shares, counted = namespace(values), weights / column_sums(weights), weights > 0
+    for _ in range(2):  # The second pass leaves a constant column exactly 0.
+        values = xp.where(counted, values, 0.0)
+        values = values - shares.mT @ values
+    values = xp.where(counted, values, 0.0) * xp.sqrt(shares)
+    values = safe_divide(values, column_maxima(xp.abs(values)))
+    return safe_divide(values, safe_sqrt(column_sums(values * values)))

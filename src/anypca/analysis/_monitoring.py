@@ -8,18 +8,32 @@ from typing import Any, NamedTuple
 
 from .._model import apply
 from .._model.entry import entry_point
-from .._model.holes import Seen, with_holes
-from .._model.model import Model
 from .._pca import PCA
 from .._platform.backend import backend_of, namespace
 from .._platform.host import linalg
 from .._platform.standard import Array
-from .._solve.arithmetic import divide, sum_down
+from .._solve.arithmetic import column_sums, safe_divide
+from .._solve.step5_project.model import Model
+from .._solve.step5_project.posterior import RowPosterior, with_missing_values
 from ._tables import single_fit
 
 
 class Monitoring(NamedTuple):
-    """What `monitor` returns. Each field has one value per row."""
+    """The outlier tests that `monitor` returns. Each field has one value per row.
+
+    Attributes
+    ----------
+    t2 : array or Series
+        Hotelling's T², the distance along the kept components.
+    q : array or Series
+        The squared prediction error, the distance from them.
+    t2_limit, q_limit : array or Series
+        The largest values that are not flagged.
+    t2_pvalue, q_pvalue : array or Series
+        The chance of a larger value in a new Gaussian row.
+    flagged : boolean array or Series
+        Whether either statistic is beyond its limit.
+    """
 
     t2: Any
     q: Any
@@ -31,7 +45,13 @@ class Monitoring(NamedTuple):
 
 
 class Blame(NamedTuple):
-    """What `blame` returns. Each field has the layout of X."""
+    """The contributions that `blame` returns.
+
+    Attributes
+    ----------
+    t2, q : table of the shape of X
+        How far that statistic would fall if this one value were corrected.
+    """
 
     t2: Any
     q: Any
@@ -39,13 +59,35 @@ class Blame(NamedTuple):
 
 @entry_point
 def monitor(pca: PCA, X: Any, alpha: float = 0.01) -> Monitoring:
-    """Each row's T² and Q, with their limits and p-values. Needs scipy.
+    """Test each row with T² and Q, and give their limits and p-values.
 
-    `flagged` equals `PCA.outliers`, which splits `alpha` between the two tests. A row
-    with holes has limits of its own. With no discarded variance, Q's is infinite.
+    This needs scipy. A row with missing values has limits of its own. If no variance
+    was discarded, Q's limit is infinite.
+
+    Parameters
+    ----------
+    pca : PCA
+        A model that was fitted on normal rows.
+    X : array-like of shape (m, d)
+        The rows to test.
+    alpha : float, default=0.01
+        The share of new Gaussian rows that the two tests flag together.
+
+    Returns
+    -------
+    Monitoring
+        Its `flagged` equals `PCA.outliers`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> X = np.random.default_rng(0).normal(size=(500, 3)) * [10, 1, 1]
+    >>> tests = monitor(PCA(1).fit(X), [[50, 0, 0], [0, 5, 0]])
+    >>> tests.t2 > tests.t2_limit, tests.q > tests.q_limit
+    (array([ True, False]), array([False,  True]))
     """
     fit = single_fit(pca, "monitor")
-    tests = apply.against_limits(fit, alpha, pvalues=True)
+    tests = apply.outlier_tests(fit, alpha, pvalues=True)
     widened = tests._replace(prepare=partial(_in_units_of_q, tests.prepare))
     found = widened.flat(fit, data := apply.read(fit, X))
     columns = [found[..., i] for i in (0, 6, 2, 7, 4, 5)] + [apply.flags(found)]
@@ -53,9 +95,9 @@ def monitor(pca: PCA, X: Any, alpha: float = 0.01) -> Monitoring:
     return Monitoring(*(data.samples.series(values, name) for name, values in named))
 
 
-def _in_units_of_q(prepare: Any, model: Model, holes: bool) -> apply.OfRows:
-    """Adds Q and its limit, which the tests give as multiples of the noise."""
-    tests, q = prepare(model, holes), apply.q_residuals.prepare(model, holes)
+def _in_units_of_q(prepare: Any, model: Model, allow_nan: bool) -> apply.BlockFunction:
+    """Append Q and its limit, which the tests give only as multiples of the noise."""
+    tests, q = prepare(model, allow_nan), apply.q_residuals.prepare(model, allow_nan)
 
     def of_rows(X: Array) -> Array:
         xp, found = namespace(X), tests(X)
@@ -68,54 +110,82 @@ def _in_units_of_q(prepare: Any, model: Model, holes: bool) -> apply.OfRows:
 
 @entry_point
 def blame(pca: PCA, X: Any) -> Blame:
-    """How far each statistic would fall if one feature alone were corrected.
+    """Find which feature makes a row's T² or Q large.
 
-    For a statistic xᵀMx that is (Mx)ⱼ² / Mⱼⱼ, the reconstruction-based contribution. A
-    large fault in one sensor is always blamed most on that sensor. A hole is NaN.
+    For a statistic xᵀMx, correcting feature j alone lowers it by (Mx)ⱼ² / Mⱼⱼ. This is
+    the reconstruction-based contribution, which always blames a large fault in one
+    sensor most on that sensor.
+
+    Parameters
+    ----------
+    pca : PCA
+        A fitted model.
+    X : array-like of shape (m, d)
+        The rows to explain.
+
+    Returns
+    -------
+    Blame
+        A contribution to each statistic for each value of X. A missing value has NaN.
     """
     fit, tables = single_fit(pca, "blame"), []
     data = apply.read(fit, X)
     names = data.feature_names(fit.features)
     for within in (True, False):
-        falls = apply.RowMap(partial(_falls, within), gives="data", wide=True)
+        contributions = apply.RowFunction(
+            partial(_contributions, within), gives="data", needs_widest_float=True
+        )
         tables.append(
-            data.samples.table(falls(fit, data), names, fit.features, as_data=True)
+            data.samples.table(
+                contributions(fit, data), names, fit.features, as_data=True
+            )
         )
     return Blame(*tables)
 
 
-def _falls(within: bool, model: Model, holes: bool) -> apply.OfRows:
+def _contributions(within: bool, model: Model, allow_nan: bool) -> apply.BlockFunction:
+    """Return the function for (Mx)ⱼ² / Mⱼⱼ: of T² if `within`, and otherwise of Q."""
     axes = model.components
     least = 64 * backend_of(axes).epsilon(axes.dtype)
-    # In units of the largest deviation, so that no square leaves the range.
+    # Work in units of the largest deviation, so that no square overflows.
     unit = model.deviations[:1] if within and axes.shape[0] else 1.0
-    rows = divide(axes, model.deviations[:, None] / unit) if within else axes
+    rows = safe_divide(axes, model.deviations[:, None] / unit) if within else axes
 
-    def fall(pull: Array, weight: Array) -> Array:
-        """A feature that the statistic cannot see takes no blame."""
-        xp = namespace(pull)
-        return divide(
-            pull * pull, weight if within else xp.where(weight > least, weight, 0.0)
+    def contribution(gradient: Array, weight: Array) -> Array:
+        """Divide by Mⱼⱼ. A feature that the statistic does not depend on gets 0."""
+        xp = namespace(gradient)
+        return safe_divide(
+            gradient * gradient,
+            weight if within else xp.where(weight > least, weight, 0.0),
         )
 
     def complete(X: Array) -> Array:
-        cells = model.standardise(X) / unit
-        pull, weight = (cells @ rows.mT) @ rows, sum_down(rows * rows)
-        return fall(pull, weight) if within else fall(cells - pull, 1 - weight)
-
-    def of_seen(seen: Seen) -> Array:
-        backend, own = backend_of(axes), seen.own_axes()
-        identity = backend.identity(axes.shape[0])
-        fitting = seen.least_squares(own)  # from a row's cells to its scores
-        if within and axes.shape[0]:
-            fitting = linalg.solve(seen.gains**2 * seen.overlaps + identity, fitting)
-        pull = ((fitting @ seen.cells[..., None]).mT @ own)[..., 0, :]
-        weight = sum_down(own * fitting)[..., 0, :]
-        found = (
-            fall(pull, weight)
+        values = model.standardise(X) / unit
+        gradient, weight = (values @ rows.mT) @ rows, column_sums(rows * rows)
+        return (
+            contribution(gradient, weight)
             if within
-            else fall((seen.cells - pull) * seen.unit, 1 - weight)
+            else contribution(values - gradient, 1 - weight)
         )
-        return backend.xp.where(seen.seen, found, math.nan)
 
-    return with_holes(complete, model, of_seen) if holes else complete
+    def of_posterior(posterior: RowPosterior) -> Array:
+        backend, own = backend_of(axes), posterior.own_axes()
+        identity = backend.identity(axes.shape[0])
+        # This maps a row's values to its scores.
+        fitting = posterior.least_squares(own)
+        if within and axes.shape[0]:
+            fitting = linalg.solve(
+                posterior.gains**2 * posterior.overlaps + identity, fitting
+            )
+        gradient = ((fitting @ posterior.values[..., None]).mT @ own)[..., 0, :]
+        weight = column_sums(own * fitting)[..., 0, :]
+        found = (
+            contribution(gradient, weight)
+            if within
+            else contribution(
+                (posterior.values - gradient) * posterior.unit, 1 - weight
+            )
+        )
+        return backend.xp.where(posterior.observed, found, math.nan)
+
+    return with_missing_values(complete, model, of_posterior) if allow_nan else complete

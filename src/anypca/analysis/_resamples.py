@@ -11,31 +11,33 @@ from numpy.typing import NDArray
 
 from .._model.fit import Fit
 from .._model.fitting import model_of
-from .._model.model import Model
 from .._platform import threads
 from .._platform.host import to_host
 from .._solve.source import ROWS
-from .._solve.weights import Mass
+from .._solve.step1_centre.moments import WeightSums
+from .._solve.step5_project.model import Model
 from .._sources.arrays import ArraySource
 from .._sources.base import BaseSource
 from .._sources.values import take
 
 Numbers = NDArray[np.float64]
 
-CELLS_AT_ONCE = 2**20  # of resampled rows: enough that the calls cost little
+# Resamples are stacked up to this many values, so that they share the cost of calls.
+VALUES_AT_ONCE = 2**20
 
 
 class Fitted(NamedTuple):
-    """Of some resamples, along the first axis, matched to the m reference axes."""
+    """The results of b resamples, matched to the m reference axes."""
 
     variances: Numbers  # (b, m)
     ratios: Numbers
-    loadings: Numbers  # (b, m, d), of the features that are not skipped
-    covariance: Numbers  # (b, m, m), of the scores on the reference axes
+    loadings: Numbers  # (b, m, d), without skipped features
+    # This is the covariance of the scores on the reference axes, (b, m, m).
+    covariance: Numbers
 
     @classmethod
     def of(cls, model: Model, axes: Numbers) -> Fitted:
-        """Give each axis its closest component, with the same sign."""
+        """Match each axis with its closest component, and give that the same sign."""
         from scipy.optimize import linear_sum_assignment
 
         (m, d), found = axes.shape, model.components.shape[-2]
@@ -53,7 +55,8 @@ class Fitted(NamedTuple):
             ]
         )
         cosines = axes @ components.mT
-        # What lies outside the components has at most the least of their variances.
+        # Any direction outside the components has at most the smallest of their
+        # variances.
         least = variances[:, -1:]
         covariance = cosines @ ((variances - least) * cosines.mT) + least * np.eye(m)
 
@@ -70,20 +73,23 @@ class Fitted(NamedTuple):
 
 
 class Resampling(NamedTuple):
-    """How rows are drawn."""
+    """How the rows are drawn."""
 
     draws: int
-    chances: Numbers  # of each row, in one draw
-    attached: Numbers | None  # the weight that each row takes with it
+    chances: Numbers  # Each draw picks a row with these probabilities.
+    attached: Numbers | None  # A drawn row keeps this weight.
 
     @classmethod
     def of(cls, source: BaseSource, frequency_weights: bool | None) -> Resampling:
         n, given = source.shape[ROWS], source.row_weights()
         if given is None:
             return cls(n, np.full(n, 1 / n), None)
-        weights, mass = to_host(given)[:, 0].astype(float), Mass.of(given, n)
+        weights, weight_sums = (
+            to_host(given)[:, 0].astype(float),
+            WeightSums.of(given, n),
+        )
         if frequency_weights:
-            return cls(round(float(mass.freedom)) + 1, weights / weights.sum(), None)
+            return cls(round(float(weight_sums.dof)) + 1, weights / weights.sum(), None)
         if frequency_weights is None and weights.max() > 1 and not np.any(weights % 1):
             raise ValueError(
                 "sample_weight holds whole numbers, which can mean two things. Pass "
@@ -91,12 +97,14 @@ class Resampling(NamedTuple):
                 "frequency_weights=False if they are a survey's weights."
             )
         return cls(
-            mass.rows, (weights > 0) / mass.rows, weights / float(mass.row_weight)
+            weight_sums.rows,
+            (weights > 0) / weight_sums.rows,
+            weights / float(weight_sums.row_weight),
         )
 
 
 def fitted(fit: Fit, rows: BaseSource, complete: bool, count: int) -> Model:
-    """A fit like this one, of other rows or of a stack of them."""
+    """Fit other rows, or a stack of them, with the settings of this fit."""
     stacked = len(rows.shape) > 2
     settings = replace(
         fit.settings, n_components=count, differentiable=False, batched=stacked
@@ -113,28 +121,28 @@ def resamples(
     count: int,
     seed: int,
 ) -> Iterator[Fitted]:
-    """Groups of resamples, each fitted with one more component than there are axes."""
+    """Yield groups of resamples, each fitted with one more component than the axes."""
     (n, d), backend, rng = source.shape, source.backend, np.random.default_rng(seed)
     draws, chances, attached = plan
-    k, group = min(len(axes) + 1, d), CELLS_AT_ONCE // (draws * d)
+    k, group = min(len(axes) + 1, d), VALUES_AT_ONCE // (draws * d)
     small = type(source) is ArraySource and group > 1
     if not (small and complete):
         for _ in range(count):
             counts = rng.multinomial(draws, chances)
             rows = source.weighted(
                 counts if attached is None else counts * attached
-            ).counted()
+            ).with_row_count()
             distinct = int(np.count_nonzero(counts))
             yield Fitted.of(fitted(fit, rows, complete, min(k, distinct)), axes)
         return
 
     def stack(chosen: Any) -> list[Fitted]:
-        cells = take(source.cells, chosen.ravel(), ROWS)
-        rows = replace(source, cells=backend.xp.reshape(cells, (*chosen.shape, d)))
+        values = take(source.storage, chosen.ravel(), ROWS)
+        rows = replace(source, storage=backend.xp.reshape(values, (*chosen.shape, d)))
         rows = rows.weighted(None if attached is None else attached[chosen])
         return [Fitted.of(fitted(fit, rows, complete, min(k, draws)), axes)]
 
-    workers = threads.allowed_threads() if backend.serial else 1
+    workers = threads.allowed_threads() if backend.threads_only_in_blas else 1
     sizes = [min(group, count - start) for start in range(0, count, group)]
     for start in range(0, len(sizes), 4 * workers):
         chosen = [

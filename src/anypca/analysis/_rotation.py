@@ -12,45 +12,73 @@ from numpy.typing import NDArray
 
 from .._model import apply
 from .._model.entry import entry_point
-from .._model.model import Model
-from .._model.parameters import one_of, refuse
+from .._model.parameters import one_of, raise_bad_parameter
 from .._pca import PCA
 from .._platform.backend import backend_of
 from .._platform.host import move, to_host
-from ._tables import beside_model, by_feature, by_row, single_fit
+from .._solve.step5_project.model import Model
+from ._tables import by_feature, by_row, like_model, single_fit
 
 Matrix = NDArray[np.float64]
 Method = Literal["varimax", "promax"]
 
 PROMAX_POWER = 4
-SETTLED, MOST_STEPS = 1e-13, 10_000  # the criterion's relative gain in a step
+# Varimax stops when a step raises its criterion by less than this share.
+SETTLED, MAX_STEPS = 1e-13, 10_000
 
 
 class Rotation(NamedTuple):
-    """What `rotate` returns."""
+    """The rotated components that `rotate` returns, largest first.
 
-    #: Shape (d, k), equal to ``pca.loadings_ @ rotation``. The largest come first.
+    Attributes
+    ----------
+    loadings : table of shape (d, k)
+        These equal ``pca.loadings_ @ rotation``.
+    variances : array of shape (k,)
+        The variance that each column accounts for. They add up to the kept variance.
+    rotation : array of shape (k, k)
+        It is orthogonal for varimax.
+    transform : callable
+        Maps rows (m, d) to scores (m, k) of variance 1, which go with these loadings.
+    """
+
     loadings: Any
-    #: The variance that each column accounts for, shape (k,). They add up to the kept
-    #: variance.
     variances: Any
-    #: Shape (k, k). It is orthogonal for varimax.
     rotation: Any
-    #: From rows to scores of variance 1, which the loadings turn back into rows.
     transform: Callable[[Any], Any]
 
 
 @entry_point
 def rotate(pca: PCA, method: Method = "varimax", normalize: bool = True) -> Rotation:
-    """Rotate the kept components, keeping the space that they span.
+    """Rotate the kept components, so that each feature loads mainly on one.
 
-    ``"varimax"`` keeps the scores uncorrelated. ``"promax"`` then lets them correlate,
-    with a power of 4. `normalize` gives each feature the same say (Kaiser), as in R.
+    The space that they span does not change.
+
+    Parameters
+    ----------
+    pca : PCA
+        A fitted model with at least two components, all of which have some variance.
+    method : {"varimax", "promax"}, default="varimax"
+        Varimax keeps the scores uncorrelated. Promax, with a power of 4, then lets them
+        correlate for a simpler pattern.
+    normalize : bool, default=True
+        Give every feature the same influence (Kaiser's normalisation), as R does.
+
+    Returns
+    -------
+    Rotation
+        The rotated loadings, their variances, and a function for the scores.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> rotate(PCA(2, scale=True).fit(load_iris().data)).variances.round(1)
+    array([2.7, 1.1])
     """
     fit = single_fit(pca, "rotate")
     one_of("method", method, get_args(Method))
     if not isinstance(normalize, bool | np.bool_):
-        refuse("normalize", normalize, "True or False")
+        raise_bad_parameter("normalize", normalize, "True or False")
     deviations = to_host(fit.model.deviations).astype(float)
     k, real = len(deviations), int(np.count_nonzero(deviations))
     if real < max(k, 2):
@@ -60,25 +88,26 @@ def rotate(pca: PCA, method: Method = "varimax", normalize: bool = True) -> Rota
         )
     loadings = to_host(fit.model.components).T * (deviations / deviations[0])
     lengths = np.linalg.norm(loadings, axis=1, keepdims=True)
-    heard = lengths > 64 * np.finfo(to_host(fit.model.mean).dtype).eps * lengths.max()
+    nonzero = lengths > 64 * np.finfo(to_host(fit.model.mean).dtype).eps * lengths.max()
     rotation = _varimax(
-        loadings / np.where(heard, lengths, np.inf) if normalize else loadings
+        loadings / np.where(nonzero, lengths, np.inf) if normalize else loadings
     )
     if method == "promax":
         rotation = rotation @ _promax(loadings @ rotation)
 
     turned = loadings @ rotation
-    # With correlated scores that is diag(Φ LᵀL), where Φ holds their correlations.
+    # For correlated scores, each column's variance is diag(Φ LᵀL), where Φ holds their
+    # correlations.
     squares = np.diag(np.linalg.solve(rotation.T @ rotation, turned.T @ turned))
     signs = np.sign(turned[abs(turned).argmax(axis=0), np.arange(k)])
     order = np.argsort(-squares, kind="stable")
     rotation, names = (rotation * signs)[:, order], [f"rotated{i}" for i in range(k)]
     return Rotation(
         by_feature(
-            fit, beside_model(fit, to_host(pca._fit.loadings()) @ rotation), names
+            fit, like_model(fit, to_host(pca._fit.loadings()) @ rotation), names
         ),
-        beside_model(fit, squares[order] * deviations[0] ** 2),
-        beside_model(fit, rotation),
+        like_model(fit, squares[order] * deviations[0] ** 2),
+        like_model(fit, rotation),
         partial(_transform, copy(pca), turn=np.linalg.inv(rotation).T, names=names),
     )
 
@@ -87,8 +116,8 @@ def rotate(pca: PCA, method: Method = "varimax", normalize: bool = True) -> Rota
 def _transform(pca: PCA, X: Any, *, turn: Matrix, names: list[str]) -> Any:
     fit = pca._fit
 
-    def prepare(model: Model, holes: bool) -> apply.OfRows:
-        scores = apply.scores.prepare(model._replace(whiten=True, ridge=0.0), holes)
+    def prepare(model: Model, allow_nan: bool) -> apply.BlockFunction:
+        scores = apply.scores.prepare(model._replace(whiten=True, ridge=0.0), allow_nan)
         own = move(turn, backend_of(model.mean), model.mean.dtype)
         return lambda rows: scores(rows) @ own
 
@@ -96,21 +125,25 @@ def _transform(pca: PCA, X: Any, *, turn: Matrix, names: list[str]) -> Any:
 
 
 def _varimax(loadings: Matrix) -> Matrix:
-    """Maximises the variance of each column's squares, by polar steps."""
+    """Maximise the variance of each column's squared loadings (Kaiser, 1958).
+
+    Each step takes the orthogonal polar factor of the criterion's gradient.
+    """
     rotation = np.eye(loadings.shape[1])
     best = _criterion(loadings)
-    for _ in range(MOST_STEPS):
+    for _ in range(MAX_STEPS):
         turned = loadings @ rotation
         gradient = loadings.T @ (turned**3 - turned * np.mean(turned**2, axis=0))
         left, _, right = np.linalg.svd(gradient)
         step, least = left @ right, best + SETTLED * np.mean(turned**4)
-        if _criterion(loadings @ step) <= least:  # stalled, perhaps at a saddle
+        # The step has stalled, perhaps at a saddle point.
+        if _criterion(loadings @ step) <= least:
             step = rotation @ _best_plane_rotation(turned)
         if (reached := _criterion(loadings @ step)) <= least:
             return rotation
         rotation, best = step, reached
     raise ValueError(
-        f"varimax did not settle in {MOST_STEPS:,} steps. Keep fewer components."
+        f"varimax did not settle in {MAX_STEPS:,} steps. Keep fewer components."
     )
 
 
@@ -119,7 +152,7 @@ def _criterion(loadings: Matrix) -> float:
 
 
 def _best_plane_rotation(loadings: Matrix) -> Matrix:
-    """Kaiser's closed form for each pair of columns, applied to the most promising."""
+    """Rotate the pair of columns that gains most, by Kaiser's closed form."""
     (d, k), squares = loadings.shape, loadings**2
     fourths, skew = squares.T @ squares, (squares * loadings).T @ loadings
     sums, products = squares.sum(axis=0), 2 * loadings.T @ loadings
@@ -135,7 +168,7 @@ def _best_plane_rotation(loadings: Matrix) -> Matrix:
 
 
 def _promax(loadings: Matrix) -> Matrix:
-    """Hendrickson and White's fit to sharpened loadings, for scores of variance 1."""
+    """Regress on sharpened loadings (Hendrickson and White), and rescale."""
     target = loadings * abs(loadings) ** (PROMAX_POWER - 1)
     mix = np.linalg.lstsq(loadings, target / abs(target).max(axis=0))[0]
     return np.asarray(mix * np.linalg.norm(np.linalg.inv(mix), axis=1))

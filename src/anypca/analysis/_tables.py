@@ -20,17 +20,19 @@ def single_fit(pca: PCA, purpose: str) -> Fit:
     return pca._fit
 
 
-def beside_model(fit: Fit, values: Any) -> Array:
-    """Numbers from the host, in the model's library, device and type."""
+def like_model(fit: Fit, values: Any) -> Array:
+    """Move numbers from the host to the model's library, device and type."""
     return move(values, fit.backend, fit.whole_model.mean.dtype)
 
 
 def by_feature(fit: Fit, table: Array, columns: Sequence[str]) -> Any:
-    """A (d, k) table."""
+    """Label a (d, k) table, if the fit had labels."""
     return fit.features.label(table, 0, columns) if fit.features.are_labelled else table
 
 
-def by_row(row_map: apply.RowMap, fit: Fit, X: Any, columns: Sequence[str]) -> Any:
-    """A table with a row for each row of X."""
+def by_row(
+    row_function: apply.RowFunction, fit: Fit, X: Any, columns: Sequence[str]
+) -> Any:
+    """Run a row function on X, and label its table if X or the fit had labels."""
     data = apply.read(fit, X)
-    return data.samples.table(row_map(fit, data), columns, fit.features)
+    return data.samples.table(row_function(fit, data), columns, fit.features)

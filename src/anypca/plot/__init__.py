@@ -1,7 +1,7 @@
-"""Figures of a fitted model. They need matplotlib, which is imported on use.
+"""Figures of a fitted model. They need matplotlib, which is imported on first use.
 
-Each function takes the model first, draws on `ax` or on a new figure, and returns the
-axes. Data may be in any library. `components` counts from 0.
+Each function takes the model first, and returns the axes that it drew on. Data may be
+in any library. Arguments count components from 0, and axis titles from PC1.
 """
 
 from ._features import biplot, correlation_circle, loadings

@@ -14,7 +14,7 @@ from .._labels.grid import is_data_array
 from .._labels.names import as_objects
 from .._labels.samples import Samples
 from .._model import apply
-from .._model.parameters import is_count, refuse
+from .._model.parameters import is_count, raise_bad_parameter
 from .._model.summary import printable, require_single
 from .._pca import PCA
 from .._platform.backend import NUMPY, backend_of, is_array
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 Numbers = NDArray[Any]
 
-ACCENT, LONGEST_NAME = "C3", 32
+ACCENT, MAX_NAME = "C3", 32
 ABOVE: dict[str, Any] = {
     "loc": "lower center",
     "bbox_to_anchor": (0.5, 1),
@@ -47,23 +47,27 @@ def host(given: Any) -> Numbers:
     return to_host(given) if is_array(given) else np.asarray(given)
 
 
-def beside(pca: PCA, X: Any) -> PCA:
-    """The model where X is, since it is the smaller one to move."""
+def moved_to_data(pca: PCA, X: Any) -> PCA:
+    """Move the model to the device of X, since it is the smaller of the two."""
     X = X.data if is_data_array(X) else X
     place = NUMPY if is_dask(X) or not is_array(X) else backend_of(X)
-    return pca if place.same_place(pca._fit.backend) else pca.to(place.xp, place.device)
+    return (
+        pca if place.same_device(pca._fit.backend) else pca.to(place.xp, place.device)
+    )
 
 
-def on_rows(pca: PCA, row_map: apply.RowMap, X: Any) -> tuple[Numbers, Samples]:
-    """A table with a line for each row of X."""
-    fit, data = beside(pca, X)._read(X)
+def on_rows(
+    pca: PCA, row_function: apply.RowFunction, X: Any
+) -> tuple[Numbers, Samples]:
+    """Run a row function on X, and return a flat table on the host with its labels."""
+    fit, data = moved_to_data(pca, X)._read(X)
     data.samples.require_all_here()
-    found = host(row_map.flat(fit, data))
+    found = host(row_function.flat(fit, data))
     return found.astype(float).reshape(-1, found.shape[-1]), data.samples
 
 
 def row_names(samples: Samples, count: int) -> Numbers:
-    """Each row's label, or else its position."""
+    """Return each row's label, or else its position."""
     index = samples.labels()
     return np.arange(count) if index is None else as_objects(index)
 
@@ -76,36 +80,38 @@ def shares(pca: PCA) -> Numbers:
 def title(pca: PCA, component: int) -> str:
     known = shares(pca)
     if not (is_count(component) and component < len(known)):
-        refuse("A component", component, f"an int below n_components_={len(known)}")
+        raise_bad_parameter(
+            "A component", component, f"an int below n_components_={len(known)}"
+        )
     return f"PC{component + 1} ({known[component]:.1%})"
 
 
 def titles(pca: PCA, components: Sequence[int]) -> dict[str, str]:
     if len(components) != 2:
-        refuse("components", components, "a pair")
+        raise_bad_parameter("components", components, "a pair")
     return {"xlabel": title(pca, components[0]), "ylabel": title(pca, components[1])}
 
 
-def as_text(name: object, line_length: int = LONGEST_NAME) -> str:
+def as_text(name: object, line_length: int = MAX_NAME) -> str:
     """Shorten and wrap a name, and keep matplotlib from reading it as mathematics."""
     if isinstance(name, datetime):
         name = np.datetime64(name.replace(tzinfo=None))
     if isinstance(name, np.datetime64):
         name = np.datetime_as_string(name, "auto")
-    text, half = printable(str(name)), LONGEST_NAME // 2
-    text = text if len(text) <= LONGEST_NAME else f"{text[: half - 1]}…{text[-half:]}"
+    text, half = printable(str(name)), MAX_NAME // 2
+    text = text if len(text) <= MAX_NAME else f"{text[: half - 1]}…{text[-half:]}"
     text = textwrap.fill(text, line_length) if len(text) > line_length else text
     return text.replace("$", r"\$")
 
 
 def largest(sizes: Numbers, top: int) -> Numbers:
     if not is_count(top, least=1):
-        refuse("top", top, "an int of at least 1")
+        raise_bad_parameter("top", top, "an int of at least 1")
     return np.argsort(-sizes, kind="stable")[:top]
 
 
 def point_style(count: int) -> dict[str, Any]:
-    """Smaller and fainter points for more rows, so that density still shows."""
+    """Make points smaller and fainter for more rows, so that density still shows."""
     crowding = max(count / 500, 1)
     size, alpha = max(18 / crowding**0.5, 1.5), max(0.85 / crowding**0.3, 0.1)
     return {"s": size, "alpha": alpha, "linewidths": 0, "rasterized": count > 5000}

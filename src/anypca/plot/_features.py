@@ -25,7 +25,24 @@ if TYPE_CHECKING:
 def loadings(
     pca: PCA, *, component: int = 0, top: int = 20, ax: Axes | None = None
 ) -> Axes:
-    """Bars for the `top` features with the largest loadings on one component."""
+    """Draw bars for the features with the largest loadings on one component.
+
+    Parameters
+    ----------
+    pca : PCA
+        A fitted model.
+    component : int, default=0
+        Which component, counted from 0.
+    top : int, default=20
+        The most features to show.
+    ax : matplotlib.axes.Axes, optional
+        The axes to draw on. By default, those of a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+    """
     title = canvas.title(pca, component)
     values = to_host(pca._fit.loadings())[:, component]
     shown, ax = canvas.largest(abs(values), top)[::-1], canvas.axes(ax)
@@ -51,10 +68,34 @@ def biplot(
     top: int = 15,
     ax: Axes | None = None,
 ) -> Axes:
-    """`scores`, with an arrow for each feature's loadings, or for the `top` longest.
+    """Draw the rows on two components, with an arrow for each feature's loadings.
 
-    Both axes have one scale, so angles are true. The arrows' scale is on the upper and
-    right edges.
+    Both axes have the same scale, so angles are true. The arrows' scale is on the upper
+    and right edges.
+
+    Parameters
+    ----------
+    pca : PCA
+        A fitted model.
+    X : array-like of shape (m, d)
+        The rows to draw.
+    components : pair of int, default=(0, 1)
+        The components on the horizontal and the vertical axis.
+    labels : array-like of shape (m,), optional
+        Colours the rows by group, as in `scores`.
+    names : bool or array-like of shape (m,), default=False
+        Writes a name beside each row, as in `scores`.
+    ellipses : bool or float, default=False
+        Draws an ellipse around each group, as in `scores`.
+    top : int, default=15
+        The most arrows to show. The longest are chosen.
+    ax : matplotlib.axes.Axes, optional
+        The axes to draw on. By default, those of a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
     """
     canvas.titles(pca, components)
     arrows = to_host(pca._fit.loadings())[:, list(components)].astype(float)
@@ -88,17 +129,38 @@ def correlation_circle(
     top: int = 15,
     ax: Axes | None = None,
 ) -> Axes:
-    """Each feature's correlations with two components, or the `top` longest.
+    """Draw each feature's correlations with two components, as an arrow.
 
-    An arrow that reaches the circle lies wholly in that plane. X is needed unless the
-    fit had ``scale=True``, where the loadings are those correlations. After a weighted
-    fit, X needs its `sample_weight`, as in `anypca.analysis.correlations`.
+    An arrow that reaches the circle lies wholly in the plane of those components.
+
+    Parameters
+    ----------
+    pca : PCA
+        A fitted model.
+    X : array-like of shape (m, d), optional
+        The rows to correlate over. It is needed unless the fit had ``scale=True``,
+        where the loadings are the correlations.
+    components : pair of int, default=(0, 1)
+        The components on the horizontal and the vertical axis.
+    sample_weight : array-like of shape (m,), optional
+        The weights of the rows of X, which are required after a weighted fit.
+    top : int, default=15
+        The most arrows to show. The longest are chosen.
+    ax : matplotlib.axes.Axes, optional
+        The axes to draw on. By default, those of a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
     """
     from matplotlib.patches import Circle
 
     titles, settings = canvas.titles(pca, components), pca._fit.settings
     if X is not None:
-        found = _correlations_with_own_features(canvas.beside(pca, X), X, sample_weight)
+        found = _correlations_with_own_features(
+            canvas.moved_to_data(pca, X), X, sample_weight
+        )
     elif sample_weight is not None:
         raise ValueError("sample_weight weights the rows of X. Pass X too.")
     elif settings.scale and settings.center:
@@ -122,7 +184,7 @@ def correlation_circle(
 def _correlations_with_own_features(pca: PCA, X: Any, weights: Any) -> Numbers:
     fit, data = pca._read(X, masks_allowed=True)
     data.samples.require_all_here()
-    # `impute` gives the rows as a dense table, with any holes filled.
+    # `impute` gives the rows as a dense table, with any missing values filled.
     values = canvas.host(apply.impute.flat(fit, data, weights))
     values = values.reshape(-1, fit.features.width)
     return to_host(correlations_with_scores(fit, data, values, weights))  # type: ignore[arg-type]

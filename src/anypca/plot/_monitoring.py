@@ -9,7 +9,7 @@ import numpy as np
 from .._labels.samples import Samples
 from .._model import apply
 from .._model.entry import entry_point
-from .._model.limits import Laws
+from .._model.limits import NullDistributions
 from .._pca import PCA
 from .._platform.host import to_host
 from . import _canvas as canvas
@@ -19,18 +19,35 @@ from ._names import name_points
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-MOST_NAMED = 5
+MAX_NAMED = 5
 
 
 @entry_point
 def outliers(pca: PCA, X: Any, *, alpha: float = 0.01, ax: Axes | None = None) -> Axes:
-    """T² against Q with their limits. The oddest rows show their index or position.
+    """Draw each row's T² against its Q, with their limits.
 
-    A row with holes has limits of its own, and is drawn in proportion to those.
+    The most extreme rows are labelled with their index or position. A row with missing
+    values has limits of its own, and is drawn in proportion to those.
+
+    Parameters
+    ----------
+    pca : PCA
+        A fitted model.
+    X : array-like of shape (m, d)
+        The rows to test.
+    alpha : float, default=0.01
+        As in `PCA.outliers`.
+    ax : matplotlib.axes.Axes, optional
+        The axes to draw on. By default, those of a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
     """
     share, model = canvas.shares(pca).sum(), pca.to(np)._fit.model
     multiples, samples = _multiples_of_limits(pca, X, alpha)
-    limits = Laws.of(model).limits(alpha)[0]
+    limits = NullDistributions.of(model).limits(alpha)[0]
     limits[1] *= float(to_host(model.noise_variance)) or 1
     points, oddness = multiples * np.nan_to_num(limits, posinf=0), multiples.max(axis=1)
     flagged, ax = oddness > 1, canvas.axes(ax)
@@ -43,7 +60,7 @@ def outliers(pca: PCA, X: Any, *, alpha: float = 0.01, ax: Axes | None = None) -
         if np.isfinite(limit):
             line(limit, color="grey", linestyle="--", linewidth=1)
     ax.margins(0.08)
-    oddest = [row for row in canvas.largest(oddness, MOST_NAMED) if flagged[row]]
+    oddest = [row for row in canvas.largest(oddness, MAX_NAMED) if flagged[row]]
     ax.set_xlabel(f"T², within {pca.n_components_} components ({share:.1%})")
     ax.set_ylabel(f"Q, beyond them ({max(1 - share, 0):.1%})")
     ax.legend(**canvas.ABOVE)
@@ -55,9 +72,24 @@ def outliers(pca: PCA, X: Any, *, alpha: float = 0.01, ax: Axes | None = None) -
 def control_chart(
     pca: PCA, X: Any, *, alpha: float = 0.01, ax: Axes | None = None
 ) -> Axes:
-    """T² and Q row by row, each as a multiple of its limit.
+    """Draw T² and Q row by row, each as a multiple of its limit.
 
-    Rows stand at their index if that is a time or a number, and else at their position.
+    Parameters
+    ----------
+    pca : PCA
+        A fitted model.
+    X : array-like of shape (m, d)
+        The rows to test. They are placed by their index if that holds times or numbers,
+        and otherwise by position.
+    alpha : float, default=0.01
+        As in `PCA.outliers`.
+    ax : matplotlib.axes.Axes, optional
+        The axes to draw on. By default, those of a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
     """
     canvas.shares(pca)
     multiples, samples = _multiples_of_limits(pca, X, alpha)
@@ -79,7 +111,8 @@ def control_chart(
         "label": _count(flagged, alpha),
     }
     ax.scatter(times[flagged], multiples[flagged].max(axis=1), **style)
-    ax.set_yscale("symlog", linthresh=1, linscale=0.7)  # linear up to the limit
+    # The axis is linear up to the limit, and logarithmic above it.
+    ax.set_yscale("symlog", linthresh=1, linscale=0.7)
     top = 1.5 * np.nanmax(multiples, initial=1)
     steps = [1, 2, 5] if top < 500 else [1]
     ticks = [0, 0.5, *(step * 10**power for power in range(12) for step in steps)]
@@ -96,8 +129,8 @@ def control_chart(
 
 
 def _multiples_of_limits(pca: PCA, X: Any, alpha: float) -> tuple[Numbers, Samples]:
-    pca = canvas.beside(pca, X)
-    found, samples = canvas.on_rows(pca, apply.against_limits(pca._fit, alpha), X)
+    pca = canvas.moved_to_data(pca, X)
+    found, samples = canvas.on_rows(pca, apply.outlier_tests(pca._fit, alpha), X)
     return found[:, :2] / found[:, 2:], samples
 
 

@@ -28,7 +28,7 @@ LEADER = {
 POINT_RADIUS = 2.0
 
 ARROW = {"arrowstyle": "->", "color": "black", "shrinkA": 0, "shrinkB": 0}
-LINE_LENGTH = 20  # of a feature's name, in characters
+LINE_LENGTH = 20  # A feature's name wraps at this many characters.
 
 
 def name_points(
@@ -81,7 +81,7 @@ def name_points(
 
 
 def _overlaps(boxes: Numbers, others: Numbers) -> Any:
-    """The area that each box shares with all the others."""
+    """Return the area that each box shares with all the others."""
     low = np.maximum(boxes[:, None, 0], others[:, 0])
     high = np.minimum(boxes[:, None, 1], others[:, 1])
     return (high - low).clip(0).prod(axis=-1).sum(axis=-1)
@@ -95,7 +95,7 @@ def _size_in_points(ax: Axes, text: str, size: str) -> Numbers:
 
 
 def named_arrows(ax: Axes, tips: Numbers, names: Sequence[str], inner: Numbers) -> None:
-    """Arrows from the origin, on equal axes so that their angles are true.
+    """Draw arrows from the origin, on equal axes so that their angles are true.
 
     Their names stand in a column on each side of the box `inner`, which holds all else.
     """
@@ -104,7 +104,7 @@ def named_arrows(ax: Axes, tips: Numbers, names: Sequence[str], inner: Numbers) 
     width, height = ax.bbox.size * 72 / ax.figure.dpi
     on_right = tips[:, 0] >= 0
     sides = [np.flatnonzero(on_right == right) for right in (False, True)]
-    # The columns' widths, as shares of the axes', with some room around the names.
+    # These are the two columns' widths, as shares of the axes' width, with some room.
     left, right = (
         min((sizes[side, 0].max(initial=0) + 12) / width, 0.3) for side in sides
     )

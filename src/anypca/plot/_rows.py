@@ -11,7 +11,7 @@ import numpy as np
 from .._model import apply
 from .._model.entry import entry_point
 from .._model.limits import checked_level
-from .._model.parameters import refuse
+from .._model.parameters import raise_bad_parameter
 from .._pca import PCA
 from . import _canvas as canvas
 from ._canvas import Numbers
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 COLOURS, MARKERS = 20, "o^s"  # Each group has one pair of these.
-MOST_GROUPS = COLOURS * len(MARKERS)
-ALL_NAMED = 60  # rows. With more, a name that would cover another is left out
+MAX_GROUPS = COLOURS * len(MARKERS)
+ALL_NAMED = 60  # With more rows than this, a name that would cover another is left out.
 
 
 @entry_point
@@ -36,19 +36,40 @@ def scores(
     ellipses: float | bool = False,
     ax: Axes | None = None,
 ) -> Axes:
-    """The rows of X on two components.
+    """Draw the rows of X on two components.
 
     Parameters
     ----------
-    labels : one per row, optional
-        Colours the rows by group. Categories keep their order, and rows with a missing
-        label are grey crosses. Numbers give a colour scale instead, if there are over
-        20 different ones, or over 10 that are not all whole.
-    names : True, or one per row
-        Writes each row's name beside it: with True, its index. Past 60 rows, a name
-        that would cover one further out is left out.
-    ellipses : True or a share
-        Draws the ellipse that holds that share (0.95 for True) of each Gaussian group.
+    pca : PCA
+        A fitted model.
+    X : array-like of shape (m, d)
+        The rows to draw.
+    components : pair of int, default=(0, 1)
+        The components on the horizontal and the vertical axis.
+    labels : array-like of shape (m,), optional
+        Colours the rows by group, for up to 60 groups. Categories keep their order, and
+        rows with a missing label are grey crosses. Numbers give a colour scale instead,
+        if there are over 20 different ones, or over 10 that are not all integers.
+    names : bool or array-like of shape (m,), default=False
+        Writes a name beside each row. True uses the index of X. With over 60 rows, a
+        name is left out if it would cover that of a row further from the centre.
+    ellipses : bool or float, default=False
+        Draws the ellipse that would hold this share of each group, if it were Gaussian.
+        True means 0.95.
+    ax : matplotlib.axes.Axes, optional
+        The axes to draw on. By default, those of a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> X, species = load_iris(return_X_y=True)
+    >>> scores(PCA(2).fit(X), X, labels=species).get_xlabel()
+    'PC1 (92.5%)'
     """
     return draw_rows(pca, X, components, labels, names, ellipses, ax, lambda ax: None)
 
@@ -63,7 +84,7 @@ def draw_rows(
     ax: Axes | None,
     add: Callable[[Axes], None],
 ) -> Axes:
-    """`add` draws more, and may change the limits, before the names are placed."""
+    """Draw the rows. `add` draws more, and may change the limits, before the names."""
     titles = canvas.titles(pca, components)
     points, samples = canvas.on_rows(pca, apply.scores, X)
     points, count = points[:, list(components)], len(points)
@@ -79,9 +100,9 @@ def draw_rows(
         raise ValueError(
             "ellipses needs groups, and these labels are a scale. Pass them as text."
         )
-    if len(kinds) > MOST_GROUPS and not _is_a_scale(kinds):
+    if len(kinds) > MAX_GROUPS and not _is_a_scale(kinds):
         raise ValueError(
-            f"labels has {len(kinds):,} groups, and a legend can tell {MOST_GROUPS} "
+            f"labels has {len(kinds):,} groups, and a legend can tell {MAX_GROUPS} "
             "apart. Join some, pass numbers for a colour scale, or use names=."
         )
     unnamed = names is None or names is False
@@ -104,14 +125,15 @@ def draw_rows(
 
 
 def _per_row(given: Any, count: int, name: str) -> Numbers:
-    plain = isinstance(
-        given, list | tuple
-    )  # numpy would turn a NaN among text to "nan"
+    # numpy would turn a NaN among text into "nan".
+    plain = isinstance(given, list | tuple)
     values = np.array(given, dtype=object) if plain else canvas.host(given)
     if values.size != count or (
         values.ndim == 2 and 1 in values.shape[1:] and count > 1
     ):
-        refuse(f"The shape of {name}", values.shape, f"({count},), one per row")
+        raise_bad_parameter(
+            f"The shape of {name}", values.shape, f"({count},), one per row"
+        )
     return values.ravel()
 
 
@@ -120,13 +142,14 @@ def _is_missing(label: Any) -> bool:
 
 
 def _groups(labels: Any, count: int) -> tuple[Numbers, list[Any]]:
-    """Each row's group, or -1 if it has none, and the groups' labels in order."""
+    """Return each row's group, or -1 for none, and the groups' labels in order."""
     values = list(_per_row(labels, count, "labels"))
     present = {label for label in values if not _is_missing(label)}
     dtype = getattr(labels, "dtype", None)
-    unordered = type(dtype).__name__ == "Categorical"  # polars' kind that has no order
+    # polars' Categorical has no order.
+    unordered = type(dtype).__name__ == "Categorical"
     declared = None if unordered else getattr(dtype, "categories", None)
-    if declared is not None:  # a pandas Categorical, or a polars Enum
+    if declared is not None:  # A pandas Categorical or a polars Enum has one.
         kinds = [label for label in declared.to_list() if label in present]
     else:
         kinds = sorted(present, key=None if _are_numbers(present) else str)
@@ -147,7 +170,7 @@ def _is_a_scale(kinds: list[Any]) -> bool:
 
 
 def _colour(group: int) -> Any:
-    """The style's own ten colours, then matplotlib's ten pale ones."""
+    """Use the style's own ten colours, and then matplotlib's ten pale ones."""
     from matplotlib import colormaps, colors
 
     index = group % COLOURS
@@ -165,7 +188,7 @@ def _scatter(ax: Axes, points: Numbers, groups: Numbers, kinds: list[Any]) -> No
     if np.any(groups < 0):
         crosses = style | {"color": "0.6", "marker": "x", "linewidths": 0.6}
         ax.scatter(*points[groups < 0].T, **crosses)
-    # In a random order, so that no group paints over the others.
+    # Draw in a random order, so that no group paints over the others.
     rows = np.flatnonzero(groups >= 0)
     rows = np.random.default_rng(0).permutation(rows) if kinds else rows
     points, groups = points[rows], groups[rows]

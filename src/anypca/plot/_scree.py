@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._model.entry import entry_point
-from .._model.parameters import refuse
+from .._model.parameters import raise_bad_parameter
 from .._pca import PCA
 from ..analysis import Bootstrap
 from . import _canvas as canvas
@@ -20,16 +20,30 @@ if TYPE_CHECKING:
 def scree(
     pca: PCA, *, intervals: Bootstrap | None = None, ax: Axes | None = None
 ) -> Axes:
-    """Each component's share of the variance, and their running sum.
+    """Draw each component's share of the variance, and their running sum.
 
-    `intervals` is a result of `anypca.analysis.bootstrap` for this model.
+    Parameters
+    ----------
+    pca : PCA
+        A fitted model.
+    intervals : Bootstrap, optional
+        A result of `anypca.analysis.bootstrap` for this model, to draw as error bars.
+    ax : matplotlib.axes.Axes, optional
+        The axes to draw on. By default, those of a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
     """
     shares = 100 * canvas.shares(pca)
     ends = intervals and 100 * np.array(
         [*map(canvas.host, intervals.explained_variance_ratio)]
     )
     if ends is not None and np.shape(ends) != (2, len(shares)):
-        refuse("The number of intervals", np.shape(ends)[-1], str(len(shares)))
+        raise_bad_parameter(
+            "The number of intervals", np.shape(ends)[-1], str(len(shares))
+        )
     numbers, ax = np.arange(1, len(shares) + 1), canvas.axes(ax)
     few = len(shares) <= 40
     shown: list[Any] = [

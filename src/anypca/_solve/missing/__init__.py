@@ -1,5 +1,6 @@
-"""The PCA of the complete data, estimated by EM from cells that are missing at random.
+"""The PCA of the complete data, estimated by EM where values are missing at random.
 
-What EM estimates is the expected scatter: that of the filled rows, plus the covariance
-that is left in each row's holes.
+EM estimates the expected scatter: that of the rows filled with their conditional means,
+plus the conditional covariance of each row's missing values. Start at estimate.py,
+which chooses between the estimators in full.py and factors.py.
 """

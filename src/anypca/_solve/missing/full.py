@@ -1,4 +1,7 @@
-"""EM for the whole covariance (Dempster, Laird and Rubin), where rows are many."""
+"""EM for the mean and the whole covariance (Dempster, Laird and Rubin, 1977).
+
+It assumes no rank, and so needs many more rows than columns.
+"""
 
 from __future__ import annotations
 
@@ -6,30 +9,39 @@ from functools import partial
 from typing import NamedTuple
 
 from ..._platform.backend import backend_of, namespace
-from ..._platform.host import add_at, linalg, values
+from ..._platform.host import add_at, linalg, read_scalars
 from ..._platform.standard import Array
-from ..._platform.tracing import value
-from ..arithmetic import diagonal, divide, max_across, max_down, root, sum_down
-from ..measure import ROWS_PER_COLUMN
-from ..moments import Moments
-from ..pairs import eigh
-from ..source import ROWS, Block, Cut, Source, total
-from .observed import Observed
+from ..._platform.tracing import read_scalar
+from ..arithmetic import (
+    column_maxima,
+    column_sums,
+    diagonal,
+    row_maxima,
+    safe_divide,
+    safe_sqrt,
+)
+from ..source import ROWS, Block, BlockHint, Source, sum_over_blocks
+from ..step1_centre.measure import ROWS_PER_COLUMN
+from ..step1_centre.moments import Moments
+from ..step3_solve.eigenpairs import eigh
+from .observed import ObservedColumns
 from .squarem import fixed_point
 
-# The prior is one row, whose cells are independent and each have the variance that
-# the other columns leave unexplained. The floor keeps exact dependence invertible.
+# The prior has the weight of one row, whose values are independent and each have the
+# variance that the other columns leave unexplained. The floor keeps the covariance
+# invertible where columns are exactly dependent.
 PRIOR_ROWS, FLOOR = 1.0, 1e-10
 
-# EM stops within this distance of its limit, in the means (as deviations) and in the
-# logarithm of the covariance, which makes it a relative error in each variance.
+# EM stops within this distance of its limit, in the standardised means and in the
+# matrix logarithm of the covariance. The latter is a relative error in each variance.
 TOLERANCE = 1e-3
 
-# Variances below this are compared by their difference, since their ratio is rounding.
-# With the tolerance, that still follows a null down to 1e-9.
+# Variances below this are compared by their difference, since their ratio is only
+# rounding. With the tolerance above, that still follows a null down to 1e-9.
 SMALL_VARIANCE = 1e-6
 
-CELLS_AT_ONCE = 2**17  # in the matrices that rows have for their holes
+# Each row has a matrix for its missing values, and these hold so many in all.
+VALUES_AT_ONCE = 2**17
 
 
 class Gaussian(NamedTuple):
@@ -37,14 +49,17 @@ class Gaussian(NamedTuple):
 
     mean: Array  # (1, d)
     covariance: Array
-    square_root: Array  # of that matrix. Any symmetric one stands for a covariance
+    # SQUAREM extrapolates this square root, since its square is never indefinite.
+    square_root: Array
     logarithm: Array
 
     @classmethod
     def of(cls, mean: Array, covariance: Array) -> Gaussian:
         xp, (variances, vectors) = namespace(mean), eigh(covariance)
         logs = xp.log(xp.clip(variances, min=0.0) + SMALL_VARIANCE)
-        functions = (vectors.mT @ (each * vectors) for each in (root(variances), logs))
+        functions = (
+            vectors.mT @ (each * vectors) for each in (safe_sqrt(variances), logs)
+        )
         return cls(mean, covariance, *functions)
 
     def coordinates(self) -> Array:
@@ -59,54 +74,58 @@ class Gaussian(NamedTuple):
     def distance_to(self, other: Gaussian) -> Array:
         xp = namespace(self.mean)
         changes = [self.mean - other.mean, self.logarithm - other.logarithm]
-        return max_down(max_across(xp.abs(xp.concat(changes, axis=0)))) / TOLERANCE
+        return column_maxima(row_maxima(xp.abs(xp.concat(changes, axis=0)))) / TOLERANCE
 
     def precision(self, rows: float) -> Array:
-        """With the prior, for an estimate from this many rows."""
+        """Invert the covariance, with a prior that weighs one of `rows` rows."""
         identity = backend_of(self.mean).identity(self.mean.shape[-1])
         floored = self.covariance + FLOOR * identity
         unexplained = 1 / namespace(floored).abs(diagonal(linalg.inv(floored)))
         return linalg.inv(floored + PRIOR_ROWS / rows * unexplained * identity)
 
 
-def expected_moments(source: Source, observed: Observed) -> Moments:
-    d, n = source.shape[-1], observed.rows
-    cut = Cut(ROWS, source.backend.wide, ROWS_PER_COLUMN * d, d * d)
-    correlations, shared_rows = _pairwise(source, observed, cut)
+def expected_moments(source: Source, columns: ObservedColumns) -> Moments:
+    """Run EM to convergence, and return the moments of the complete data."""
+    d, n = source.shape[-1], columns.rows
+    hint = BlockHint(ROWS, source.backend.widest_float, ROWS_PER_COLUMN * d, d * d)
+    correlations, shared_rows = _pairwise(source, columns, hint)
     xp, paired = namespace(shared_rows), shared_rows > 0
-    fewest_by_column = values(xp.min(shared_rows, axis=0, keepdims=True))
+    fewest_by_column = read_scalars(xp.min(shared_rows, axis=0, keepdims=True))
     unpaired = [j for j, count in enumerate(fewest_by_column) if count == 0]
 
     def em_step(now: Gaussian) -> Gaussian:
-        kernel = partial(_expected_sums, observed, now.mean, now.precision(n))
-        shift, second = (sums / n for sums in total(source, kernel, cut))
+        kernel = partial(_expected_sums, columns, now.mean, now.precision(n))
+        shift, second = (sums / n for sums in sum_over_blocks(source, kernel, hint))
         covariance = (second + second.mT) / 2 - shift.mT * shift
         for column in unpaired:
             covariance = _completed(covariance, paired, column)
         return Gaussian.of(now.mean + shift, covariance)
 
     fewest = float(xp.min(xp.where(paired, shared_rows, n)))
-    # If two columns are seen together in a share s of the rows, the slowness is 1 / s
-    # where those are random. Where they are a Gaussian's tail, it stays under 1 / s³.
+    # If two columns are observed together in a share s of the rows, 1 / (1 - rate) is 1
+    # / s where those rows are random. Where they are a Gaussian's tail, it stays under
+    # 1 / s³.
     slowness = (n / max(fewest, 1.0)) ** 3
-    start = Gaussian.of(0 * observed.mean, correlations)
+    start = Gaussian.of(0 * columns.mean, correlations)
     mean, covariance, *_ = fixed_point(em_step, start, slowness)
-    moments = observed.moments(source, mean, diagonal(covariance))
-    return moments._replace(scatter=covariance * observed.spread * observed.spread.mT)
+    moments = columns.moments(source, mean, diagonal(covariance))
+    return moments._replace(scatter=covariance * columns.spread * columns.spread.mT)
 
 
-def _pairwise(source: Source, observed: Observed, cut: Cut) -> tuple[Array, Array]:
-    """A start: each correlation from the rows that have both cells, made definite.
+def _pairwise(
+    source: Source, columns: ObservedColumns, hint: BlockHint
+) -> tuple[Array, Array]:
+    """Start from the pairwise-complete correlations, made positive definite.
 
-    Also gives the number of rows that each two columns share.
+    Also returns the number of rows that each two columns share.
     """
 
     def sums(block: Block) -> list[Array]:
-        cells, seen, weights = observed.read(block)
-        return [(terms * weights).mT @ terms for terms in (cells, seen)]
+        values, observed, weights = columns.read(block)
+        return [(terms * weights).mT @ terms for terms in (values, observed)]
 
-    products, counts = total(source, sums, cut)
-    variances, vectors = eigh(divide(products, counts))
+    products, counts = sum_over_blocks(source, sums, hint)
+    variances, vectors = eigh(safe_divide(products, counts))
     xp = namespace(variances)
     variances = xp.maximum(variances, xp.clip(-variances[-1:, :], min=1e-3))
     return vectors.mT @ (variances * vectors), counts
@@ -116,7 +135,7 @@ def _completed(covariance: Array, paired: Array, column: int) -> Array:
     """Make a column conditionally independent of those that it shares no row with.
 
     The likelihood is flat in those covariances, so EM would take about n rounds to move
-    them. This is a step of Dempster's (1972) completion of the largest determinant.
+    them. This is one step of Dempster's (1972) maximum-determinant completion.
     """
     backend, d = backend_of(covariance), covariance.shape[-1]
     xp, identity, own = backend.xp, backend.identity(d), slice(column, column + 1)
@@ -129,23 +148,24 @@ def _completed(covariance: Array, paired: Array, column: int) -> Array:
 
 
 def _expected_sums(
-    observed: Observed, mean: Array, precision: Array, block: Block
+    columns: ObservedColumns, mean: Array, precision: Array, block: Block
 ) -> list[Array]:
-    """Of the rows about the mean, and of their products, given the seen cells."""
-    cells, seen, weights = observed.read(block)
-    backend, (m, d) = backend_of(cells), cells.shape
+    """Take the E step: sum E[x - mean] and E[(x - mean)(x - mean)ᵀ] over a block."""
+    values, observed, weights = columns.read(block)
+    backend, (m, d) = backend_of(values), values.shape
     xp = backend.xp
-    # Rows with about as many holes go together, so that little padding is needed.
-    counts = d - xp.sum(seen, axis=-1)
+    # Rows with about as many missing values go together, so that little padding is
+    # needed.
+    counts = d - xp.sum(observed, axis=-1)
     order = xp.argsort(-counts, axis=0, stable=True)
-    centred, seen, weights, counts = (
+    centred, observed, weights, counts = (
         xp.take(x, order, axis=0)
-        for x in ((cells - mean) * seen, seen, weights, counts)
+        for x in ((values - mean) * observed, observed, weights, counts)
     )
     parts, left, start = [], backend.full((d, d), 0.0), 0
-    while start < m and (most := int(value(counts[start], 0))):
-        group = slice(start, min(start + max(CELLS_AT_ONCE // most**2, 1), m))
-        own = (x[group, :] for x in (centred, seen, weights))
+    while start < m and (most := int(read_scalar(counts[start], 0))):
+        group = slice(start, min(start + max(VALUES_AT_ONCE // most**2, 1), m))
+        own = (x[group, :] for x in (centred, observed, weights))
         filled, covariance = _conditional(precision, most, *own)
         parts.append(filled)
         left, start = left + covariance, group.stop
@@ -153,26 +173,28 @@ def _expected_sums(
         [*parts, centred[start:, :]] if start < m else parts or [centred], axis=0
     )
     weighted = filled * weights
-    return [sum_down(weighted), weighted.mT @ filled + left]
+    return [column_sums(weighted), weighted.mT @ filled + left]
 
 
 def _conditional(
-    precision: Array, most: int, centred: Array, seen: Array, weights: Array
+    precision: Array, most: int, centred: Array, observed: Array, weights: Array
 ) -> tuple[Array, Array]:
-    """The rows with their holes' means, and the sum of their holes' covariances.
+    """Fill rows with their conditional means, and sum their conditional covariances.
 
-    The covariance of a row's holes is the inverse of their part of the precision.
+    With precision P, missing columns m and observed columns o, the covariance is Pₘₘ⁻¹
+    and the mean is -Pₘₘ⁻¹ Pₘₒ xₒ. No row has over `most` missing values.
     """
     backend, (m, d) = backend_of(centred), centred.shape
     xp = backend.xp
-    holes = xp.argsort(seen, axis=-1, stable=True)[:, :most]  # then seen cells, to pad
-    real = 1 - xp.take_along_axis(seen, holes, axis=-1)[:, :, None]
-    pairs = xp.reshape(holes[:, :, None] * d + holes[:, None, :], (-1,))
+    # The missing columns sort first, and observed ones pad each row to `most`.
+    missing = xp.argsort(observed, axis=-1, stable=True)[:, :most]
+    real = 1 - xp.take_along_axis(observed, missing, axis=-1)[:, :, None]
+    pairs = xp.reshape(missing[:, :, None] * d + missing[:, None, :], (-1,))
     own = xp.take(xp.reshape(precision, (-1,)), pairs, axis=0)
     own = xp.reshape(own, (m, most, most)) * real * real.mT
     covariances = linalg.inv(own + (1 - real) * backend.identity(most)) * real
-    pulls = xp.take_along_axis(centred @ precision, holes, axis=-1)[:, :, None]
+    rhs = xp.take_along_axis(centred @ precision, missing, axis=-1)[:, :, None]
 
-    rows = xp.arange(m, dtype=holes.dtype, device=backend.device)[:, None]
-    means = add_at((m, d), rows * d + holes, covariances @ pulls)
+    rows = xp.arange(m, dtype=missing.dtype, device=backend.device)[:, None]
+    means = add_at((m, d), rows * d + missing, covariances @ rhs)
     return centred - means, add_at((d, d), pairs, covariances * weights[:, :, None])

@@ -1,4 +1,4 @@
-"""What the cells that are there say of each column."""
+"""The mean and the spread of each column's observed values."""
 
 from __future__ import annotations
 
@@ -6,65 +6,74 @@ from typing import NamedTuple
 
 from ..._platform.backend import cast, namespace
 from ..._platform.standard import Array
-from ..arithmetic import divide, power_of_two, root, two_sum
-from ..measure import column_sizes
-from ..moments import Moments
-from ..source import ROWS, Block, Cut, Source, total
-from ..weights import Mass
+from ..arithmetic import power_of_two, safe_divide, safe_sqrt, two_sum
+from ..source import ROWS, Block, BlockHint, Source, sum_over_blocks
+from ..step1_centre.measure import column_magnitudes
+from ..step1_centre.moments import Moments, WeightSums
 
 
-class Observed(NamedTuple):
-    """EM works on columns in which the observed cells have mean 0 and variance 1."""
+class ObservedColumns(NamedTuple):
+    """Standardises each column's observed values to mean 0 and variance 1, for EM."""
 
-    mass: Mass
+    weight_sums: WeightSums
     unit: Array
-    mean: Array  # in those units
+    mean: Array  # The mean and the spread are in that unit.
     spread: Array
-    counts: Array  # of observed cells, with weights counted in rows
+    counts: Array  # These count each column's observed values, with weights.
 
     @classmethod
-    def of(cls, source: Source) -> Observed:
-        backend, unit = source.backend, power_of_two(column_sizes(source, holes=True))
-        mass = source.mass()
-        columns = cls(mass, unit, 0 * unit, unit**0, 0 * unit)
+    def of(cls, source: Source) -> ObservedColumns:
+        backend, unit = (
+            source.backend,
+            power_of_two(column_magnitudes(source, allow_nan=True)),
+        )
+        weight_sums = source.weight_sums()
+        columns = cls(weight_sums, unit, 0 * unit, unit**0, 0 * unit)
 
         def sums(block: Block) -> list[Array]:
-            cells, seen, weights = columns.read(block)
-            return [weights.mT @ terms for terms in (seen, cells, cells * cells)]
+            values, observed, weights = columns.read(block)
+            return [weights.mT @ terms for terms in (observed, values, values * values)]
 
-        for _ in range(2):  # the second pass is about the mean
-            counts, first, second = total(
-                source, sums, Cut(ROWS, backend.wide, dense_width=source.shape[-1])
+        # The second pass is about the mean, which avoids cancellation.
+        for _ in range(2):
+            counts, first, second = sum_over_blocks(
+                source,
+                sums,
+                BlockHint(ROWS, backend.widest_float, dense_width=source.shape[-1]),
             )
-            offset = divide(first, counts)
+            offset = safe_divide(first, counts)
             columns = columns._replace(mean=columns.mean + offset, counts=counts)
-        return columns._replace(spread=root(divide(second, counts) - offset * offset))
+        return columns._replace(
+            spread=safe_sqrt(safe_divide(second, counts) - offset * offset)
+        )
 
     @property
     def rows(self) -> float:
-        return float(self.mass.freedom) + 1
+        return float(self.weight_sums.dof) + 1
 
     @property
-    def share_seen(self) -> float:
+    def observed_fraction(self) -> float:
         return float(namespace(self.counts).mean(self.counts)) / self.rows
 
     def read(self, block: Block) -> tuple[Array, Array, Array]:
-        """The cells with 0 in the holes, 1 where they are seen, and the weights."""
-        cells = divide(block.shifted(self.mean, self.unit), block.own(self.spread))
-        xp = namespace(cells)
-        seen = xp.isfinite(cells)
-        weights = xp.ones_like(cells[:, :1])
+        """Return standardised values with 0 for NaN, the observed mask and weights."""
+        values = safe_divide(
+            block.shifted(self.mean, self.unit), block.own_columns(self.spread)
+        )
+        xp = namespace(values)
+        observed = xp.isfinite(values)
+        weights = xp.ones_like(values[:, :1])
         if block.weights is not None:
-            weights = block.weights / self.mass.row_weight
-        return xp.where(seen, cells, 0.0), cast(seen, cells.dtype), weights
+            weights = block.weights / self.weight_sums.row_weight
+        return xp.where(observed, values, 0.0), cast(observed, values.dtype), weights
 
     def moments(self, source: Source, mean: Array, squares: Array) -> Moments:
-        """Estimates for these columns, as moments of the source's own."""
+        """Convert moments of the standardised columns to those of the source's own."""
         bits = 8 * source.backend.itemsize(source.dtype)
         mean, low = two_sum(self.mean, mean * self.spread)
         squares = squares * self.spread**2
         return Moments(
-            self.mass,
+            self.weight_sums,
             bits,
             mean,
             low,

@@ -1,0 +1,84 @@
+"""Shielding the arithmetic from the caller's global settings, such as autocast."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
+from importlib import import_module
+
+import numpy as np
+
+from .backend import NUMPY, Backend
+
+
+def computing_on(backend: Backend) -> AbstractContextManager[object]:
+    """Make the device current, and turn off autocast and reduced precision.
+
+    This affects only the calling thread. numpy's warnings are turned off too: overflow
+    and NaN are detected in the results, which is cheaper than a pass to look for them.
+    """
+    return np.errstate(all="ignore") if backend is NUMPY else _computing_on(backend)
+
+
+@contextmanager
+def _computing_on(backend: Backend) -> Iterator[None]:
+    with np.errstate(all="ignore"), ExitStack() as stack:
+        library = backend.library
+        if library == "torch":
+            torch, kind = sys.modules["torch"], backend.device.type
+            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(
+                kind
+            ):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        elif library == "jax":
+            jax = sys.modules["jax"]
+            stack.enter_context(jax.default_matmul_precision("highest"))
+            if hasattr(jax, "set_mesh") and not jax.sharding.get_abstract_mesh().empty:
+                # Shards are read one device at a time, which a global mesh forbids.
+                # Inside `jit`, JAX refuses to unset the mesh, and it stays.
+                with suppress(ValueError):
+                    stack.enter_context(jax.set_mesh(None))
+        elif library == "cupy":
+            # CuPy computes and allocates on the current device, wherever the operands
+            # are.
+            stack.enter_context(sys.modules["cupy"].cuda.Device(backend.device.id))
+            stack.enter_context(import_module("cupyx").errstate(linalg="raise"))
+        yield
+
+
+def outside_inference_mode() -> AbstractContextManager[object]:
+    """Leave torch's inference mode, so that autograd can use the model's arrays."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.is_inference_mode_enabled():
+        return nullcontext()
+    return _without_gradients()
+
+
+@contextmanager
+def _without_gradients() -> Iterator[None]:
+    with sys.modules["torch"].inference_mode(False), sys.modules["torch"].no_grad():
+        yield
+
+
+def float32_matmul_is_reduced(backend: Backend) -> bool:
+    """Tell whether float32 products are rounded further, as by TF32.
+
+    The flags are process-wide, so they are read and never changed.
+    """
+    if backend.library != "torch":
+        return backend.library == "cupy" and os.environ.get("CUPY_TF32", "0") != "0"
+    torch = sys.modules["torch"]
+    # From 2.9 on, CUDA and the CPU each have a flag of their own.
+    if torch.__version__ < "2.9":
+        return bool(torch.get_float32_matmul_precision() != "highest")
+    on_cuda = backend.device.type == "cuda"
+    engine = torch.backends.cuda if on_cuda else torch.backends.mkldnn
+    return engine.matmul.fp32_precision not in ("none", "ieee")

@@ -1,0 +1,214 @@
+"""A summary of rows that can be merged: their weight, mean and centred scatter."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ..._platform.backend import backend_of, cast, namespace
+from ..._platform.standard import Array
+from ..._platform.tracing import read_scalar
+from ..arithmetic import (
+    column_maxima,
+    column_sums,
+    minimum,
+    power_of_two,
+    product_over_rows,
+    safe_divide,
+    two_sum,
+)
+
+
+class WeightSums(NamedTuple):
+    """The sums of the rows' weights that the variance's divisor needs.
+
+    With W = Σw, that divisor is W - min(1, Σw² / W). The difference cancels if one row
+    has nearly all the weight, so the heaviest row is kept apart from the others. The
+    fields are floats, except for stacks and while tracing.
+    """
+
+    rows: int  # Only rows of positive weight are counted.
+    heaviest: float | Array
+    others: float | Array  # This is Σw over all rows but the heaviest.
+    # This is Σw² over those rows, divided by the heaviest weight.
+    other_squares: float | Array
+
+    @classmethod
+    def of(cls, weights: Array | None, n: int) -> WeightSums:
+        """Sum a column of weights. None stands for n weights of 1."""
+        if weights is None or n == 0:
+            return cls(n, float(n > 0), max(n - 1.0, 0.0), max(n - 1.0, 0.0))
+        backend, heaviest = backend_of(weights), column_maxima(weights)
+        xp, tied = backend.xp, weights == heaviest
+        ties = cast(xp.count_nonzero(tied, axis=-2, keepdims=True) - 1, weights.dtype)
+        lighter = xp.where(tied, 0.0, weights)
+        squares = product_over_rows(safe_divide(lighter, heaviest), lighter)
+        sums = [
+            heaviest,
+            *(x + ties * heaviest for x in (column_sums(lighter), squares)),
+        ]
+        rows = int(read_scalar(xp.max(xp.count_nonzero(weights, axis=-2)), n))
+        return cls(rows, *(x if x.ndim > 2 else read_scalar(x[0, 0], x) for x in sums))
+
+    def merge(self, other: WeightSums) -> WeightSums:
+        a, b = (self, other) if self.heaviest >= other.heaviest else (other, self)
+        squares = (b.heaviest + b.other_squares) * (b.heaviest / a.heaviest)
+        others = a.others + b.total
+        return WeightSums(
+            a.rows + b.rows, a.heaviest, others, a.other_squares + squares
+        )
+
+    def times(self, factor: float) -> WeightSums:
+        """Multiply the weight of every row by a factor."""
+        return WeightSums(self.rows, *(factor * each for each in self[1:]))
+
+    @property
+    def total(self) -> float | Array:
+        return self.heaviest + self.others
+
+    @property
+    def row_weight(self) -> float | Array:
+        """The weight that counts as one row: min(1, Σw² / W)."""
+        typical: Any = (self.heaviest + self.other_squares) / self.total * self.heaviest
+        return minimum(typical, typical**0)  # type: ignore[no-any-return]
+
+    @property
+    def dof(self) -> float | Array:
+        """The degrees of freedom: the divisor, in rows. Without weights it is n - 1."""
+        # W - Σw² / W equals Σᵢ≠ⱼ wᵢwⱼ / W, in which nothing cancels.
+        pairs: Any = self.others * (self.others / self.total)
+        pairs += (2 * self.others - self.other_squares) * (self.heaviest / self.total)
+        whole: Any = self.heaviest - 1 + self.others
+        return -minimum(-pairs, -whole) / self.row_weight  # type: ignore[no-any-return]
+
+    def normalised(self, weights: Array) -> Array:
+        """Scale weights to a mean of 1, which keeps weighted sums in range."""
+        return weights / self.total * self.rows
+
+
+WeightSums.traces_scalars = True  # type: ignore[attr-defined]  # see `stage`
+
+
+class Moments(NamedTuple):
+    """Weighted averages over rows, in the device's widest float.
+
+    Where squares would overflow or underflow, each column is measured in a `unit` of
+    its own, which is a power of two.
+    """
+
+    weight_sums: WeightSums
+    result_bits: int  # A model of these rows has floats of this many bits.
+    mean: Array  # (..., 1, d)
+    mean_low: Array  # The exact mean is `mean + mean_low`. A merge needs those digits.
+    squares: Array  # These are the mean squared deviations, (..., 1, d).
+    # Times float32's ε, this bounds the rounding error that float32 products left in
+    # each column. It is 0 after float64 products.
+    rounding_sensitivity: Array
+    # This is ε for the narrowest type that each column was stored in, (1, d).
+    epsilon: Array
+    unit: Array | None = None
+    # The mean outer product of the centred rows, (..., d, d), has `squares` on its
+    # diagonal.
+    scatter: Array | None = None
+    # R of shape (m, d), with RᵀR = scatter, resolves twice as many digits as the
+    # scatter. It is kept only on a device without float64.
+    sqrt_scatter: Array | None = None
+
+    @property
+    def width(self) -> int:
+        return self.mean.shape[-1]
+
+    def map(self, function: Callable[[Array], Array]) -> Moments:
+        weight_sums, bits, *arrays = self
+        mapped = (x if x is None else function(x) for x in arrays)
+        return Moments(weight_sums, bits, *mapped)  # type: ignore[arg-type]
+
+    def merge(self, other: Moments) -> Moments:
+        """Combine the moments of two sets of rows (Chan, Golub and LeVeque).
+
+        With s the second set's share of the weight and δ the difference of the means,
+
+            mean = mean_a + s δ
+            scatter = (1 - s) scatter_a + s scatter_b + s (1 - s) δδᵀ
+        """
+        xp = namespace(self.mean)
+        # Starting from the heavier set keeps the change small, and so its rounding too.
+        a, b = (
+            (self, other)
+            if self.weight_sums.total >= other.weight_sums.total
+            else (other, self)
+        )
+        if b.weight_sums.rows == 0:
+            return a
+        if a.unit is not None or b.unit is not None:
+            unit = power_of_two(xp.maximum(a.magnitudes(), b.magnitudes()))
+            a, b = a.in_units(unit), b.in_units(unit)
+
+        weight_sums = a.weight_sums.merge(b.weight_sums)
+        share = b.weight_sums.total / weight_sums.total
+        step = (b.mean - a.mean) + (b.mean_low - a.mean_low)
+        between = (1 - share) * step
+
+        def blend(first: Array, second: Array, spread: Array) -> Array:
+            spread += second
+            spread -= first
+            spread *= share
+            spread += first
+            return spread
+
+        squares = blend(a.squares, b.squares, between * step)
+        sensitivity = (
+            1 - share
+        ) * a.rounding_sensitivity + share * b.rounding_sensitivity
+        merged = Moments(
+            weight_sums,
+            max(a.result_bits, b.result_bits),
+            *two_sum(a.mean, a.mean_low + share * step),
+            squares,
+            sensitivity,
+            xp.maximum(a.epsilon, b.epsilon),
+            a.unit,
+        )
+        if a.scatter is None or b.scatter is None:
+            return merged
+        merged = merged._replace(scatter=blend(a.scatter, b.scatter, between.mT * step))
+        if a.sqrt_scatter is None or b.sqrt_scatter is None:
+            return merged
+        parts = [
+            (1 - share, a.sqrt_scatter),
+            (share, b.sqrt_scatter),
+            (share * (1 - share), step),
+        ]
+        return merged._replace(
+            sqrt_scatter=xp.concat([s**0.5 * x for s, x in parts], axis=-2)
+        )
+
+    def concat_columns(self, other: Moments) -> Moments:
+        """Join the moments of two sets of the same rows' columns, without scatter."""
+        xp, sides = namespace(self.mean), [self, other]
+        if self.unit is not None or other.unit is not None:
+            sides = [side.in_units(power_of_two(side.magnitudes())) for side in sides]
+        pairs = zip(*(side[2:-2] for side in sides), strict=True)
+        joined = (a if a is None else xp.concat([a, b], axis=-1) for a, b in pairs)
+        return Moments(self.weight_sums, self.result_bits, *joined)  # type: ignore[arg-type]
+
+    def magnitudes(self) -> Array:
+        """Estimate how large each column's values are, in the data's units."""
+        xp = namespace(self.mean)
+        sizes = xp.maximum(xp.abs(self.mean), xp.sqrt(self.squares))
+        return sizes if self.unit is None else sizes * self.unit
+
+    def in_units(self, unit: Array) -> Moments:
+        """Express the same moments in another unit for each column."""
+        ratio = (1.0 if self.unit is None else self.unit) / unit
+        return self._replace(
+            mean=self.mean * ratio,
+            mean_low=self.mean_low * ratio,
+            squares=self.squares * ratio * ratio,
+            rounding_sensitivity=self.rounding_sensitivity * ratio * ratio,
+            unit=unit,
+            scatter=None if self.scatter is None else self.scatter * ratio * ratio.mT,
+            sqrt_scatter=None
+            if self.sqrt_scatter is None
+            else self.sqrt_scatter * ratio,
+        )

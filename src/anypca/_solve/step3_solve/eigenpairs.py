@@ -1,0 +1,71 @@
+"""What the eigensolvers return."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..._platform.backend import backend_of, namespace
+from ..._platform.host import linalg
+from ..._platform.jit import jittable
+from ..._platform.standard import Array
+from ..arithmetic import column_sums
+
+
+class Eigenpairs(NamedTuple):
+    """Eigenvalues (..., m, 1), largest first, and their vectors as rows."""
+
+    values: Array
+    vectors: Array
+
+    @jittable
+    def leading(self, count: int) -> Eigenpairs:
+        return Eigenpairs(self.values[..., :count, :], self.vectors[..., :count, :])
+
+    def followed_by(self, others: Eigenpairs) -> Eigenpairs:
+        concat = namespace(self.values).concat
+        return Eigenpairs(*(concat(x, axis=-2) for x in zip(self, others, strict=True)))
+
+    def sorted(self) -> Eigenpairs:
+        xp = namespace(self.values)
+        order = xp.argsort(-self.values, axis=-2, stable=True)
+        if order.ndim == 2:
+            return Eigenpairs(*(xp.take(part, order[:, 0], axis=0) for part in self))
+        return Eigenpairs(*(xp.take_along_axis(part, order, axis=-2) for part in self))
+
+
+@jittable
+def eigh(matrix: Array) -> Eigenpairs:
+    """Call the library's `eigh`, and put the result in the form of `Eigenpairs`."""
+    values, vectors = linalg.eigh(matrix)
+    return Eigenpairs(values[..., None], vectors.mT).sorted()
+
+
+class Tail(NamedTuple):
+    """The discarded variances, largest first. Each stands for `counts` equal ones."""
+
+    variances: Array  # (..., m, 1)
+    counts: Array  # These are all 1, except where Krylov has estimated them.
+    total: Array
+
+    @classmethod
+    def of(cls, variances: Array, beyond: Tail | None = None) -> Tail:
+        """Make a tail of these variances, followed by those of another tail."""
+        backend, total = backend_of(variances), column_sums(variances)
+        counts = backend.full(variances.shape, 1.0)
+        if beyond is None:
+            return cls(variances, counts, total)
+        return cls(
+            backend.xp.concat([variances, beyond.variances], axis=-2),
+            backend.xp.concat([counts, beyond.counts], axis=-2),
+            total + beyond.total,
+        )
+
+
+class SolverResult(NamedTuple):
+    """A solver's eigenpairs, its name, and whether it converged."""
+
+    pairs: Eigenpairs
+    solver: str
+    # Krylov finds only some pairs, and estimates the others here.
+    tail: Tail | None = None
+    converged: bool = True

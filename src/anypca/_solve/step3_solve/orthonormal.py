@@ -1,0 +1,117 @@
+"""Making sets of vectors orthonormal, using only products and small factorisations."""
+
+from __future__ import annotations
+
+from ..._platform.backend import backend_of, cast, namespace, widen
+from ..._platform.host import linalg, random_normal
+from ..._platform.jit import jittable
+from ..._platform.standard import Array
+from ..._platform.tracing import known_true, read_scalar
+from ..arithmetic import diagonal, product_over_rows, row_sums, safe_divide, safe_sqrt
+from .eigenpairs import eigh
+
+# Each round of orthonormalising gains about half the digits of the float.
+MAX_ROUNDS = 4
+PROBES = 16
+
+
+def with_nulls_filled(axes: Array, variances: Array) -> Array:
+    """Give the null components random directions, since the data gives them none."""
+    xp, (count, d) = namespace(axes), axes.shape[-2:]
+    first = int(read_scalar(xp.min(xp.count_nonzero(variances, axis=-2)), 0))
+    if first == count:
+        return axes
+    anywhere = random_normal(backend_of(axes), (count - first, d), seed=0) * d**-0.5
+    last = xp.where(
+        variances[..., first:, :] > 0,
+        axes[..., first:, :],
+        cast(anywhere, axes.dtype),
+    )
+    return xp.concat([axes[..., :first, :], last], axis=-2)
+
+
+def orthonormal(axes: Array, variances: Array) -> Array:
+    """Orthonormalise by repeated Cholesky QR.
+
+    Like Gram-Schmidt, it corrects each axis only against the earlier, stronger ones.
+    """
+    backend, xp, count = backend_of(axes), namespace(axes), axes.shape[-2]
+    strengths = safe_divide(variances, variances[..., :1, :])
+    if count > 8 * PROBES and _probes_find_no_error(axes, strengths):
+        return axes
+    identity, epsilon = backend.identity(count), backend.epsilon(axes.dtype)
+    for _ in range(MAX_ROUNDS):
+        columns = widen(axes).mT
+        overlaps = product_over_rows(columns, columns)
+        errors = xp.abs(overlaps - identity)
+        leaks = row_sums((errors * strengths.mT) ** 2)
+        if known_true(
+            (errors < 16 * epsilon) & (leaks < _allowed_leak(strengths) ** 2)
+        ):
+            break
+        lengths = xp.sqrt(diagonal(overlaps))
+        cosines = overlaps / lengths / lengths.mT
+        # The ridge keeps Cholesky from failing on axes that nearly coincide.
+        ridge = 4 * count**0.5 * epsilon
+        lower = linalg.cholesky(cosines + ridge * identity)
+        mix = linalg.inv(lower) * ((1 + ridge) ** 0.5 / lengths)
+        axes = cast(mix, axes.dtype) @ axes
+        if known_true(row_sums(xp.abs(cosines - identity)) < 0.1):
+            break
+    return axes
+
+
+def _allowed_leak(strengths: Array) -> Array:
+    """Return half the residual that is promised for float32 data, divided by λ₁.
+
+    An axis that overlaps another by δ has a residual of δ times the other's variance.
+    """
+    return 5e-7 + 5e-5 * strengths
+
+
+def _probes_find_no_error(axes: Array, strengths: Array) -> bool:
+    """Check VVᵀ - I on a few random vectors, which is cheaper than forming it."""
+    backend = backend_of(axes)
+    probes = random_normal(backend, (axes.shape[-2], PROBES), seed=0)
+    probes = backend.xp.concat([probes * strengths**0, probes * strengths], axis=-1)
+    mixed = cast(probes, axes.dtype).mT @ axes
+    squares = (widen(product_over_rows(axes.mT, mixed.mT)) - probes) ** 2 / PROBES
+    errors, leaks = row_sums(squares[..., :PROBES]), row_sums(squares[..., PROBES:])
+    orthogonal = errors < (20 * backend.epsilon(axes.dtype)) ** 2
+    return known_true(orthogonal & (leaks < _allowed_leak(strengths) ** 2))
+
+
+def orthonormal_beyond(basis: Array, block: Array) -> Array:
+    """Return orthonormal rows that span the block's part outside the basis.
+
+    Where the block has no independent direction left, its rounding errors supply one.
+    """
+    block, _ = _projected_round(basis, block)
+    for _ in range(MAX_ROUNDS - 1):
+        block, settled = _projected_round(basis, block)
+        if known_true(settled):
+            break
+    return block
+
+
+@jittable
+def _projected_round(basis: Array, block: Array) -> tuple[Array, Array]:
+    """Project and normalise once.
+
+    Also tell whether that changed little enough to stop.
+    """
+    block, values, lengths = svqb(block - (block @ basis.mT) @ basis)
+    return block, (values > 0.5) & (namespace(block).abs(lengths.mT - 1) < 0.25)
+
+
+def svqb(block: Array) -> tuple[Array, Array, Array]:
+    """Return nearly orthonormal rows of the same span (Stathopoulos and Wu's SVQB).
+
+    Also returns the eigenvalues of the old rows' matrix of cosines, and their lengths.
+    """
+    xp, epsilon = namespace(block), backend_of(block).epsilon(block.dtype)
+    overlaps = block @ block.mT
+    lengths = safe_sqrt(diagonal(overlaps))
+    values, vectors = eigh(safe_divide(safe_divide(overlaps, lengths), lengths.mT))
+    mix = safe_divide(vectors / xp.sqrt(xp.clip(values, min=epsilon)), lengths)
+    return mix @ block, values, lengths

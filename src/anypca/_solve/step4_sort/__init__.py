@@ -1,0 +1,1 @@
+"""Step 4: keep the leading components (`rank`), and fix their signs (`spectrum`)."""
