@@ -32,7 +32,7 @@ def route(n, d, k, **parameters):
 )
 def test_the_choice_of_route(n, d, k, expected):
     chosen = route(n, d, k)
-    assert (chosen.gram, chosen.pairs > 0, chosen.matrix_free) == expected
+    assert (chosen.gram, chosen.n_pairs > 0, chosen.matrix_free) == expected
 
 
 def test_a_huge_dense_problem_names_the_route_that_works():

@@ -111,7 +111,10 @@ class FittedAttributes:
     def loadings_(self) -> Array:
         """Components times their standard deviations, shape (d, k).
 
-        With ``scale=True`` these are the correlations of features and scores.
+        They are in the data's units, with any feature weights undone. With
+        ``scale=True`` they are the correlations of features and scores. You may store
+        your own array here, as many scikit-learn programs do, but no method reads or
+        saves it.
         """
         own = vars(self)
         return own["loadings_"] if "loadings_" in own else self._fit.loadings()

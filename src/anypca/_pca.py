@@ -92,7 +92,8 @@ class PCA(FittedAttributes, Transformer):
         and 0 reads (image, height, width).
     feature_weight : array, Series, DataArray or Dataset, optional
         Multiplies each feature's variance, after any scaling. It must broadcast to
-        `feature_shape_`. A weight of 0 leaves the feature out.
+        `feature_shape_`. A weight of 0 *skips* the feature: it is 0 in `components_`,
+        and NaN in `mean_` and in results that have the shape of X.
     missing : {"raise", "skip", "impute"}, default="raise"
         What to do with NaN. ``"raise"`` refuses it. ``"skip"`` leaves out the rows and
         the features that are NaN throughout, and refuses any other. ``"impute"`` leaves
@@ -139,7 +140,7 @@ class PCA(FittedAttributes, Transformer):
     singular_values_ : array of shape (k,)
         The singular values of the centred and scaled data.
     loadings_ : array of shape (d, k)
-        The components times their standard deviations.
+        The components times their standard deviations, without any feature weights.
     mean_ : array of shape (d,)
         Each feature's mean.
     scale_ : array of shape (d,)
@@ -377,7 +378,8 @@ class PCA(FittedAttributes, Transformer):
         """Get the fit of the same rows with other parameters, without the data.
 
         It uses the kept components if they are enough. Otherwise it needs the
-        covariance matrix, which a stream always keeps, and `fit` if d ≤ 256 and n ≥ d.
+        covariance matrix, which a stream always keeps. `fit` keeps it if d ≤ 256 and
+        n ≥ d.
 
         Parameters
         ----------
@@ -573,7 +575,8 @@ class PCA(FittedAttributes, Transformer):
         Returns
         -------
         array of the shape of X
-            A filled copy. Skipped features stay NaN.
+            A filled copy. A skipped feature, such as one with a `feature_weight` of 0,
+            is NaN throughout, even where X has values.
 
         Examples
         --------
@@ -816,7 +819,7 @@ class PCA(FittedAttributes, Transformer):
         """
         fit, data = self._read(X)
         found = apply.outlier_tests(fit, alpha).flat(fit, data)
-        return data.samples.wrap(apply.flags(found))
+        return data.samples.wrap(apply.is_outlier(found))
 
     # Moving and keeping
 
@@ -872,8 +875,8 @@ class PCA(FittedAttributes, Transformer):
         Returns
         -------
         dict
-            Copies of the model's arrays, in their own library, and one string. A torch
-            model's passes ``torch.load(weights_only=True)``.
+            Copies of the model's arrays, in their own library, and one string. For a
+            torch model, it can be loaded with ``torch.load(weights_only=True)``.
         """
         from ._interop.saved import state_of
 

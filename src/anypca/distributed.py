@@ -69,7 +69,7 @@ def all_reduce(pca: Model, group: Any = None) -> Model:
                 f"{first_place} and {place}."
             )
 
-        # A rank without rows learns only now where the others' are.
+        # A rank without rows learns only now which device the others use.
         device = (
             fit.backend.device if fit else torch.empty(0, device=first_place[1]).device
         )

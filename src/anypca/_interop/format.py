@@ -158,7 +158,7 @@ HEADER: dict[str, Rule] = {
 class Entry(NamedTuple):
     """Describes an array.
 
-    It is present if the header key before its name's dot is set.
+    One named "model.mean" is present if the header has a "model", and so on.
     """
 
     axes: str  # Each letter is an axis, and "*" stands for the leading axes of a stack.
@@ -183,7 +183,7 @@ def size(x: NDArray[Any]) -> Any:
 
 
 def size_or_nan(x: NDArray[Any]) -> Any:
-    """Allow NaN too, which truncating a model whose deviations overflow leaves."""
+    """Allow NaN too. It arises when a model with infinite deviations is truncated."""
     return ~(x < 0)
 
 

@@ -63,7 +63,7 @@ class Features:
 
     @property
     def kept(self) -> Indices | None:
-        """The indices of the features that are not skipped, or None if none is."""
+        """The indices of the features that are not skipped, or None if all are."""
         return None if self.weights is None and self.empty is None else self._kept
 
     @cached_property

@@ -100,7 +100,7 @@ class Samples(NamedTuple):
     dims: Dims = ()
     coordinates: Any = None
     by_name: bool = False  # Results are xarray objects too.
-    # Scores have none of these, which label results in the data's layout.
+    # These label results in the data's layout. They are None if the input is scores.
     all_coordinates: Any = None
     placement: Placement | None = None
 
@@ -174,9 +174,7 @@ class Samples(NamedTuple):
         return given.expand_dims(lacking).transpose(*self.dims, ...)
 
     def weighted(self, source: BaseSource, given: Any) -> BaseSource:
-        """Attach `sample_weight`, which has the shape of the sample axes, to the
-        source.
-        """
+        """Attach `sample_weight`, which has the shape of the sample axes."""
         if given is None:
             return source
         if self.placement is not None:

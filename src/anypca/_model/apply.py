@@ -54,6 +54,7 @@ class RowFunction(NamedTuple):
     # Given the model and whether NaN is allowed, this returns a function from a block
     # (..., m, width) to results (..., m, any).
     prepare: Callable[[Model, bool], BlockFunction]
+    # "shifted data" has had the mean subtracted, unless NaN is allowed.
     takes: Literal["data", "shifted data", "scores", "whitened data"] = "data"
     gives: Literal["columns", "number", "data"] = "columns"
     needs_widest_float: bool = False
@@ -69,7 +70,7 @@ class RowFunction(NamedTuple):
         return samples.wrap(result[..., 0] if self.gives == "number" else result)
 
     def flat(self, fit: Fit, data: Input, weights: Any = None) -> Any:
-        """Return one row for each of the source's.
+        """Return flat results without labels, one for each row of the input.
 
         Rows of weight 0 may hold anything.
         """
@@ -90,8 +91,8 @@ class RowFunction(NamedTuple):
 
         inverse = self.takes in ("scores", "whitened data")
         allow_nan = self.fills or (missing == "impute" and not inverse)
-        # A masked `fit_transform` gives rows of NaN, which `inverse_transform` must
-        # accept.
+        # With `sample_axes`, weights are often a mask over padding, whose scores can be
+        # NaN. `inverse_transform` passes such rows through.
         skips = missing == "skip" or (inverse and features.sample_axes is not None)
         run = partial(self._on_slab, model, features, allow_nan, skips)
         short = leading and not stack and height < MIN_ROWS
@@ -112,31 +113,22 @@ class RowFunction(NamedTuple):
         # Sparse sums are too long for float32.
         wide = self.needs_widest_float or allow_nan or slab.density is not None
         dtype = products_for(slab, backend.widest_float if wide else result_type)
+        model = model.astype(dtype)
+        function, mean = self.prepare(model, allow_nan), model.mean[..., None, :]
+        if is_in_graph(model.components) and not allow_nan and slab.density is None:
+            function = partial(_with_nan_rows_masked, function)
         # A sparse block can be shifted without being made dense.
-        direct = self.takes == "shifted data" and not allow_nan
-
-        spares = (
-            is_in_graph(model.components) and not allow_nan and slab.density is None
-        )
-
-        def sparing(rows: Array) -> Array:
-            """Keep the NaN of an ignored row out of the model's gradient."""
-            lost = ~xp.all(xp.isfinite(rows), axis=-1, keepdims=True)
-            spared: Array = xp.where(
-                lost, math.nan, function(xp.where(lost, 0.0, rows))
-            )
-            return spared
+        pre_shifted = self.takes == "shifted data" and not allow_nan
 
         def kernel(block: Block) -> Array:
-            rows = block.shifted(mean) if direct else block.dense(dtype)
-            result = cast((sparing if spares else function)(rows), result_type)
+            rows = block.shifted(mean) if pre_shifted else block.dense(dtype)
+            result = cast(function(rows), result_type)
             return (
                 features.expanded(result, math.nan) if self.gives == "data" else result
             )
 
-        model = model.astype(dtype)
-        function, mean = self.prepare(model, allow_nan), model.mean[..., None, :]
-        if direct and self.gives != "data":
+        if pre_shifted and self.gives != "data":
+            # The cap of a sixteenth keeps wide data from being copied whole.
             hint = BlockHint(ROWS, dtype, min(MIN_ROWS, slab.shape[ROWS] // 16))
         else:
             hint = BlockHint(ROWS, dtype, dense_width=features.width)
@@ -150,8 +142,16 @@ class RowFunction(NamedTuple):
             remedy = (
                 REMEDY_FOR_SCORES if self.takes == "scores" else REMEDY_FOR_NEW_ROWS
             )
+            # This raises if the bad value is in a row that counts.
             column_magnitudes(counted, allow_nan=allow_nan, remedy=remedy)
         return result
+
+
+def _with_nan_rows_masked(function: BlockFunction, rows: Array) -> Array:
+    """Keep the NaN of an ignored row out of the model's gradient."""
+    xp = namespace(rows)
+    bad_rows = ~xp.all(xp.isfinite(rows), axis=-1, keepdims=True)
+    return xp.where(bad_rows, math.nan, function(xp.where(bad_rows, 0.0, rows)))
 
 
 def matrix(fit: Fit, function: Callable[[Model], Array]) -> Array:
@@ -163,6 +163,7 @@ def matrix(fit: Fit, function: Callable[[Model], Array]) -> Array:
 
 
 def affine(fit: Fit) -> tuple[Array, Array]:
+    """Return W and b such that `transform(X)` is `X @ W.mT + b`."""
     backend, model, features = fit.backend, fit.model, fit.features
     zca = model.whiten == "zca"
     if zca:
@@ -198,7 +199,7 @@ def _residuals(model: Model, allow_nan: bool) -> BlockFunction:
     return lambda X: model.residuals(fill(X)) + 0 * X
 
 
-def _scoring(model: Model, allow_nan: bool) -> BlockFunction:
+def _log_density(model: Model, allow_nan: bool) -> BlockFunction:
     complete = likelihood.Gaussian(model).log_density
     return (
         with_missing_values(complete, model, RowPosterior.log_density)
@@ -224,7 +225,11 @@ def _q(model: Model, allow_nan: bool) -> BlockFunction:
 
 
 def outlier_tests(fit: Fit, alpha: float, *, pvalues: bool = False) -> RowFunction:
-    """Return the row function that gives the columns of `outliers.outlier_tests`."""
+    """Return the row function for the outlier tests.
+
+    Its columns are T², Q over the noise variance, the limit of each, and with `pvalues`
+    the p-value of each. Only the first two must be finite.
+    """
     from . import outliers
     from .limits import NullDistributions, checked_level
 
@@ -233,13 +238,13 @@ def outlier_tests(fit: Fit, alpha: float, *, pvalues: bool = False) -> RowFuncti
     return RowFunction(prepare, needs_widest_float=True, checked=2)
 
 
-def flags(found: Any) -> Any:
-    """Flag the rows in which either distance is beyond its limit."""
+def is_outlier(found: Any) -> Any:
+    """Flag the rows of `outlier_tests` whose T² or Q is beyond its limit."""
     return (found[..., 0] > found[..., 2]) | (found[..., 1] > found[..., 3])
 
 
 def transform(fit: Fit, data: Input, weights: Any = None) -> Any:
-    return (_ZCA if fit.settings.whiten == "zca" else _SCORES)(fit, data, weights)
+    return (_ZCA if fit.settings.whiten == "zca" else _TRANSFORM)(fit, data, weights)
 
 
 def inverse_transform(fit: Fit, X: Any, names: list[str]) -> Any:
@@ -252,19 +257,21 @@ def inverse_transform(fit: Fit, X: Any, names: list[str]) -> Any:
     )
 
 
-_SCORES = RowFunction(_projecting, "shifted data")
-_ZCA = RowFunction(_projecting, "shifted data", "data")
-_FROM_SCORES = RowFunction(lambda model, _: model.inverse_transform, "scores", "data")
+_TRANSFORM = RowFunction(_projecting, takes="shifted data")
+_ZCA = RowFunction(_projecting, takes="shifted data", gives="data")
+_FROM_SCORES = RowFunction(
+    lambda model, _: model.inverse_transform, takes="scores", gives="data"
+)
 _FROM_ZCA = _FROM_SCORES._replace(takes="whitened data")
 # These are always scores on the components, even where ZCA would rotate them back.
-scores = RowFunction(
+component_scores = RowFunction(
     lambda model, allow_nan: _projecting(
         model._replace(whiten=bool(model.whiten)), allow_nan
     ),
-    "shifted data",
+    takes="shifted data",
 )
 impute = RowFunction(_filling, gives="data", fills=True)
 residuals = RowFunction(_residuals, gives="data")
-log_density = RowFunction(_scoring, gives="number", needs_widest_float=True)
+log_density = RowFunction(_log_density, gives="number", needs_widest_float=True)
 hotelling_t2 = RowFunction(_t2, gives="number", needs_widest_float=True)
 q_residuals = RowFunction(_q, gives="number", needs_widest_float=True)

@@ -14,7 +14,7 @@ from .._platform.standard import Shape
 from .._platform.tracing import is_in_graph
 from .._solve.arithmetic import column_sums, indicator
 from .._solve.settings import MAX_KEPT_MOMENTS_WIDTH, Settings
-from .._solve.solve import reads_once, solve
+from .._solve.solve import solve, takes_single_pass
 from .._solve.source import COLUMNS, ROWS, Block, BlockHint
 from .._solve.step1_centre.moments import Moments
 from .._solve.step5_project.model import Model
@@ -63,7 +63,7 @@ def fit_at_once(
         if source is None:
             raise ValueError("X has no values in any row of positive weight.")
         source = with_decay_weights(source, settings.half_life)
-        if not (reads_once(source, settings) and len(source.shape) == 2):
+        if not (takes_single_pass(source, settings) and len(source.shape) == 2):
             source = source.with_row_count()
         weighted = weights is not None or settings.half_life is not None
         model, moments = model_of(source, settings, features, complete)

@@ -136,9 +136,7 @@ class NullDistributions(NamedTuple):
         return np.where(tested, np.stack([t2, q], axis=-1), 1.0)
 
     def _chi2(self) -> tuple[Numbers, Numbers]:
-        """Return the degrees of freedom and the scale that match three moments
-        (Pearson).
-        """
+        """Return the χ²'s dof and scale that match three moments of Q (Pearson)."""
         return self.q_second**3 / self.q_third**2, self.q_third / self.q_second
 
 
@@ -233,15 +231,15 @@ def moments_on_new_rows(
     gains *= t2_mean * (n - 1 - k) / (n - 1) / (gains.sum() or 1) * spread / kept
 
     second, third = (float(counts @ (tail / (counts @ tail)) ** p) for p in (2, 3))
-    # Sampling error spreads the eigenvalues out, which adds these terms to the two
-    # sums.
+    # Sampling error spreads the eigenvalues out, which adds terms in 1 / dof to the two
+    # sums, so subtract those.
     dof, flat = max(n - 1 - k, 1), 1 / (d - k)
     second = max(second - 1 / dof, flat)
     third = np.clip(third - 3 * second / dof - dof**-2, second**2, second**1.5)
 
     # Each component above the noise is estimated at a slight angle, so some of its
-    # variance leaks into Q. Relative to the noise, the leaks add up to χ²(leaks) /
-    # χ²(f), whose first three moments these are.
+    # variance leaks into Q. Relative to the noise, the leaks add up to a ratio of two
+    # χ², with `leaks` and f degrees of freedom. These are its first three moments.
     leaks, f = np.sum(1 - tail[0] / spread), max(dof * observed_fraction, MIN_DOF)
     leaked = leaks / (f - 2)
     leak_second = leaked * (leaks + f - 2) / ((f - 2) * (f - 4))
@@ -271,10 +269,13 @@ def _means_on_new_rows(
 ) -> tuple[float, float]:
     """Estimate the means of T² and of Q from the sample's variances λ alone.
 
-    For the true covariance Σ and the sample's S, tr Σ(S - z)⁻¹ is close to g / (1 - g /
-    dof), where g = Σ λ / (λ - z) (Ledoit and Péché). It has one pole below each λ,
-    whose residue is the true variance along that component. A contour integral around a
-    circle that separates the kept poles from the others gives both sums.
+    For the true covariance Σ and the sample's S, tr Σ(S - z)⁻¹ is close to
+
+        g / (1 - g / dof),    where g = Σ λ / (λ - z)
+
+    (Ledoit and Péché). It has one pole below each λ, whose residue is the true variance
+    along that component. A contour integral around a circle that separates the kept
+    poles from the others gives both sums.
     """
     if len(kept) == 0:
         return 0.0, float(counts @ tail)

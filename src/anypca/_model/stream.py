@@ -178,7 +178,7 @@ def _capacity(width: int) -> int:
 def _can_wait(source: BaseSource) -> bool:
     """Tell whether a batch may be buffered.
 
-    JAX would compile for each buffer length.
+    JAX's never are, since it would compile anew for each length of the buffer.
     """
     if not isinstance(source, ArraySource) or source.backend.uses_jit or source.ranks:
         return False

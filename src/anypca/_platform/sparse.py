@@ -209,9 +209,8 @@ class TorchCompressed(Compressed):
         if not self.by_rows:  # torch would convert a CSC matrix again for each product.
             return self._other_way @ dense
         parts = (self.indptr, self.indices, self.values, self.shape)
-        with warnings.catch_warnings(
-            action="ignore", category=UserWarning
-        ):  # torch warns that its sparse tensors are in beta.
+        # torch warns that its sparse tensors are in beta.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
             matrix = sys.modules["torch"].sparse_csr_tensor(
                 *parts, check_invariants=False
             )

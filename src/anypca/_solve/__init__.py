@@ -4,7 +4,7 @@ The five folders are the five steps of PCA. `missing` adds EM for data with NaN.
 files beside them serve all steps.
 
 Data has shape (..., n, d), where the leading axes are a stack of separate problems. So
-that everything broadcasts over those axes, no array drops to one dimension:
+that everything broadcasts over those axes, the solver's arrays keep two more:
 
     m vectors                  (..., m, d), as rows
     a value for each vector    (..., m, 1)

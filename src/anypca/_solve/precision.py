@@ -57,7 +57,10 @@ def precision_for(backend: Backend, data: DType, product_dtype: DType) -> Precis
 
 
 def precision_of_moments(backend: Backend) -> Precision:
-    """Choose tolerances for rows that cannot be read again. None may grow with λ₁."""
+    """Choose tolerances for rows that cannot be read again.
+
+    A small variance must not inherit an error from λ₁, so `atol` is only ε.
+    """
     precision = precision_for(backend, backend.widest_float, backend.widest_float)
     if not backend.has_float64:  # Such moments keep a square root of the scatter.
         return precision

@@ -41,7 +41,7 @@ class Route(NamedTuple):
 
     gram: bool  # The operator is the n×n Gram matrix, and not the d×d covariance.
     dense_fits: bool
-    pairs: int = 0  # Krylov finds this many eigenpairs. 0 means `eigh` alone.
+    n_pairs: int = 0  # Krylov finds this many eigenpairs. 0 means `eigh` alone.
     block: int = 0  # Each product takes this many vectors.
     matrix_free: bool = False  # Krylov multiplies by the data, and forms no matrix.
     max_steps: int = 0
@@ -73,55 +73,58 @@ def choose_route(
     order, length = (n, d) if gram else (d, n)
     dense = Route(gram, dense_fits=order <= MAX_ORDER)
 
-    count = _pair_count(k, settings.n_oversamples) if isinstance(k, int) else 0
+    n_pairs = _pair_count(k, settings.n_oversamples) if isinstance(k, int) else 0
     alone = not (settings.batched or settings.differentiable)
-    if not (solver in ("auto", "krylov") and alone and 0 < 4 * count <= order):
-        # With too many components for Krylov, only a dense route is left.
+    if not (solver in ("auto", "krylov") and alone and 0 < 4 * n_pairs <= order):
+        # Krylov does not apply, so only a dense route is left.
         if not dense.dense_fits:
             raise ValueError(_too_large(n, d, order, settings))
         return dense
 
-    width, block = 2.0 if float64 else 1, count
-    forming = width * length * order**2
-    by_data = 4 * width * THIN_PRODUCT * length * order * block
+    cost_factor, block = 2.0 if float64 else 1, n_pairs
+    forming = cost_factor * length * order**2
+    # `by_data` and `by_matrix` are the costs of one product with a block.
+    by_data = 4 * cost_factor * THIN_PRODUCT * length * order * block
     if density is not None:
-        block = count if is_gpu else min(count, SPARSE_BLOCK * (1 if in_memory else 2))
+        block = (
+            n_pairs if is_gpu else min(n_pairs, SPARSE_BLOCK * (1 if in_memory else 2))
+        )
         forming = min(
             2 * length * order**2, SPARSE_SQUARE * density**2 * length * order**2
         )
-        by_data = 4 * width * SPARSE_PRODUCT * density * length * order * block
-    # `by_data` and `by_matrix` are the costs of one product with a block.
-    by_matrix = 4 * order**2 * (count + MATRIX_READ)
+        by_data = 4 * cost_factor * SPARSE_PRODUCT * density * length * order * block
+    by_matrix = 4 * order**2 * (n_pairs + MATRIX_READ)
     # A narrower block takes more steps, but fewer vectors in all.
     usual = USUAL_STEPS * (1.5 if float64 else 1)
-    steps = usual * (1 + count / block) / 2
+    steps = usual * (1 + n_pairs / block) / 2
 
-    def upkeep(block: int, steps: float) -> float:
+    def overhead(block: int, steps: float) -> float:
+        """Estimate a step's cost beyond its product: orthogonalising and checking."""
         basis = steps * block
         calls = STEP_GPU if is_gpu else STEP_CPU
         return 16 * order * basis * block + 2 * EIGH * basis**3 / steps + calls
 
     if not dense.dense_fits:
         return Route(
-            gram, False, count, block, True, LAST_RESORT_STEPS * count // block
+            gram, False, n_pairs, block, True, LAST_RESORT_STEPS * n_pairs // block
         )
     matrix_free = not explicit and steps * by_data < forming + usual * by_matrix
     if not matrix_free:
-        block, steps = count, usual
-    step = upkeep(block, steps) + (by_data if matrix_free else by_matrix)
+        block, steps = n_pairs, usual
+    step = overhead(block, steps) + (by_data if matrix_free else by_matrix)
     # This many Krylov steps cost as much as the dense route.
     affordable = (EIGH * order**3 + (forming if matrix_free else 0)) / step
     if solver == "krylov":
-        most = max(affordable, PATIENT_STEPS * count / block)
+        max_steps = max(affordable, PATIENT_STEPS * n_pairs / block)
     elif affordable < steps:
         return dense
     else:  # Steps before a handover are wasted, so go on only while well ahead.
-        most = max(affordable / 2, 1.5 * steps) if block == count else affordable
-    return Route(gram, True, count, block, matrix_free, int(most))
+        max_steps = max(affordable / 2, 1.5 * steps) if block == n_pairs else affordable
+    return Route(gram, True, n_pairs, block, matrix_free, int(max_steps))
 
 
 def _pair_count(k: int, oversamples: int) -> int:
-    """Products are fastest on multiples of 8 vectors."""
+    """Add the oversampling to k, and round to a multiple of 8, which is fastest."""
     return max(16, (k + max(oversamples, 4)) // 8 * 8, (k + 11) // 8 * 8)
 
 

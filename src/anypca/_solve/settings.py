@@ -82,7 +82,5 @@ class Settings:
 
     @staticmethod
     def has_rows_for_any_count(n: int, d: int) -> bool:
-        """Tell whether EM can estimate a whole covariance, which collapses with fewer
-        rows.
-        """
+        """Tell whether n ≥ 10 d. With fewer rows, EM's whole covariance collapses."""
         return n >= 10 * d

@@ -41,9 +41,9 @@ def solve(
 
     Up to `spare` further components are kept too, which are not held to the accuracy.
     """
-    too_imprecise = None
+    failed_precision = None
     for attempt in plan(source, settings, sqrt_feature_weights):
-        if attempt.precision is too_imprecise:
+        if attempt.precision is failed_precision:
             continue
 
         # Step 1: measure the columns, and work out how to centre and scale them.
@@ -58,10 +58,12 @@ def solve(
             # Step 3: find its eigenpairs, and check them.
             result = solver(operator)
             match check_accuracy(operator, result, settings):
+                case Verdict.ACCURATE:
+                    pass
                 case Verdict.NEEDS_FLOAT64:
                     repaired = remeasure_weak_pairs(operator, result, settings)
                     if repaired is None:
-                        too_imprecise = attempt.precision
+                        failed_precision = attempt.precision
                         break  # Start again, with float64 products.
                     result = repaired
                 case Verdict.NOT_CONVERGED:
@@ -75,7 +77,7 @@ def solve(
     raise ValueError(
         "The Krylov route did not converge to full accuracy, and a dense route is past "
         f"the limit of {MAX_ORDER:,} rows or columns. Raise n_oversamples or tol. "
-        "This route cannot be traced."
+        "If this is under jit or vmap, fit outside it: Krylov cannot be traced."
     )
 
 
@@ -103,63 +105,72 @@ def plan(
     Planning reads at most a sample of the rows.
     """
     if isinstance(source, Moments):
-        shape, backend = (
-            (source.weight_sums.rows, source.width),
-            backend_of(source.mean),
-        )
-        yield _from_moments(lambda: source, *shape, backend, settings)
+        n, d = source.weight_sums.rows, source.width
+        yield _from_moments(lambda: source, n, d, backend_of(source.mean), settings)
         return
 
     backend, (n, d) = source.backend, source.shape[-2:]
-    if reads_once(source, settings):
-        read = partial(
-            measure_moments,
-            source,
-            MomentsRequest(backend.widest_float, True, settings),
+    if takes_single_pass(source, settings):
+        request = MomentsRequest(backend.widest_float, scatter=True, settings=settings)
+        yield _from_moments(
+            partial(measure_moments, source, request), n, d, backend, settings
         )
-        yield _from_moments(read, n, d, backend, settings)
         return
 
     start = None
     if warm_start.applies(source, settings):
         with source.repeated_passes(BlockHint(ROWS, source.dtype)):
             start = warm_start.axes_of_sample(source, settings, sqrt_feature_weights)
+
     for precision in precisions(source):
+        make_attempt = partial(_from_rows, source, precision, settings)
         if start is not None and isinstance(k := settings.n_components, int):
             block, steps = warm_start.BLOCK, warm_start.MAX_STEPS
             search = KrylovSearch(k, block, block, steps, settings.tol, settings.seed)
             solvers: list[Solver] = [partial(solve_by_krylov, search, start=start)]
-            yield _from_rows(
-                source, precision, Route(False, True), settings, solvers, matrix=False
-            )
-        route = _route(source, settings, precision.product_dtype != backend.xp.float32)
-        attempt = partial(_from_rows, source, precision, route, settings)
+            yield make_attempt(solvers, gram=False, explicit=False)
+
+        route = _route(
+            source, settings, float64=precision.product_dtype != backend.xp.float32
+        )
         # Sparse sums are too long for the float32 error bound, so they take float32
         # only where Krylov can measure the error.
-        unchecked = precision.is_mixed and source.density is not None
+        must_measure_rounding = precision.is_mixed and source.density is not None
         if route.matrix_free:
-            yield attempt(
-                _krylov(route, settings, precision.is_mixed, unchecked), matrix=False
+            solvers = _krylov(
+                route, settings, precision.is_mixed, must_measure_rounding
             )
-        if route.dense_fits and not unchecked:
-            first = [] if route.matrix_free else _krylov(route, settings)
-            yield attempt([*first, solve_by_eigh], matrix=True)
+            yield make_attempt(solvers, gram=route.gram, explicit=False)
+        if route.dense_fits and not must_measure_rounding:
+            solvers = [] if route.matrix_free else _krylov(route, settings)
+            yield make_attempt(
+                [*solvers, solve_by_eigh], gram=route.gram, explicit=True
+            )
 
 
-def reads_once(source: Source, settings: Settings) -> bool:
+def takes_single_pass(source: Source, settings: Settings) -> bool:
     """Tell whether to take a single pass, in float64, as another would be costly."""
     n, d = source.shape[-2:]
     tall = d <= min(n, MAX_ORDER) and settings.svd_solver != "gram_eigh"
     if not (source.read_once and tall and source.backend.has_float64):
         return False
-    return source.density is None or not _route(source, settings, True).matrix_free
+    return (
+        source.density is None or not _route(source, settings, float64=True).matrix_free
+    )
 
 
-def _route(source: Source, settings: Settings, float64: bool) -> Route:
-    (n, d), is_gpu = source.shape[-2:], source.backend.is_gpu
-    arguments = (source.density, settings.keeps_moments(n, d), source.in_memory)
+def _route(source: Source, settings: Settings, *, float64: bool) -> Route:
+    n, d = source.shape[-2:]
     return choose_route(
-        n, d, settings, float64, is_gpu, *arguments, source.has_whole_columns
+        n,
+        d,
+        settings,
+        float64=float64,
+        is_gpu=source.backend.is_gpu,
+        density=source.density,
+        explicit=settings.keeps_moments(n, d),
+        in_memory=source.in_memory,
+        has_whole_columns=source.has_whole_columns,
     )
 
 
@@ -167,8 +178,9 @@ def _from_moments(
     read: Callable[[], Moments], n: int, d: int, backend: Backend, settings: Settings
 ) -> Attempt:
     """Plan to solve from the scatter matrix alone."""
-    arguments = (backend.has_float64, backend.is_gpu)
-    route = choose_route(n, d, settings, *arguments, explicit=True)
+    route = choose_route(
+        n, d, settings, backend.has_float64, backend.is_gpu, explicit=True
+    )
     precision, solvers = precision_of_moments(backend), _krylov(route, settings)
     return Attempt(
         precision,
@@ -181,25 +193,27 @@ def _from_moments(
 def _from_rows(
     source: Source,
     precision: Precision,
-    route: Route,
     settings: Settings,
     solvers: list[Solver],
     *,
-    matrix: bool,
+    gram: bool,
+    explicit: bool,
 ) -> Attempt:
-    """Plan to solve with rows that can be read again. `matrix` says to form it."""
-    scatter = settings.keeps_moments(*source.shape[-2:]) or (matrix and not route.gram)
+    """Plan to solve with rows that can be read again.
+
+    The operator is the Gram matrix or else the covariance. It is formed if `explicit`,
+    and otherwise each product with it is a pass over the rows.
+    """
+    scatter = settings.keeps_moments(*source.shape[-2:]) or (explicit and not gram)
     product_dtype = (
         precision.product_dtype
         if source.density is None
         else source.backend.widest_float
     )
     request = MomentsRequest(product_dtype, scatter, settings)
-    axis = COLUMNS if route.gram and not request.scatter else ROWS
+    axis = COLUMNS if gram and not request.scatter else ROWS
     read = partial(measure_moments, source, request, axis)
-    operator = (
-        partial(Gram, source, matrix) if route.gram else partial(Covariance, source)
-    )
+    operator = partial(Gram, source, explicit) if gram else partial(Covariance, source)
     return Attempt(precision, read, partial(operator, precision), solvers)
 
 
@@ -207,24 +221,23 @@ def _krylov(
     route: Route,
     settings: Settings,
     is_mixed: bool = False,
-    measures_noise: bool = False,
+    measures_rounding: bool = False,
 ) -> list[Solver]:
     """List the Krylov solvers that the route calls for, if any."""
     k = settings.n_components
-    if not (route.pairs and isinstance(k, int)):
+    if not (route.n_pairs and isinstance(k, int)):
         return []
     search = KrylovSearch(
         k,
-        route.pairs,
+        route.n_pairs,
         route.block,
         route.max_steps,
         settings.tol,
         settings.seed,
-        measures_noise=measures_noise,
+        measures_rounding=measures_rounding,
     )
-    solvers = (
-        [solve_by_krylov]
-        if route.dense_fits or is_mixed
-        else [solve_by_krylov, solve_by_deflation]
-    )
-    return [partial(solver, search) for solver in solvers]
+    solvers: list[Solver] = [partial(solve_by_krylov, search)]
+    # Deflation is the last resort, where neither `eigh` nor float64 can follow.
+    if not (route.dense_fits or is_mixed):
+        solvers.append(partial(solve_by_deflation, search))
+    return solvers

@@ -75,9 +75,7 @@ class SparseMinusRankOne:
         return replace(self, column_factors=self.column_factors * factors, dense=dense)
 
     def __truediv__(self, divisors: Any) -> SparseMinusRankOne:
-        """Divide the columns directly, since the reciprocal of a tiny divisor
-        overflows.
-        """
+        """Divide the columns directly, since a tiny divisor's reciprocal overflows."""
         sparse = self.sparse.with_values(
             self.sparse.values / self.sparse.at_values(divisors)
         )

@@ -132,7 +132,7 @@ def correlations_with_scores(
             "or sample_weight=1 for unweighted correlations."
         )
     backend, xp, n = fit.backend, fit.backend.xp, others.shape[0]
-    scores = computed(apply.scores.flat(fit, data, sample_weight))
+    scores = computed(apply.component_scores.flat(fit, data, sample_weight))
     if math.prod(scores.shape[:-1]) != n or n < 2:
         raise ValueError(
             f"X has {math.prod(scores.shape[:-1])} row(s) and extra has {n}; a "

@@ -90,7 +90,7 @@ def monitor(pca: PCA, X: Any, alpha: float = 0.01) -> Monitoring:
     tests = apply.outlier_tests(fit, alpha, pvalues=True)
     widened = tests._replace(prepare=partial(_in_units_of_q, tests.prepare))
     found = widened.flat(fit, data := apply.read(fit, X))
-    columns = [found[..., i] for i in (0, 6, 2, 7, 4, 5)] + [apply.flags(found)]
+    columns = [found[..., i] for i in (0, 6, 2, 7, 4, 5)] + [apply.is_outlier(found)]
     named = zip(Monitoring._fields, columns, strict=True)
     return Monitoring(*(data.samples.series(values, name) for name, values in named))
 

@@ -117,11 +117,13 @@ def _transform(pca: PCA, X: Any, *, turn: Matrix, names: list[str]) -> Any:
     fit = pca._fit
 
     def prepare(model: Model, allow_nan: bool) -> apply.BlockFunction:
-        scores = apply.scores.prepare(model._replace(whiten=True, ridge=0.0), allow_nan)
+        scores = apply.component_scores.prepare(
+            model._replace(whiten=True, ridge=0.0), allow_nan
+        )
         own = move(turn, backend_of(model.mean), model.mean.dtype)
         return lambda rows: scores(rows) @ own
 
-    return by_row(apply.scores._replace(prepare=prepare), fit, X, names)
+    return by_row(apply.component_scores._replace(prepare=prepare), fit, X, names)
 
 
 def _varimax(loadings: Matrix) -> Matrix:

@@ -86,7 +86,7 @@ def draw_rows(
 ) -> Axes:
     """Draw the rows. `add` draws more, and may change the limits, before the names."""
     titles = canvas.titles(pca, components)
-    points, samples = canvas.on_rows(pca, apply.scores, X)
+    points, samples = canvas.on_rows(pca, apply.component_scores, X)
     points, count = points[:, list(components)], len(points)
     groups, kinds = (
         (np.zeros(count, int), [])

@@ -66,8 +66,8 @@ def estimate(
     )
     if not isinstance(k, int) or (rows_suffice and cheap):
         moments = expected_moments(source, columns)
-        # The rules need the number of rows behind a covariance, which are those that
-        # hold both values.
+        # Rules such as "mle" depend on n. Each covariance rests only on the rows in
+        # which both of its columns are observed, so they are given that smaller number.
         if isinstance(k, str):
             pairs = max(columns.rows * columns.observed_fraction**2, d + 1.0) - 1
             fewer = moments._replace(weight_sums=WeightSums(n, 1.0, pairs, pairs))

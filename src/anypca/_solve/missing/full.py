@@ -40,7 +40,7 @@ TOLERANCE = 1e-3
 # rounding. With the tolerance above, that still follows a null down to 1e-9.
 SMALL_VARIANCE = 1e-6
 
-# Each row has a matrix for its missing values, and these hold so many in all.
+# Each row needs a matrix for its missing values. This many entries are held at once.
 VALUES_AT_ONCE = 2**17
 
 
@@ -102,9 +102,9 @@ def expected_moments(source: Source, columns: ObservedColumns) -> Moments:
         return Gaussian.of(now.mean + shift, covariance)
 
     fewest = float(xp.min(xp.where(paired, shared_rows, n)))
-    # If two columns are observed together in a share s of the rows, 1 / (1 - rate) is 1
-    # / s where those rows are random. Where they are a Gaussian's tail, it stays under
-    # 1 / s³.
+    # Let two columns be observed together in a share s of the rows. The slowness is
+    # then 1 / s if those rows are random, and under 1 / s³ if they are a Gaussian's
+    # tail.
     slowness = (n / max(fewest, 1.0)) ** 3
     start = Gaussian.of(0 * columns.mean, correlations)
     mean, covariance, *_ = fixed_point(em_step, start, slowness)

@@ -1,8 +1,11 @@
 """Running EM to its fixed point, with Varadhan and Roland's (2008) SQUAREM.
 
 Near the end, each step of EM is `rate` times the one before, and the rate is close to 1
-where the data says little. The distance that remains is then the last step times 1 / (1
-- rate), which is called `slowness` here. EM stops when that distance is small.
+where the data says little. The distance that remains is then the last step times
+
+    slowness = 1 / (1 - rate)
+
+and EM stops when that distance is small.
 
 From three iterates, with first difference r and second difference v, SQUAREM estimates
 the slowness as α = ‖r‖ / ‖v‖, and extrapolates to x₀ + 2α r + α² v.

@@ -86,7 +86,7 @@ class WeightSums(NamedTuple):
         return weights / self.total * self.rows
 
 
-WeightSums.traces_scalars = True  # type: ignore[attr-defined]  # see `stage`
+WeightSums.traces_scalars = True  # type: ignore[attr-defined]  # See `jittable`.
 
 
 class Moments(NamedTuple):

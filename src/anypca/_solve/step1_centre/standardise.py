@@ -22,7 +22,9 @@ CONSTANT_BELOW = 0.5**0.5
 
 
 class Standardised(NamedTuple):
-    """Describes A = (X / moments.unit - mean) * factor, whose largest variance is 1.
+    """Describes A = (X / moments.unit - mean) * factor.
+
+    The factors give A's widest column a variance of 1.
 
     A is never formed. Blocks of X are shifted by a rounded mean, and the rest of the
     formula is applied to the vectors that multiply them, which are smaller. The

@@ -1,6 +1,7 @@
 """The matrix whose eigenvalues are the variances, as the eigensolvers see it.
 
-For the standardised data A, it is the covariance AᵀA or the Gram matrix AAᵀ.
+For the standardised data A, it is the covariance AᵀA or the Gram matrix AAᵀ, after
+each row of A is multiplied by the square root of its share of the weight.
 """
 
 from __future__ import annotations

@@ -43,8 +43,8 @@ def check_accuracy(
 ) -> Verdict:
     """Make all the checks, in one host synchronisation.
 
-    While tracing, each check that applies counts as failed, which leads to the safe
-    path.
+    While tracing, the result is taken to be finite, and every other check counts as
+    failed, which leads to the safe path.
     """
     precision, data = operator.precision, operator.data
     sensitivity = operator.rounding_sensitivity() if precision.is_mixed else None

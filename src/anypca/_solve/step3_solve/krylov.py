@@ -1,7 +1,7 @@
 """Block Lanczos iteration, for a few leading eigenpairs.
 
-It uses full reorthogonalisation and thick restarts. It stops when the residual ‖Cv -
-λv‖ of every wanted Ritz pair is within the promised accuracy.
+It uses full reorthogonalisation and thick restarts. It stops when every wanted Ritz
+pair has a residual ‖Cv - λv‖ within the promised accuracy.
 """
 
 from __future__ import annotations
@@ -23,7 +23,8 @@ from ..step2_multiply.operators import LinearOperator, Operator, storage_roundin
 from .eigenpairs import Eigenpairs, SolverResult, Tail, eigh
 from .orthonormal import orthonormal_beyond, svqb
 
-# Convergence is first checked after 3 steps, and then at least every 8.
+# Convergence is first checked when the basis has 3 vectors for each pair, and then at
+# least every 8 steps.
 FIRST_CHECK, MAX_UNCHECKED = 3, 8
 # After this many steps with no better residual, only rounding error is left.
 STALLED_STEPS = 40
@@ -34,7 +35,7 @@ GAP_SHARE = 0.05
 # this many vectors for each pair, if that is more.
 MAX_BLOCKS, MAX_PER_PAIR = 16, 7
 
-# Eigenvalues within this many allowed residuals of each other may be one repeated
+# Eigenvalues within this many promised residuals of each other may be one repeated
 # value.
 CLUSTER_WIDTH = 10.0
 
@@ -46,9 +47,12 @@ MIN_INDEPENDENCE = 1e-3
 # the rest of the random vectors.
 MIN_GAIN = 10.0
 
-# The error of float32 products may use up this share of the allowed residuals. It is
+# The error of float32 products may use up this share of the promised residuals. It is
 # measured on this many random combinations of the Ritz vectors.
-NOISE_SHARE, NOISE_PROBES = 0.4, 4
+ROUNDING_SHARE, ROUNDING_PROBES = 0.4, 4
+
+# Ritz vectors that are further from orthonormal than this many ε are not trusted.
+MAX_OVERLAP = 256
 
 
 class KrylovSearch(NamedTuple):
@@ -56,7 +60,7 @@ class KrylovSearch(NamedTuple):
 
     k: int
     # This many pairs are returned, of which the first k are held to the accuracy.
-    pairs: int
+    n_pairs: int
     block: int  # Each product takes this many vectors.
     max_steps: int
     tol: float
@@ -64,7 +68,7 @@ class KrylovSearch(NamedTuple):
     # Pairs below this share of the largest eigenvalue need not converge.
     ignore_below: float = 0.0
     # The products' rounding is measured, since sparse sums have no bound on it.
-    measures_noise: bool = False
+    measures_rounding: bool = False
 
 
 class KrylovBasis:
@@ -75,13 +79,13 @@ class KrylovBasis:
     """
 
     def __init__(
-        self, random: Array, probes: Array, guesses: Array | None, max_rows: int
+        self, random: Array, start_factor: Array, guesses: Array | None, max_rows: int
     ) -> None:
         """Start from a result of `random_basis`, and any guessed eigenvectors."""
         xp, start = namespace(random), random
         if guesses is not None:
             start = xp.concat([random, orthonormal_beyond(random, guesses)], axis=0)
-        self.block, self.probes = start.shape[0], probes
+        self.block, self.start_factor = start.shape[0], start_factor
         self.rows = GrowingRows(start, max_rows + self.block)
         # The next product has large coefficients only on this many last rows.
         self.coupled = self.block
@@ -140,11 +144,20 @@ def _next_block(
     small = image @ basis.mT
     rest = image - small @ basis
     along = xp.concat([small[:, :older], small[:, older:] + large], axis=1)
-    new, independence, lengths = svqb(rest)
-    kept = xp.min(safe_divide(lengths.mT, safe_sqrt(row_sums(image * image))))
+    new, cosine_eigenvalues, lengths = svqb(rest)
+    # Rounding along the basis is amplified by as much as the projection shortened a
+    # row, and by as much as the rows depend on one another.
+    surviving_share = xp.min(
+        safe_divide(lengths.mT, safe_sqrt(row_sums(image * image)))
+    )
     new, rows = svqb(new)[0], xp.concat([coefficients, along], axis=0)
     coefficients = _with_last_block(rows, rest, new)
-    return coefficients, rest, new, independence * kept**2 > MIN_INDEPENDENCE
+    return (
+        coefficients,
+        rest,
+        new,
+        cosine_eigenvalues * surviving_share**2 > MIN_INDEPENDENCE,
+    )
 
 
 @jittable
@@ -185,56 +198,60 @@ def lanczos(
 
     Any `start` vectors take the place of some of the random ones.
     """
-    block, count, order = search.block, search.pairs, operator.order
-    max_rows = min(max(MAX_BLOCKS * block, MAX_PER_PAIR * count), order - block)
+    block, n_pairs, order = search.block, search.n_pairs, operator.order
+    max_rows = min(max(MAX_BLOCKS * block, MAX_PER_PAIR * n_pairs), order - block)
     rtol = max(operator.precision.rtol, search.tol)
     precision = replace(operator.precision, rtol=rtol)
     # The rest of the spectrum can be estimated only before the first restart.
-    others = None
+    other_eigenvalues = None
     progress: list[tuple[int, float]] = []
-    step, ahead = 0, FIRST_CHECK * math.ceil(count / block)
-    random = block if start is None else block - start.shape[0]
+    step, ahead = 0, FIRST_CHECK * math.ceil(n_pairs / block)
+    n_random = block if start is None else block - start.shape[0]
     with operator.repeated_products(block):
-        basis = random_basis(backend_of(trace), (random, order), search.seed)
-        space = KrylovBasis(*basis, start, max_rows)
+        random, start_factor = random_basis(
+            backend_of(trace), (n_random, order), search.seed
+        )
+        space = KrylovBasis(random, start_factor, start, max_rows)
         while ahead:
             for _ in range(ahead):
                 if space.coefficients.shape[0] + block > max_rows:
                     ritz = space.ritz()
-                    others = others or _other_eigenvalues(ritz, space.probes, count)
-                    space.restart(ritz.leading(max(count, max_rows // 3)))
+                    other_eigenvalues = other_eigenvalues or _other_eigenvalues(
+                        ritz, space.start_factor, n_pairs
+                    )
+                    space.restart(ritz.leading(max(n_pairs, max_rows // 3)))
                 space.extend(operator)
             step += ahead
             ritz = space.ritz()
-            allowed, checks = _check(
+            promised, checks = _check(
                 space.coefficients, ritz, trace, order, search, precision
             )
+            # Tracing gives no values, which stops the search as not converged.
             excess, repeated = read_scalars(checks) or (math.inf, False)
-            if (
-                random < block
-                and excess <= 1
-                and not known_true(
-                    _no_larger_value_missed(
-                        space.coefficients, ritz, search, random / order
-                    )
+            if start is not None and excess <= 1:
+                complete = _no_larger_value_missed(
+                    space.coefficients, ritz, search, n_random / order
                 )
-            ):
-                excess = 2.0  # Any value above 1 asks for another step.
+                if not known_true(complete):
+                    excess = 2.0  # Any value above 1 asks for another step.
             progress.append((step, excess))
             ahead = _steps_to_next_check(progress, search)
 
         converged = excess <= 1
-        if converged and search.measures_noise:
-            converged = _noise_is_small(space, ritz, allowed, operator, search)
-    # A value that fills the block may have more copies, so try a full-width block.
+        if converged and search.measures_rounding:
+            converged = _rounding_is_small(space, ritz, promised, operator, search)
+    # An eigenvalue that was found `block` times may have more copies, so search again
+    # with a block that could hold them all.
     if converged and repeated:
         del space
-        return lanczos(search._replace(block=count), operator, trace)
-    pairs = _ritz_vectors(ritz.leading(count), space.rows.array)
-    beyond = _tail(
-        *others or _other_eigenvalues(ritz, space.probes, count), pairs, trace
+        return lanczos(search._replace(block=n_pairs), operator, trace)
+    pairs = _ritz_vectors(ritz.leading(n_pairs), space.rows.array)
+    tail = _tail(
+        *other_eigenvalues or _other_eigenvalues(ritz, space.start_factor, n_pairs),
+        pairs,
+        trace,
     )
-    return SolverResult(pairs, "krylov", beyond, converged)
+    return SolverResult(pairs, "krylov", tail, converged)
 
 
 @jittable
@@ -262,17 +279,18 @@ def _check(
     residual = _residuals(coefficients, Eigenpairs(values, mix))
     deviations = safe_sqrt(values)
     promised = precision.rtol * values + precision.atol * deviations * deviations[:1, :]
-    # Each Ritz value is too small by about residual² / value. That error ends up in the
-    # noise variance, which has a promised accuracy too.
+    # Each Ritz value is too small by about residual² / gap, and the gap is taken to be
+    # about the value. That error ends up in the noise variance, which has a promised
+    # accuracy too.
     tail = xp.maximum(trace - column_sums(values), search.ignore_below * trace)
-    allowed = xp.minimum(promised, deviations * safe_sqrt(precision.rtol * tail / k))
+    limit = xp.minimum(promised, deviations * safe_sqrt(precision.rtol * tail / k))
     # A cluster of equal eigenvalues that is wider than the block can hide a larger one
     # just above it. That shows in the residual only in proportion to its weight in the
     # random start, so without a clear gap the limit is tightened by that weight.
-    gap = values - ritz.values[search.pairs - 1 : search.pairs, :]
+    gap = values - ritz.values[search.n_pairs - 1 : search.n_pairs, :]
     weight = math.sqrt(block / order) / 2
-    allowed = xp.minimum(allowed, xp.maximum(GAP_SHARE * gap, weight * allowed))
-    excess = xp.where(allowed > 0, residual / allowed, math.inf)
+    limit = xp.minimum(limit, xp.maximum(GAP_SHARE * gap, weight * limit))
+    excess = xp.where(limit > 0, residual / limit, math.inf)
     wanted = values > search.ignore_below * values[:1, :]
     excess = column_maxima(
         xp.where(wanted, excess, 0.0) if search.ignore_below else excess
@@ -308,31 +326,31 @@ def _no_larger_value_missed(
     """
     k, values, steps = search.k, ritz.values, coefficients.shape[0] // search.block
     last, first_other = values[k - 1 : k, :], values[k : k + 1, :]
-    x = 2 * last / values[search.pairs - 1 : search.pairs, :] - 1
+    x = 2 * last / values[search.n_pairs - 1 : search.n_pairs, :] - 1
     gain = (x + safe_sqrt(x * x - 1)) ** (steps - 1) / 2
     residual = _residuals(coefficients, ritz.leading(k + 1))[k:, :]
     shown: Array = gain * math.sqrt(share) > MIN_GAIN
     return shown & (first_other + residual < last)
 
 
-def _noise_is_small(
+def _rounding_is_small(
     space: KrylovBasis,
     ritz: Eigenpairs,
-    allowed: Array,
+    promised: Array,
     operator: LinearOperator,
     search: KrylovSearch,
 ) -> bool:
     """Measure the error of float32 products, by repeating a few in float64.
 
     A random combination of the Ritz vectors has about the sum of their squared errors,
-    each in units of its allowed residual.
+    each in units of its promised residual.
     """
-    backend, k, basis = backend_of(allowed), allowed.shape[0], space.rows.array
-    draws = random_normal(backend, (NOISE_PROBES, k), search.seed + 1) / allowed.mT
+    backend, k, basis = backend_of(promised), promised.shape[0], space.rows.array
+    draws = random_normal(backend, (ROUNDING_PROBES, k), search.seed + 1) / promised.mT
     mix = draws @ ritz.vectors[:k, :]
     exact = operator.projected(mix @ basis[: -search.block, :])[0]
     squares = column_sums(row_sums((exact - mix @ space.coefficients @ basis) ** 2))
-    return known_true(squares < NOISE_PROBES * NOISE_SHARE**2)
+    return known_true(squares < ROUNDING_PROBES * ROUNDING_SHARE**2)
 
 
 def _steps_to_next_check(
@@ -344,21 +362,23 @@ def _steps_to_next_check(
     if not 1 < excess < math.inf or step > best_step + STALLED_STEPS:
         return 0
     remaining = 1.0
-    # This is a low estimate, since Lanczos converges faster as it goes.
     if len(progress) > 1:
         earlier_step, earlier = progress[-2]
         rate = math.log(earlier / excess) / (step - earlier_step)
+        # Lanczos converges faster as it goes, so take three quarters of the steps that
+        # this rate predicts, and assume at least 5% progress in each.
         remaining = max(0.75 * math.log(excess) / max(rate, 0.05), 1)
     ahead = min(int(remaining), MAX_UNCHECKED)
-    # A narrow block makes little progress until the basis holds all the pairs.
-    if search.block < search.pairs and step < search.max_steps / 2:
+    # A narrow block starts slowly, so never give up on it in the first half of its
+    # steps.
+    if search.block < search.n_pairs and step < search.max_steps / 2:
         return ahead
     return 0 if step + remaining > search.max_steps else ahead
 
 
 @jittable
 def _other_eigenvalues(
-    ritz: Eigenpairs, probes: Array, pairs: int
+    ritz: Eigenpairs, start_factor: Array, n_pairs: int
 ) -> tuple[Array, Array]:
     """Estimate the rest of the spectrum, by stochastic Lanczos quadrature.
 
@@ -366,15 +386,19 @@ def _other_eigenvalues(
     that Ritz value stands for. Returns the Ritz values, and those counts without the
     leading pairs.
     """
-    xp, random = namespace(ritz.values), probes.shape[0]
-    counts = row_sums((ritz.vectors[:, :random] @ probes.mT) ** 2) / random
-    beyond = xp.clip(xp.cumulative_sum(counts, axis=0) - pairs, min=0.0)
+    xp, n_random = namespace(ritz.values), start_factor.shape[0]
+    counts = row_sums((ritz.vectors[:, :n_random] @ start_factor.mT) ** 2) / n_random
+    beyond = xp.clip(xp.cumulative_sum(counts, axis=0) - n_pairs, min=0.0)
     return xp.clip(ritz.values, min=0.0), xp.minimum(counts, beyond)
 
 
 @jittable
 def _tail(values: Array, counts: Array, pairs: Eigenpairs, trace: Array) -> Tail:
-    """Adjust the estimated counts, to match the known number and sum of the tail."""
+    """Make the estimated tail agree with its known mean and sum.
+
+    The counts are reweighted linearly in the value, which moves their mean to the true
+    one. They are kept positive, and then rescaled to give the exact sum.
+    """
     xp, (size, order) = namespace(trace), pairs.vectors.shape
     total, shares = (
         xp.clip(trace - column_sums(pairs.values), min=0.0),
@@ -393,9 +417,10 @@ def _tail(values: Array, counts: Array, pairs: Eigenpairs, trace: Array) -> Tail
 def _is_above_rounding(
     k: int, operator: Operator, pairs: Eigenpairs, trace: Array
 ) -> bool:
-    """Tell whether no kept pair is null, and whether the tail's sum is accurate.
+    """Tell whether the result can be reported without `refine`.
 
-    That sum is the trace minus the kept variances, which can cancel.
+    No kept pair may be null, the vectors must be orthonormal, and the tail's sum must
+    be accurate. That sum is the trace minus the kept variances, which can cancel.
     """
     arguments = (k, pairs, trace, operator.data, operator.precision)
     if read_count(_check_above_rounding(None, *arguments), if_traced=0):
@@ -417,17 +442,20 @@ def _check_above_rounding(
     backend, (values, vectors) = backend_of(trace), pairs.leading(max(k, 1))
     xp, epsilon = backend.xp, backend.epsilon(backend.widest_float)
     tail, error = trace - column_sums(values[:k, :]), 8 * epsilon * trace
-    others = (data.moments.width - k) * values[:1, :]
-    least = xp.minimum(
-        error / precision.rtol, (error / precision.atol / 2) ** 2 / others
+    # Above `min_tail`, that error is within the relative or the absolute tolerance.
+    largest_tail = (data.moments.width - k) * values[:1, :]
+    min_tail = xp.minimum(
+        error / precision.rtol, (error / precision.atol / 2) ** 2 / largest_tail
     )
     rounding = row_sums(data.rounding**2)
     if along is None:
         along = storage_rounding_bound(data)
     else:
         rounding = xp.clip(rounding - column_sums(along[:k, :]), min=0.0)
-    real = values > along + precision.floor * values[:1, :]
+    not_null = values > along + precision.floor * values[:1, :]
     overlaps = vectors @ vectors.mT - backend.identity(max(k, 1))
     return count_passed(
-        real & (xp.abs(overlaps) < 256 * epsilon) & (tail > least + rounding)
+        not_null
+        & (xp.abs(overlaps) < MAX_OVERLAP * epsilon)
+        & (tail > min_tail + rounding)
     )

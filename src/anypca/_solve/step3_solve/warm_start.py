@@ -1,6 +1,6 @@
 """Starting Krylov from a sample's components, for very small k on tall data.
 
-About four passes with a block of 8 then take the place of the whole covariance matrix.
+About four steps with a block of 8 then take the place of the whole covariance matrix.
 A sample can miss a direction, so half of the block stays random.
 """
 

@@ -50,11 +50,9 @@ class Model(NamedTuple):
     effective_rows: Array
     # With feature weights, this is `scale` without them.
     own_scale: Array | None = None
-    # The outlier limits of a model that was fitted with missing="impute" need these
-    # two.
-    # Each column has this share of the discarded variance, (..., d).
+    # After imputing, each column has this share of the discarded variance, (..., d).
     noise_shares: Array | None = None
-    # The tail was estimated from this fraction of the values, (...).
+    # After imputing, the tail was estimated from this fraction of the values, (...).
     observed_fraction: Array | None = None
     # A differentiable fit has these two, as explained in `gradients`.
     correlations: Array | None = None  # (..., k, k)
@@ -88,8 +86,8 @@ class Model(NamedTuple):
         if data.own_scale is not None:
             fields["own_scale"] = flat(data.own_scale)
         if settings.missing == "impute":
-            # The floor is for columns where this difference has cancelled to rounding.
             left = data.variances - variances.mT @ widen(axes) ** 2
+            # The floor is for columns where that difference has cancelled to rounding.
             left = xp.maximum(left, 64 * moments.epsilon * data.variances)
             fields["noise_shares"] = flat(safe_divide(left, row_sums(left)))
             fields["observed_fraction"] = compact(
