@@ -170,11 +170,9 @@ def to_sklearn(pca: PCA) -> Any:
             setattr(theirs, name, np.array(getattr(pca, name))[()])
     if model.scaled:
         first, theirs.mean_ = StandardScaler(), np.zeros_like(mean)
-        first.mean_, first.scale_, first.var_ = (
-            mean,
-            np.array(model.scale),
-            model.scale**2,
-        )
+        first.mean_ = mean
+        first.scale_ = np.array(model.scale)
+        first.var_ = model.scale**2
         first.n_features_in_ = features.width
     if features.names and all(isinstance(x, str) for x in features.names.original):
         first.feature_names_in_ = pca.feature_names_in_

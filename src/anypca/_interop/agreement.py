@@ -43,10 +43,8 @@ def agree_across_ranks(
     arrays = {
         name: np.array(x) for name, x in content["arrays"].items() if x is not None
     }
-    first, theirs = (
-        Settings(**with_tuples(content["settings"])),
-        to_features(content, arrays),
-    )
+    first = Settings(**with_tuples(content["settings"]))
+    theirs = to_features(content, arrays)
     if differences := first.differences_from(settings):
         raise ValueError(f"All ranks need equal parameters; got {differences}.")
     joined = theirs if features is None else features.joined(theirs, "A fit over ranks")

@@ -303,11 +303,9 @@ def _sizes_of_axes(
 def _checked_width(header: Header, sizes: dict[str, Any]) -> int:
     """Check the layout against the arrays, and return the number of features."""
     layout, settings = header["layout"], header["settings"]
-    shape, axes, width = (
-        layout["shape"],
-        layout["sample_axes"],
-        math.prod(layout["shape"]),
-    )
+    shape = layout["shape"]
+    axes = layout["sample_axes"]
+    width = math.prod(layout["shape"])
     require(shape and sizes.get("w", sizes["d"]) == width, f"features of shape {shape}")
     require((axes is None) == (settings["sample_axes"] is None), "sample_axes")
     count = len(sizes["*"]) + len(axes or (0,)) + len(shape)

@@ -52,9 +52,9 @@ def register(cls: Any) -> None:
         if fit is None:
             return (), Static(key, attributes, None)
         # The moments are left out: they may be on the host, in a type that JAX lacks.
-        model, empty = (
-            fit.whole_model,
-            replace(fit, moments=None, solved=[], device_marker=None, last_read=None),
+        model = fit.whole_model
+        empty = replace(
+            fit, moments=None, solved=[], device_marker=None, last_read=None
         )
         key += (fit.settings, fit.weighted, _digest(fit.features))
         unknown = {

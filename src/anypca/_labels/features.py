@@ -297,7 +297,9 @@ def scatter_into(
     x: Array, places: Indices, length: int, fill: float, axis: int = COLUMNS
 ) -> Array:
     """Lengthen an axis, with x's entries at these places and `fill` elsewhere."""
-    backend, shape, origins = backend_of(x), list(x.shape), np.full(length, len(places))
+    backend = backend_of(x)
+    shape = list(x.shape)
+    origins = np.full(length, len(places))
     shape[axis], origins[places] = 1, np.arange(len(places))
     padded = backend.xp.concat([x, backend.full((*shape,), fill, x.dtype)], axis=axis)
     return take(padded, origins, axis)

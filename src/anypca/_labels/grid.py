@@ -92,10 +92,8 @@ class Grid:
     @classmethod
     def of(cls, X: Any, variables: tuple[Variable, ...], stack: Dims = ()) -> Grid:
         dims = (*stack, *dict.fromkeys(d for each in variables for d in each.features))
-        originals, attrs = (
-            coordinates_along(X, dims),
-            dict(X.attrs) if is_dataset(X) else None,
-        )
+        originals = coordinates_along(X, dims)
+        attrs = dict(X.attrs) if is_dataset(X) else None
         coordinates = tuple(_coordinate(x, dims) for x in originals.values())
         return cls(variables, stack, coordinates, attrs, originals)
 

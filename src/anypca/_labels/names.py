@@ -52,7 +52,8 @@ class Names:
         return None if plain and index.name is None else encode_index(index)
 
     def require_same(self, given: Names, what: str = "The columns") -> None:
-        own, theirs = vars(self).get("original"), vars(given).get("original")
+        own = vars(self).get("original")
+        theirs = vars(given).get("original")
         indexes = all(instance_of(x, "pandas", "Index") for x in (own, theirs))
         if (indexes and own.equals(theirs)) or _are_alike(self.keys, given.keys):  # type: ignore[union-attr]
             return

@@ -135,10 +135,8 @@ def _by_position(X: Any, source: BaseSource, axes: Axes | None) -> Input:
         if type(X) is np.ndarray:
             return Input(source, Features(shape[COLUMNS:]), Samples(shape[:COLUMNS]))
     roles = axes or Axes.in_order(0, len(shape) - 1, 1)
-    flat, rows = (
-        flattened(source, axes) if axes else source,
-        roles.stack + roles.samples,
-    )
+    flat = flattened(source, axes) if axes else source
+    rows = roles.stack + roles.samples
     features = Features(
         tuple(shape[axis] for axis in roles.features), axes and axes.samples
     )
@@ -284,10 +282,8 @@ def read_extra_variables(
     given = computed(samples.align(given, name))
     if is_column(given) and hasattr(given, "to_frame"):
         given = given.to_frame()
-    source, count = (
-        as_source(computed(given.data) if is_data_array(given) else given),
-        len(samples.shape),
-    )
+    source = as_source(computed(given.data) if is_data_array(given) else given)
+    count = len(samples.shape)
     rows = zip(source.shape, samples.shape, strict=False)
     if (
         source.density is not None

@@ -182,10 +182,8 @@ class Samples(NamedTuple):
         given = self.align(given, "sample_weight")
         if self.axes is None:
             return source.weighted(given.data if is_data_array(given) else given)
-        weights, stack = (
-            as_array(computed(given), "sample_weight"),
-            len(self.axes.stack),
-        )
+        weights = as_array(computed(given), "sample_weight")
+        stack = len(self.axes.stack)
         shape, rows = tuple(weights.shape), self.shape[stack:]
         if shape not in ((), rows, self.shape):
             raise ValueError(
@@ -242,7 +240,8 @@ class Samples(NamedTuple):
         self, library: str, table: Any, columns: Any, *, as_data: bool = False
     ) -> Any:
         """Make a frame of a 2-D result. With `as_data`, it is oriented as the input."""
-        values, index = to_host(as_array(computed(table), "the result")), self.labels()
+        values = to_host(as_array(computed(table), "the result"))
+        index = self.labels()
         if as_data and self.are_columns:
             rows = range(values.shape[1]) if index is None else index
             return frames.frame(library, values, rows, columns)

@@ -172,7 +172,8 @@ def affine(fit: Fit) -> tuple[Array, Array]:
     weight = wide.whiten_if_asked(wide.divided_by_scale(wide.components).mT)
     bias = -(wide.mean[..., None, :] @ weight + wide.mean_low[..., None, :] @ weight)
     if zca:
-        weight, bias = features.expanded(weight, 0.0), features.expanded(bias, 0.0)
+        weight = features.expanded(weight, 0.0)
+        bias = features.expanded(bias, 0.0)
     weight, dtype = features.expanded(weight.mT, 0.0), model.mean.dtype
     return compact(weight, dtype), compact(bias[..., 0, :], dtype)
 
@@ -233,7 +234,8 @@ def outlier_tests(fit: Fit, alpha: float, *, pvalues: bool = False) -> RowFuncti
     from . import outliers
     from .limits import NullDistributions, checked_level
 
-    distributions, level = NullDistributions.of(fit.model), checked_level(alpha)
+    distributions = NullDistributions.of(fit.model)
+    level = checked_level(alpha)
     prepare = partial(outliers.outlier_tests, distributions, level, pvalues)
     return RowFunction(prepare, needs_widest_float=True, checked=2)
 

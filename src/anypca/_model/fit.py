@@ -204,11 +204,9 @@ class Fit:
                 backend.has_float64
                 or (is_in_graph(ours.mean) and is_in_graph(theirs.mean))
             ):
-                ours, theirs, device_marker = (
-                    on_host(ours),
-                    on_host(theirs),
-                    device_marker_on(backend),
-                )
+                ours = on_host(ours)
+                theirs = on_host(theirs)
+                device_marker = device_marker_on(backend)
             moments = ours.merge(theirs)
         weighted = self.weighted or other.weighted
         return Fit(
@@ -264,7 +262,8 @@ def _with_all_features(model: Model, features: Features) -> Model:
 
 def _signed_like(earlier: Array, components: Array) -> Array:
     """Flip each component that points away from its earlier version."""
-    xp, k = backend_of(components).xp, min(earlier.shape[0], components.shape[0])
+    xp = backend_of(components).xp
+    k = min(earlier.shape[0], components.shape[0])
     overlaps = row_sums(components[:k, :] * cast(earlier[:k, :], components.dtype))
     first = xp.where(overlaps < 0, -components[:k, :], components[:k, :])
     return (

@@ -79,10 +79,8 @@ def model_of(
     """
     *stack, n, d = source.shape
     if stack and _is_fitted_one_by_one(source, settings, complete):
-        alone, members = (
-            replace(settings, batched=len(stack) > 1),
-            map(source.member, range(stack[0])),
-        )
+        alone = replace(settings, batched=len(stack) > 1)
+        members = map(source.member, range(stack[0]))
         return Model.stacked(
             [model_of(x, alone, features, complete)[0] for x in members]
         ), None

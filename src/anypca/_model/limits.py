@@ -61,15 +61,14 @@ class NullDistributions(NamedTuple):
 
         In those columns, the components span `spanned` dimensions.
         """
-        d, count, shares = (
-            observed.shape[-1],
-            observed.sum(axis=-1),
-            _noise_shares(model)[..., None],
-        )
+        d = observed.shape[-1]
+        count = observed.sum(axis=-1)
+        shares = _noise_shares(model)[..., None]
         with np.errstate(all="ignore"):
             # Each column has its share of the noise, less what the least-squares fit
             # absorbs.
-            part, own = (observed @ shares)[..., 0], (observed @ shares**2)[..., 0]
+            part = (observed @ shares)[..., 0]
+            own = (observed @ shares**2)[..., 0]
             free, whole_free = 1 - spanned / count, 1 - self.dimensions / d
             whole = np.sum(shares**2, axis=-2) / whole_free
             second = np.clip(self.q_second + own / part**2 / free - whole, 1 / d, 1)
@@ -128,7 +127,8 @@ class NullDistributions(NamedTuple):
         from scipy import stats
 
         with np.errstate(all="ignore"):
-            t2, q = distances[..., 0] / self.t2_scale, distances[..., 1] / self.q_mean
+            t2 = distances[..., 0] / self.t2_scale
+            q = distances[..., 1] / self.q_mean
             dof, width = self._chi2()
             t2 = stats.f.sf(t2, self.t2_dof, self.rows - self.dimensions)
             q = stats.chi2.sf((q - 1) / width + dof, dof)
@@ -240,7 +240,8 @@ def moments_on_new_rows(
     # Each component above the noise is estimated at a slight angle, so some of its
     # variance leaks into Q. Relative to the noise, the leaks add up to a ratio of two
     # χ², with `leaks` and f degrees of freedom. These are its first three moments.
-    leaks, f = np.sum(1 - tail[0] / spread), max(dof * observed_fraction, MIN_DOF)
+    leaks = np.sum(1 - tail[0] / spread)
+    f = max(dof * observed_fraction, MIN_DOF)
     leaked = leaks / (f - 2)
     leak_second = leaked * (leaks + f - 2) / ((f - 2) * (f - 4))
     leak_third = leak_second * (2 * leaks + f - 2) / ((f - 2) * (f - 6))

@@ -33,10 +33,8 @@ def without_empty(
     Returns the source, or None if nothing is left, then the features, and whether the
     rest is free of NaN.
     """
-    source, weighed = (
-        source.with_row_count().with_whole_stack(),
-        replace(features, empty=None),
-    )
+    source = source.with_row_count().with_whole_stack()
+    weighed = replace(features, empty=None)
     by_row, by_column = _count_missing(weighed.kept_of(source.detached()))
     xp, weights, d = source.backend.xp, source.weights, by_column.shape[COLUMNS]
     most = (

@@ -106,7 +106,8 @@ class Summary:
 def summarise(fit: Fit) -> Summary:
     require_single(fit, "summary")
     model = fit.whole_model
-    deviations, shares = to_host(model.deviations), to_host(model.ratios).astype(float)
+    deviations = to_host(model.deviations)
+    shares = to_host(model.ratios).astype(float)
     # A null component's direction is arbitrary.
     leading = tuple(
         tuple(

@@ -62,7 +62,8 @@ class Compressed(ABC):
 
     def lines(self, span: slice) -> Self:
         """Return consecutive rows of CSR, or columns of CSC, without a copy."""
-        indptr, count = self.indptr[span.start : span.stop + 1], span.stop - span.start
+        indptr = self.indptr[span.start : span.stop + 1]
+        count = span.stop - span.start
         own = slice(int(indptr[0]), int(indptr[-1]))
         shape = (count, self.shape[1]) if self.by_rows else (self.shape[0], count)
         return type(self)(
@@ -71,7 +72,8 @@ class Compressed(ABC):
 
     def at_values(self, factors: Any) -> Any:
         """Broadcast a column (m, 1) or a row (1, d) to the stored values."""
-        flat, of_rows = factors.reshape(-1), tuple(factors.shape) != (1, self.shape[1])
+        flat = factors.reshape(-1)
+        of_rows = tuple(factors.shape) != (1, self.shape[1])
         if of_rows != self.by_rows:
             return flat[self.indices]
         return backend_of(flat).xp.repeat(flat, self.indptr[1:] - self.indptr[:-1])  # type: ignore[attr-defined]
@@ -133,11 +135,9 @@ class ScipyCompressed(Compressed):
         sparse = sys.modules["scipy.sparse"]
         kind = sparse.csr_array if self.by_rows else sparse.csc_array
         matrix = kind(self.shape, dtype=self.dtype)
-        matrix.data, matrix.indices, matrix.indptr = (
-            self.values,
-            self.indices,
-            self.indptr,
-        )
+        matrix.data = self.values
+        matrix.indices = self.indices
+        matrix.indptr = self.indptr
         return matrix
 
     def __matmul__(self, dense: Any) -> Any:
@@ -233,11 +233,9 @@ class TorchCompressed(Compressed):
     def take(self, indices: Any, axis: int) -> Self:
         if not self.by_rows:
             return self.mT.take(indices, -3 - axis).mT
-        torch, places, shape = (
-            sys.modules["torch"],
-            list(self._places),
-            list(self.shape),
-        )
+        torch = sys.modules["torch"]
+        places = list(self._places)
+        shape = list(self.shape)
         new = torch.full(
             (shape[axis],), -1, dtype=self.indices.dtype, device=self.values.device
         )

@@ -37,7 +37,8 @@ def attach(
 ) -> tuple[Standardised, Spectrum]:
     """Keep the wanted components of a full spectrum, and give them derivatives."""
     eigenvalues, basis = whole.variances, widen(whole.axes)
-    backend, count = backend_of(eigenvalues), count_kept(eigenvalues, data, settings)
+    backend = backend_of(eigenvalues)
+    count = count_kept(eigenvalues, data, settings)
     variances, axes, xp = eigenvalues[..., :count, :], basis[..., :count, :], backend.xp
     values, shares, data = _working_cells(rows, data, settings)
     total = _change(row_sums(column_sums(shares * values * values)))

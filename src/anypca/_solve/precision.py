@@ -47,10 +47,8 @@ def precision_for(backend: Backend, data: DType, product_dtype: DType) -> Precis
         targets = (
             (1e-9, 3e-14, 1e-5) if data == backend.widest_float else (7e-5, 3e-7, 1e-9)
         )
-    epsilon, is_mixed = (
-        backend.epsilon(backend.widest_float),
-        product_dtype != backend.widest_float,
-    )
+    epsilon = backend.epsilon(backend.widest_float)
+    is_mixed = product_dtype != backend.widest_float
     return Precision(
         product_dtype, is_mixed, *targets, (epsilon / 8) ** 2, (8 * epsilon) ** 2
     )

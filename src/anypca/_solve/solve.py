@@ -181,7 +181,8 @@ def _from_moments(
     route = choose_route(
         n, d, settings, backend.has_float64, backend.is_gpu, explicit=True
     )
-    precision, solvers = precision_of_moments(backend), _krylov(route, settings)
+    precision = precision_of_moments(backend)
+    solvers = _krylov(route, settings)
     return Attempt(
         precision,
         read,

@@ -148,7 +148,8 @@ class BaseSource(ABC):
 
     def detached(self) -> Self:
         """Detach the values and the weights from any graph of gradients."""
-        storage, weights = stop_gradient(self.storage), stop_gradient(self.weights)
+        storage = stop_gradient(self.storage)
+        weights = stop_gradient(self.weights)
         unchanged = storage is self.storage and weights is self.weights
         return self if unchanged else replace(self, storage=storage, weights=weights)
 

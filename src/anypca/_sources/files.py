@@ -44,7 +44,8 @@ def is_lazy_frame(given: object) -> bool:
 def array_file_source(given: Any, *, masks_allowed: bool) -> IndexedSource:
     # netCDF unpacks integers as it reads, so only a read shows the type.
     if instance_of(given, "netCDF4", "Variable"):
-        dtype, chunks = given[(slice(0, 1),) * given.ndim].dtype, given.chunking()
+        dtype = given[(slice(0, 1),) * given.ndim].dtype
+        chunks = given.chunking()
     else:
         dtype, chunks = given.dtype, given.chunks
     chunks = tuple(chunks) if isinstance(chunks, tuple | list) else (1,) * given.ndim

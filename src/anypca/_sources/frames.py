@@ -61,7 +61,8 @@ def frame_source(
     columns = list(frame.iter_columns())
     lengths = vector_lengths or tuple(map(_vector_length, columns))
     edges = np.cumsum([0, *(1 if length is None else length for length in lengths)])
-    shape, sparse = (len(frame), int(edges[-1])), not dense and _is_mostly_sparse(given)
+    shape = (len(frame), int(edges[-1]))
+    sparse = not dense and _is_mostly_sparse(given)
     values = [] if sparse or len(columns) == 1 else np.empty(shape, order="F")
     epsilons: Any = np.zeros((1, shape[1]))
     others = []
@@ -99,10 +100,8 @@ def frame_source(
         from .._platform.sparse import compressed
         from .sparse import SparseSource
 
-        kind, values = (
-            SparseSource,
-            compressed(import_module("scipy.sparse").hstack(values)).astype(dtype),
-        )
+        kind = SparseSource
+        values = compressed(import_module("scipy.sparse").hstack(values)).astype(dtype)
     else:
         values = values.astype(dtype, copy=False)
     return kind(values, dtype, NUMPY, epsilons, vector_lengths=lengths)
@@ -198,7 +197,8 @@ def _vectors(column: Any, length: int) -> Any:
             else native.cast(native.dtype.inner, strict=False)
         )
     else:
-        arrow, compute = present.to_arrow(), import_module("pyarrow.compute")
+        arrow = present.to_arrow()
+        compute = import_module("pyarrow.compute")
         lengths = compute.list_value_length(arrow).to_numpy()
         entries = compute.list_flatten(arrow)
     if len(odd := np.setdiff1d(lengths, length)):

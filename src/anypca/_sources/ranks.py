@@ -33,10 +33,8 @@ class Ranks:
     def __init__(self, group: Any, device: Any) -> None:
         self.torch, self.dist = sys.modules["torch"], sys.modules["torch.distributed"]
         self.group, self.device = group, device
-        self.rank, self.size = (
-            self.dist.get_rank(group),
-            self.dist.get_world_size(group),
-        )
+        self.rank = self.dist.get_rank(group)
+        self.size = self.dist.get_world_size(group)
 
     @contextmanager
     def raising_on_all_ranks(self) -> Iterator[None]:
@@ -115,11 +113,9 @@ class Ranks:
 
         Scatters about a common origin can simply be added.
         """
-        xp, weight_sums, has_rows = (
-            backend_of(own.mean).xp,
-            self.weight_sums(own.weight_sums),
-            own.weight_sums.rows > 0,
-        )
+        xp = backend_of(own.mean).xp
+        weight_sums = self.weight_sums(own.weight_sums)
+        has_rows = own.weight_sums.rows > 0
         if weight_sums.rows == 0:
             return own
         flags = [own.unit is not None, own.scatter is not None, own.result_bits]

@@ -121,10 +121,8 @@ class IndexedSource(SlabSource):
         counts = list(accumulate((shape[i] for i in group), operator.mul))
         depth = sum(size > 2 * wanted * count for count in counts[:-1])
         *outer, split_axis = group[: depth + 1]
-        lines, chunk = (
-            max(counts[depth], 1),
-            self.chunks[split_axis] if self.chunks else 1,
-        )
+        lines = max(counts[depth], 1)
+        chunk = self.chunks[split_axis] if self.chunks else 1
         inner = math.prod(shape[i] for i in group[depth + 1 :])
         step = slab_length(
             shape[split_axis], size // lines, wanted, min_lines // max(inner, 1), chunk
@@ -201,10 +199,8 @@ class SideBySide:
     def __getitem__(self, index: tuple[slice, ...]) -> Any:
         (start, stop, _), pieces = index[-1].indices(self.shape[-1]), []
         for array, width in zip(self.arrays, self.widths, strict=True):
-            rows, wanted = (
-                array[(*index[:-1], ...)],
-                range(max(start, 0), min(stop, width)),
-            )
+            rows = array[(*index[:-1], ...)]
+            wanted = range(max(start, 0), min(stop, width))
             if len(wanted) == width:
                 pieces.append(rows.reshape(*rows.shape[: self.leading], width))
             elif wanted:

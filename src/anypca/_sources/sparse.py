@@ -106,26 +106,20 @@ class SparseMinusRankOne:
 
     def square(self) -> Any:
         """Return `self.mT @ self` as a dense matrix."""
-        sparse, full, dense = (
-            self.sparse,
-            self.block.full,
-            self.dense * self.row_factors,
-        )
+        sparse = self.sparse
+        full = self.block.full
+        dense = self.dense * self.row_factors
         factors = sparse.at_values(self.row_factors) * sparse.at_values(
             self.column_factors
         )
-        sparse, left, right = (
-            sparse.with_values(sparse.values * factors),
-            self.row_factors,
-            self.origin * self.column_factors,
-        )
+        sparse = sparse.with_values(sparse.values * factors)
+        left = self.row_factors
+        right = self.origin * self.column_factors
         if self.transposed:
             square = _square_less_rank_one(sparse.mT, right.mT, left.mT)
             return square + dense @ dense.mT if len(full) else square
-        square, border = (
-            _square_less_rank_one(sparse, left, right),
-            self.mT @ dense if len(full) else None,
-        )
+        square = _square_less_rank_one(sparse, left, right)
+        border = self.mT @ dense if len(full) else None
         if border is not None:
             square[:, full], square[full, :] = border, border.mT
         return square
@@ -158,16 +152,15 @@ def _square_less_rank_one(matrix: Compressed, left: Any, right: Any) -> Any:
     square: Any = matrix.sparse_square() if sparse else None
     if square is None:
         square = sum(strip.mT @ strip for strip in _strips(matrix))
-    xp, half = namespace(square), (matrix.mT @ left).mT - (left.mT @ left) / 2 * right
+    xp = namespace(square)
+    half = (matrix.mT @ left).mT - (left.mT @ left) / 2 * right
     square -= xp.concat([half, right], axis=0).mT @ xp.concat([right, half], axis=0)
     return square
 
 
 def _strips(matrix: Compressed) -> Iterator[Array]:
-    (height, width), matrix = (
-        matrix.shape,
-        matrix if matrix.by_rows else matrix.stored_the_other_way(),
-    )
+    height, width = matrix.shape
+    matrix = matrix if matrix.by_rows else matrix.stored_the_other_way()
     for span in spans(height, max(STRIP_VALUES // width, 256)):
         yield matrix.lines(span).dense()
 
@@ -226,10 +219,8 @@ class SparseBlock(Block):
             units: Any = self.own_columns(unit)
             matrix = matrix.with_values(matrix.values / matrix.at_values(units))
             dense = dense / units[:, full]
-        ones, factors = (
-            backend.full((matrix.shape[ROWS], 1), 1.0, dtype),
-            backend.full(own.shape, 1.0, dtype),
-        )
+        ones = backend.full((matrix.shape[ROWS], 1), 1.0, dtype)
+        factors = backend.full(own.shape, 1.0, dtype)
         factors[:, full] = backend.full((), 0.0, dtype)
         centred = cast(dense, dtype) - own[:, full]
         return SparseMinusRankOne(

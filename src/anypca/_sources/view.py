@@ -181,10 +181,8 @@ class _Reader(NamedTuple):
     min_lines: int
 
     def pieces(self, slab: ArraySource) -> Iterator[ArraySource]:
-        length, size = (
-            slab.shape[self.axis],
-            math.prod(slab.shape) * slab.backend.itemsize(slab.dtype),
-        )
+        length = slab.shape[self.axis]
+        size = math.prod(slab.shape) * slab.backend.itemsize(slab.dtype)
         step = slab_length(
             length, size // max(length, 1), self.wanted_bytes, self.min_lines
         )

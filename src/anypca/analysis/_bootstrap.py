@@ -242,7 +242,8 @@ class _Tails:
             self.held = [np.concatenate(sides)]
 
     def quantiles(self) -> Numbers:
-        ordered, (rank, part) = self._ordered().astype(float), divmod(self.position, 1)
+        ordered = self._ordered().astype(float)
+        rank, part = divmod(self.position, 1)
         sides = [side[int(rank) :] for side in (ordered, ordered[::-1])]
         return np.stack([side[0] + part * (side[1] - side[0]) for side in sides])
 

@@ -156,7 +156,9 @@ def _unit_columns(values: Array, weights: Array) -> Array:
 
     NaN stays in its column.
     """
-    xp, shares, counted = namespace(values), weights / column_sums(weights), weights > 0
+    xp = namespace(values)
+    shares = weights / column_sums(weights)
+    counted = weights > 0
     for _ in range(2):  # The second pass leaves a constant column exactly 0.
         values = xp.where(counted, values, 0.0)
         values = values - shares.mT @ values

@@ -97,7 +97,8 @@ def monitor(pca: PCA, X: Any, alpha: float = 0.01) -> Monitoring:
 
 def _in_units_of_q(prepare: Any, model: Model, allow_nan: bool) -> apply.BlockFunction:
     """Append Q and its limit, which the tests give only as multiples of the noise."""
-    tests, q = prepare(model, allow_nan), apply.q_residuals.prepare(model, allow_nan)
+    tests = prepare(model, allow_nan)
+    q = apply.q_residuals.prepare(model, allow_nan)
 
     def of_rows(X: Array) -> Array:
         xp, found = namespace(X), tests(X)
@@ -161,7 +162,8 @@ def _contributions(within: bool, model: Model, allow_nan: bool) -> apply.BlockFu
 
     def complete(X: Array) -> Array:
         values = model.standardise(X) / unit
-        gradient, weight = (values @ rows.mT) @ rows, column_sums(rows * rows)
+        gradient = (values @ rows.mT) @ rows
+        weight = column_sums(rows * rows)
         return (
             contribution(gradient, weight)
             if within

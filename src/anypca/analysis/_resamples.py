@@ -84,10 +84,8 @@ class Resampling(NamedTuple):
         n, given = source.shape[ROWS], source.row_weights()
         if given is None:
             return cls(n, np.full(n, 1 / n), None)
-        weights, weight_sums = (
-            to_host(given)[:, 0].astype(float),
-            WeightSums.of(given, n),
-        )
+        weights = to_host(given)[:, 0].astype(float)
+        weight_sums = WeightSums.of(given, n)
         if frequency_weights:
             return cls(round(float(weight_sums.dof)) + 1, weights / weights.sum(), None)
         if frequency_weights is None and weights.max() > 1 and not np.any(weights % 1):

@@ -101,7 +101,8 @@ def rotate(pca: PCA, method: Method = "varimax", normalize: bool = True) -> Rota
     squares = np.diag(np.linalg.solve(rotation.T @ rotation, turned.T @ turned))
     signs = np.sign(turned[abs(turned).argmax(axis=0), np.arange(k)])
     order = np.argsort(-squares, kind="stable")
-    rotation, names = (rotation * signs)[:, order], [f"rotated{i}" for i in range(k)]
+    rotation = (rotation * signs)[:, order]
+    names = [f"rotated{i}" for i in range(k)]
     return Rotation(
         by_feature(
             fit, like_model(fit, to_host(pca._fit.loadings()) @ rotation), names
@@ -163,7 +164,8 @@ def _best_plane_rotation(loadings: Matrix) -> Matrix:
     cosine = own[:, None] + own - 6 * fourths - (differences**2 - products**2) / d
     gains = np.triu(np.hypot(sine, cosine) - cosine, 1)
     i, j = np.unravel_index(gains.argmax(), gains.shape)
-    angle, turn = np.arctan2(sine[i, j], cosine[i, j]) / 4 * (i != j), np.eye(k)
+    angle = np.arctan2(sine[i, j], cosine[i, j]) / 4 * (i != j)
+    turn = np.eye(k)
     turn[j, i], turn[i, j] = np.sin(angle), -np.sin(angle)
     turn[i, i] = turn[j, j] = np.cos(angle)
     return turn

@@ -113,5 +113,6 @@ def largest(sizes: Numbers, top: int) -> Numbers:
 def point_style(count: int) -> dict[str, Any]:
     """Make points smaller and fainter for more rows, so that density still shows."""
     crowding = max(count / 500, 1)
-    size, alpha = max(18 / crowding**0.5, 1.5), max(0.85 / crowding**0.3, 0.1)
+    size = max(18 / crowding**0.5, 1.5)
+    alpha = max(0.85 / crowding**0.3, 0.1)
     return {"s": size, "alpha": alpha, "linewidths": 0, "rasterized": count > 5000}

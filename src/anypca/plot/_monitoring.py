@@ -49,7 +49,8 @@ def outliers(pca: PCA, X: Any, *, alpha: float = 0.01, ax: Axes | None = None) -
     multiples, samples = _multiples_of_limits(pca, X, alpha)
     limits = NullDistributions.of(model).limits(alpha)[0]
     limits[1] *= float(to_host(model.noise_variance)) or 1
-    points, oddness = multiples * np.nan_to_num(limits, posinf=0), multiples.max(axis=1)
+    points = multiples * np.nan_to_num(limits, posinf=0)
+    oddness = multiples.max(axis=1)
     flagged, ax = oddness > 1, canvas.axes(ax)
 
     ax.scatter(*points[~flagged].T, **canvas.point_style(len(points)))

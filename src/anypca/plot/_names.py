@@ -110,7 +110,8 @@ def named_arrows(ax: Axes, tips: Numbers, names: Sequence[str], inner: Numbers) 
     )
     centre, (across, up) = inner.mean(axis=0), np.ptp(inner, axis=0)
     span = max(across / (1 - left - right), 1.05 * up * width / height) or 1.0
-    start, tall = centre[0] - span * (1 + left - right) / 2, span * height / width
+    start = centre[0] - span * (1 + left - right) / 2
+    tall = span * height / width
     bottom = centre[1] - tall / 2
     ax.set(xlim=(start, start + span), ylim=(bottom, bottom + tall), aspect="equal")
 

@@ -111,20 +111,16 @@ def estimate(
     rest = (
         spectrum.tail.total * unit + safe_sqrt(beyond) ** 2 + column_sums(values[k:, :])
     )
-    tail, observed_fraction = (
-        Tail.of(spectrum.variances[k:, :], spectrum.tail),
-        columns.observed_fraction,
-    )
+    tail = Tail.of(spectrum.variances[k:, :], spectrum.tail)
+    observed_fraction = columns.observed_fraction
     tail = Tail(tail.variances * unit, tail.counts, rest * float(k < d))
     # The outlier limits need the tail as the complete sample would have had it.
     # Imputation shrinks the noise variances by the observed fraction; undo that.
     if factors.has_spare_factor():
         tail = tail._replace(variances=tail.variances / observed_fraction)
     else:
-        tail, observed_fraction = (
-            _undo_shrinkage(tail, values[k:, :], observed_fraction),
-            1.0,
-        )
+        tail = _undo_shrinkage(tail, values[k:, :], observed_fraction)
+        observed_fraction = 1.0
     kept = Eigenpairs(values, rotation @ axes).leading(k)
     found = Spectrum(
         kept.values, fix_signs(kept.vectors, values), tail, spectrum.solver

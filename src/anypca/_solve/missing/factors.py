@@ -146,7 +146,8 @@ def fit_factors(
         )
         return _updated(columns, trend, now, *sums)
 
-    trend, (loadings, noise) = _trend(columns), _start(source, columns, count, seed)
+    trend = _trend(columns)
+    loadings, noise = _start(source, columns, count, seed)
     zeros, certain = 0 * noise.mT, source.backend.full((1, 1, 1), 0.0)
     completed = Completed(zeros, zeros, zeros)
     start = Factors(
@@ -221,10 +222,8 @@ def _updated(
     """Take the M step: regress each column on the scores, then standardise those."""
     backend, (d, p) = backend_of(where_observed), factors.loadings.shape
     xp, counts, identity = backend.xp, columns.counts.mT, backend.identity(p)
-    where_observed, overall = (
-        xp.reshape(where_observed, (d, p, p)),
-        xp.reshape(overall, (p, p)),
-    )
+    where_observed = xp.reshape(where_observed, (d, p, p))
+    overall = xp.reshape(overall, (p, p))
     prior = factors.loadings.mT @ factors.loadings + xp.sum(factors.uncertainty, axis=0)
     # The starting loadings have no uncertainty yet, so the first prior is wide.
     prior = prior / d + (FLOOR if factors.uncertainty.shape[-1] > 1 else 1.0) * identity
@@ -262,11 +261,10 @@ def _completed(
     `where_missing` is E[zzᵀ], summed over the rows that lack each column. The loadings'
     uncertainty is left out, as it is no part of the noise.
     """
-    n, counts, missing = (
-        columns.rows,
-        columns.counts.mT,
-        where_missing @ loadings[:, :, None],
-    )
-    shared, mean = row_sums(missing[:, :, 0] * loadings), missing[:, 0, :] / n
+    n = columns.rows
+    counts = columns.counts.mT
+    missing = where_missing @ loadings[:, :, None]
+    shared = row_sums(missing[:, :, 0] * loadings)
+    mean = missing[:, 0, :] / n
     own = (1 - counts / n) * noise
     return Completed(mean.mT, ((counts + shared) / n + own - mean**2).mT, own.mT)

@@ -138,7 +138,9 @@ def _completed(covariance: Array, paired: Array, column: int) -> Array:
     them. This is one step of Dempster's (1972) maximum-determinant completion.
     """
     backend, d = backend_of(covariance), covariance.shape[-1]
-    xp, identity, own = backend.xp, backend.identity(d), slice(column, column + 1)
+    xp = backend.xp
+    identity = backend.identity(d)
+    own = slice(column, column + 1)
     is_own = identity[:, own] > 0
     given = paired[:, own] & ~is_own
     among_given = xp.where(given & given.mT, covariance + FLOOR * identity, identity)

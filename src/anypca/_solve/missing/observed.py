@@ -23,10 +23,8 @@ class ObservedColumns(NamedTuple):
 
     @classmethod
     def of(cls, source: Source) -> ObservedColumns:
-        backend, unit = (
-            source.backend,
-            power_of_two(column_magnitudes(source, allow_nan=True)),
-        )
+        backend = source.backend
+        unit = power_of_two(column_magnitudes(source, allow_nan=True))
         weight_sums = source.weight_sums()
         columns = cls(weight_sums, unit, 0 * unit, unit**0, 0 * unit)
 

@@ -69,10 +69,8 @@ def column_magnitudes(
 ) -> Array:
     """Return each column's largest magnitude, and raise if one is not finite."""
 
-    kernel, largest = (
-        partial(_magnitudes, source.dtype, allow_nan),
-        source.backend.xp.maximum,
-    )
+    kernel = partial(_magnitudes, source.dtype, allow_nan)
+    largest = source.backend.xp.maximum
     sizes = widen(source.fold(kernel, largest, BlockHint(ROWS, source.dtype)))
     source.require_finite(sizes, remedy)
     return sizes
@@ -143,7 +141,8 @@ def _cheapest_sums(
             case ProductMethod.LOW_RANK_SPLIT:
                 return low_rank_split_sums(slab, hint, weight_sums, origin, row_sample)
             case ProductMethod.FLOAT64:
-                origin, hint = widen(origin), hint._replace(dtype=backend.widest_float)
+                origin = widen(origin)
+                hint = hint._replace(dtype=backend.widest_float)
     return plain_sums(slab, hint, weight_sums, origin, None, request.scatter)
 
 

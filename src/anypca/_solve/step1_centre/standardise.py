@@ -90,13 +90,12 @@ def standardise(
 
     scale = own_scale = None
     if settings.scale:
-        scale, deviation = xp.where(varies, deviation, 1.0), indicator(varies)
+        scale = xp.where(varies, deviation, 1.0)
+        deviation = indicator(varies)
     if sqrt_feature_weights is not None:
         own_scale = xp.ones_like(deviation) if scale is None else scale
-        scale, deviation = (
-            own_scale / sqrt_feature_weights,
-            deviation * sqrt_feature_weights,
-        )
+        scale = own_scale / sqrt_feature_weights
+        deviation = deviation * sqrt_feature_weights
     working_unit = row_maxima(deviation)
     relative = safe_divide(deviation, working_unit)
     factor = safe_divide(relative, spread)

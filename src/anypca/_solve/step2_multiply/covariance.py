@@ -107,10 +107,8 @@ class Covariance(ExplicitCovariance):
 
     def residual(self, vectors: Array) -> Array:
         data, xp = self.data, namespace(vectors)
-        weight_sums, (origin, offset) = (
-            data.moments.weight_sums,
-            data.origin(vectors.dtype),
-        )
+        weight_sums = data.moments.weight_sums
+        origin, offset = data.origin(vectors.dtype)
         axes = (vectors * data.factor).mT
         back = xp.concat([safe_divide(vectors, data.factor), offset], axis=-2)
         kernel = partial(_residuals, origin, data.moments.unit, weight_sums, axes, back)

@@ -42,10 +42,8 @@ class ColumnSpread(NamedTuple):
     @classmethod
     def of(cls, rows: Array, sqrt_weights: Array) -> ColumnSpread:
         counted = cast(sqrt_weights > 0, rows.dtype).mT
-        shares, magnitudes = (
-            safe_divide(counted, row_sums(counted)),
-            namespace(rows).abs(rows),
-        )
+        shares = safe_divide(counted, row_sums(counted))
+        magnitudes = namespace(rows).abs(rows)
         return cls(widen(shares @ magnitudes), widen(shares @ (rows * rows)))
 
 

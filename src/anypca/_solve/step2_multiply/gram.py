@@ -60,11 +60,9 @@ class Gram:
     ) -> None:
         self.source, self.explicit = source, explicit
         self.precision, self.data, self.order = precision, data, source.shape[ROWS]
-        backend, weight_sums, weights = (
-            source.backend,
-            data.moments.weight_sums,
-            source.row_weights(),
-        )
+        backend = source.backend
+        weight_sums = data.moments.weight_sums
+        weights = source.row_weights()
         shares = backend.full((1, self.order), 1 / self.order)
         # These square roots make a unit vector. Projecting it out centres the rows.
         self.sqrt_weights = safe_sqrt(
@@ -121,10 +119,8 @@ class Gram:
         lengths, squares, sizes = sum_over_blocks(
             self.source, kernel, BlockHint(COLUMNS, dtype)
         )
-        typical, aligned = (
-            safe_sqrt(safe_divide(squares, lengths)),
-            safe_divide(sizes, safe_sqrt(lengths)),
-        )
+        typical = safe_sqrt(safe_divide(squares, lengths))
+        aligned = safe_divide(sizes, safe_sqrt(lengths))
         return rounding_variance(typical, aligned, data.moments.weight_sums.rows)
 
     def rounding_bound(self) -> Array:

@@ -154,10 +154,8 @@ def _low_rank_split(
     weight_sums: WeightSums, origin: Array, take: Array, back: Array, block: Block
 ) -> list[Array]:
     """Return one block's TᵀT, TᵀR and RᵀR. A column of ones in T gives the sums."""
-    backend, (sqrt_weights, rows) = (
-        backend_of(origin),
-        _weighted(block, weight_sums, origin),
-    )
+    backend = backend_of(origin)
+    sqrt_weights, rows = _weighted(block, weight_sums, origin)
     dither = cast(dither_pattern(backend, rows.shape[ROWS]), rows.dtype)
     thin = backend.xp.concat(
         [sqrt_weights, dither * sqrt_weights, rows @ take], axis=-1

@@ -142,7 +142,8 @@ def remeasure_weak_pairs(
         or values.ndim > 2
     ):
         return None
-    xp, flags = namespace(values), are_accurate(operator, result.pairs, settings)
+    xp = namespace(values)
+    flags = are_accurate(operator, result.pairs, settings)
     accurate, discarded_are_accurate = flags[:-1, 0], flags[-1:, :]
     count = int(read_scalar(xp.count_nonzero(~accurate), 0))
     if not (
@@ -157,7 +158,8 @@ def remeasure_weak_pairs(
     )
 
     image, inner = operator.projected(weak.vectors)
-    coupling, gaps = image @ others.vectors.mT, xp.abs(others.values.mT - weak.values)
+    coupling = image @ others.vectors.mT
+    gaps = xp.abs(others.values.mT - weak.values)
     far = others.values.mT > FAR_APART * xp.abs(weak.values)
     angles = safe_divide(coupling, gaps)
     second_order = xp.where(far, angles, 0.0) @ coupling.mT

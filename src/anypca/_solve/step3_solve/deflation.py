@@ -26,11 +26,9 @@ class DeflatedOperator:
 
     def __init__(self, operator: Operator, locked: Array) -> None:
         self.order, self.precision = operator.order, operator.precision
-        self.repeated_products, self.whole, self.locked = (
-            operator.repeated_products,
-            operator,
-            locked,
-        )
+        self.repeated_products = operator.repeated_products
+        self.whole = operator
+        self.locked = locked
 
     def times(self, vectors: Array) -> Array:
         return self.outside(self.whole.times(self.outside(vectors)))

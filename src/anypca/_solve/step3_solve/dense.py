@@ -84,7 +84,8 @@ def _first_to_refine(
     If there is none, return the order of the matrix.
     """
     backend, order = backend_of(values), values.shape[-2]
-    position, top = backend.index_column(order), values[..., start : start + 1, :]
+    position = backend.index_column(order)
+    top = values[..., start : start + 1, :]
     limit = precision.refine_below * top
     possible, kept = position < rank, is_reported(values, settings)
     # Discarded variances are reported only through their mean.

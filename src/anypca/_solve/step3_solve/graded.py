@@ -72,7 +72,8 @@ def _singular_pairs(rows: Array, deviations: Array) -> Eigenpairs:
     found = Eigenpairs(backend.full((0, 1), 0.0), backend.full((0, d), 0.0))
     while True:
         values, rotation = eigh(rows @ rows.mT)
-        rows, resolved = rotation @ rows, values > RESOLVED_SHARE * values[:1, :]
+        rows = rotation @ rows
+        resolved = values > RESOLVED_SHARE * values[:1, :]
         count = max(int(read_scalar(backend.xp.count_nonzero(resolved), 0)), 1)
         values = row_sums(rows[:count, :] ** 2)
         found = found.followed_by(

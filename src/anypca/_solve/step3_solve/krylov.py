@@ -138,7 +138,9 @@ def _next_block(
     orthonormal rows that span that part, and whether they are orthogonal enough to the
     basis.
     """
-    xp, recent, older = namespace(image), basis[-coupled:, :], basis.shape[0] - coupled
+    xp = namespace(image)
+    recent = basis[-coupled:, :]
+    older = basis.shape[0] - coupled
     large = image @ recent.mT
     image = image - large @ recent
     small = image @ basis.mT
@@ -400,10 +402,8 @@ def _tail(values: Array, counts: Array, pairs: Eigenpairs, trace: Array) -> Tail
     one. They are kept positive, and then rescaled to give the exact sum.
     """
     xp, (size, order) = namespace(trace), pairs.vectors.shape
-    total, shares = (
-        xp.clip(trace - column_sums(pairs.values), min=0.0),
-        safe_divide(counts, column_sums(counts)),
-    )
+    total = xp.clip(trace - column_sums(pairs.values), min=0.0)
+    shares = safe_divide(counts, column_sums(counts))
     values = xp.minimum(values, xp.clip(pairs.values[-1:, :], min=0.0))
     offsets = values - column_sums(shares * values)
     shift = total / (order - size) - column_sums(shares * values)

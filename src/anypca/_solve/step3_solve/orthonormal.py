@@ -76,7 +76,8 @@ def _probes_find_no_error(axes: Array, strengths: Array) -> bool:
     probes = backend.xp.concat([probes * strengths**0, probes * strengths], axis=-1)
     mixed = cast(probes, axes.dtype).mT @ axes
     squares = (widen(product_over_rows(axes.mT, mixed.mT)) - probes) ** 2 / PROBES
-    errors, leaks = row_sums(squares[..., :PROBES]), row_sums(squares[..., PROBES:])
+    errors = row_sums(squares[..., :PROBES])
+    leaks = row_sums(squares[..., PROBES:])
     orthogonal = errors < (20 * backend.epsilon(axes.dtype)) ** 2
     return known_true(orthogonal & (leaks < _allowed_leak(strengths) ** 2))
 

@@ -33,10 +33,8 @@ def is_reported(variances: Array, settings: Settings) -> Array:
 
 def count_kept(variances: Array, data: Standardised, settings: Settings) -> int:
     """Apply `n_components` to the variances, which are sorted largest first."""
-    rule, most = (
-        settings.n_components,
-        min(data.moments.weight_sums.rows, data.moments.width),
-    )
+    rule = settings.n_components
+    most = min(data.moments.weight_sums.rows, data.moments.width)
     if rule is None or isinstance(rule, int):
         return most if rule is None else rule
 
@@ -93,7 +91,9 @@ def _gavish_donoho_factor(aspect: float) -> float:
 
 def _minka_evidence(variances: Array, n: float) -> Array:
     """Return Minka's (2000) log evidence for k from 1 to d - 1, up to a constant."""
-    backend, xp, d = backend_of(variances), namespace(variances), variances.shape[0]
+    backend = backend_of(variances)
+    xp = namespace(variances)
+    d = variances.shape[0]
     k = backend.index_column(d)[1:, 0]
     kept, logs = variances[:-1], xp.log(variances[:-1])
     noise = xp.flip(xp.cumulative_sum(xp.flip(variances)))[1:] / (d - k)
@@ -178,10 +178,8 @@ def _drawn(
         draws = random_normal(backend, (count, d, d), (*seed, 2)) * above
         draws = sized(draws + lengths * backend.identity(d), variances)
         return draws.mT @ draws
-    grams, step = (
-        backend.full((count, dof, dof), 0.0),
-        max(VALUES_AT_ONCE // dof, 1),
-    )
+    grams = backend.full((count, dof, dof), 0.0)
+    step = max(VALUES_AT_ONCE // dof, 1)
     for start in range(0, d, step):
         own = variances[:, start : min(start + step, d)]
         draws = random_normal(backend, (count, dof, own.shape[-1]), (*seed, start))

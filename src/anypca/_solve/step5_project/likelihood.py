@@ -45,10 +45,8 @@ def distances(model: Model, X: Array) -> Array:
 
 def covariance(model: Model) -> Array:
     noise, scale = model.noise_variance[..., None, None], model.scale[..., None, :]
-    axes, loadings = (
-        model.components,
-        model.components.mT * model.deviations[..., None, :],
-    )
+    axes = model.components
+    loadings = model.components.mT * model.deviations[..., None, :]
     matrix = model.correlated(loadings, 1.0) @ loadings.mT - noise * axes.mT @ axes
     return (
         (matrix + noise * backend_of(noise).identity(scale.shape[-1]))

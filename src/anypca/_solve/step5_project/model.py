@@ -262,10 +262,8 @@ class Model(NamedTuple):
     @jittable
     def project(self, shifted: Array) -> Array:
         """Return the scores of rows from which `mean` has already been subtracted."""
-        axes, low = (
-            self.components.mT,
-            self.divided_by_scale(self.mean_low[..., None, :]),
-        )
+        axes = self.components.mT
+        low = self.divided_by_scale(self.mean_low[..., None, :])
         scores = self.divided_by_scale(shifted) @ axes
         return self.whiten_if_asked(subtract_row(scores, low @ axes, overwrite=True))
 

@@ -69,7 +69,8 @@ class RowPosterior:
     def __init__(self, model: Model, X: Array) -> None:
         backend, (k, d) = backend_of(X), model.components.shape[-2:]
         xp, self.model, self.X = backend.xp, model, X
-        self.epsilon, identity = backend.epsilon(X.dtype), backend.identity(k)
+        self.epsilon = backend.epsilon(X.dtype)
+        identity = backend.identity(k)
         deviations = model.deviations[..., None]
         self.noise = model.noise_deviation[..., None, None]
         self.whole = (column_sums(indicator(deviations > 0)) == d) & (self.noise == 0)
