@@ -32,7 +32,9 @@ class StandIn(TorchFunctionMode):
 
     def __torch_function__(self, function, types, arguments=(), options=None):
         options, name = dict(options or {}), getattr(function, "__name__", "")
-        operands = tensors_in(arguments, options)
+        # A deep copy's second argument is its record of whatever was copied before.
+        inputs = arguments[:1] if name == "__deepcopy__" else arguments
+        operands = tensors_in(inputs, options)
         marked = [x for x in operands if hasattr(x, MARK)]
         if marked:
             if name == "__get__" and function.__self__.__name__ == "device":
@@ -40,7 +42,7 @@ class StandIn(TorchFunctionMode):
             if name in ("cpu", "tolist"):
                 self.downloads += 1
                 return marked[0].clone() if name == "cpu" else function(*arguments)
-            self._require_possible(name, arguments, operands)
+            self._require_possible(name, inputs, operands)
 
         lands_here = bool(marked)
         if options.get("device") is not None:
