@@ -34,6 +34,7 @@ OPERATIONS = {
     "reduction": lambda xp, x: xp.sum(x, axis=-2),
     "long reduction": lambda xp, x: xp.max(x),
     "scan": lambda xp, x: xp.cumsum(xp.abs(x).ravel()) / x.size,
+    "nonzero": lambda xp, x: x[xp.nonzero(x > 0)],
     "argmax": lambda xp, x: xp.argmax(x, axis=-1),
     "sort": lambda xp, x: xp.sort(x, axis=-2),
     "argsort": lambda xp, x: xp.argsort(x, axis=-1),

@@ -48,13 +48,23 @@ inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
 inline void __syncthreads() { wait_for_block(); }
 inline void __syncwarp(unsigned mask = 0) { wait_for_warp(); }
 
+// Every thread of the warp offers its value, and takes that of the given thread.
 template <class T>
-T __shfl_xor_sync(unsigned mask, T value, int partner_bits, int width = warpSize) {
+T shuffle(T value, unsigned from_thread) {
   memcpy(&shuffled[threadIdx.x], &value, sizeof value);
   wait_for_warp();
-  memcpy(&value, &shuffled[threadIdx.x ^ partner_bits], sizeof value);
+  memcpy(&value, &shuffled[from_thread], sizeof value);
   wait_for_warp();
   return value;
+}
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int partner_bits, int width = warpSize) {
+  return shuffle(value, threadIdx.x ^ partner_bits);
+}
+template <class T>
+T __shfl_up_sync(unsigned mask, T value, unsigned distance, int width = warpSize) {
+  bool has_partner = threadIdx.x % width >= distance;
+  return shuffle(value, has_partner ? threadIdx.x - distance : threadIdx.x);
 }
 
 // Only one thread runs at a time, so every operation is atomic.
