@@ -217,6 +217,21 @@ def test_imputing_leaves_out_the_empty_features(lib, land_weight):
     assert np.all(np.isnan(lib.host(pca.impute(X))) == LAND)
 
 
+@pytest.mark.parametrize(
+    "parameters", [{"missing": "skip"}, {"feature_weight": [1, 0, 1]}]
+)
+def test_impute_keeps_the_values_of_a_skipped_feature(lib, dtype, parameters):
+    line = np.array([[0, np.nan, 0], [3, np.nan, 4], [6, np.nan, 8]], dtype)
+    pca = PCA(1, **parameters).fit(lib.array(line))
+    X = np.array([[9, 5, np.nan], [3, np.nan, 4], [np.nan, np.inf, 8]], dtype)
+    expected = [[9, 5, 12], [3, np.nan, 4], [6, np.inf, 8]]
+    found = lib.host(pca.impute(lib.array(X)))
+    np.testing.assert_allclose(found, expected, 100 * slack(dtype), equal_nan=True)
+    X[1, 2] = np.inf
+    with pytest.raises(ValueError, match="infinity in column 2"):
+        pca.impute(lib.array(X))
+
+
 @pytest.mark.parametrize("missing", ["raise", "skip"])
 def test_the_axes_before_the_first_sample_axis_are_a_stack(lib, dtype, missing):
     rows = datasets.decaying(180, 8).astype(dtype).reshape(3, 60, 8)

@@ -99,7 +99,7 @@ def expected(shape, option):
         "transform": scores,
         "inverse_transform": all_features(scores @ V * scale + plain.mean),
         "residuals": all_features((Z - scores @ V) * scale),
-        "impute": all_features(np.where(rows[:, None], X[:, kept], plain.mean)),
+        "impute": np.where(np.isnan(X), all_features(plain.mean), X),
         "hotelling_t2": np.sum(scores**2 / variances, axis=1),
         "q_residuals": np.sum((Z - scores @ V) ** 2, axis=1),
         "score_samples": gaussian.logpdf(Z) - np.log(scale).sum(),

@@ -163,6 +163,14 @@ def test_the_circle_shows_correlations(scale):
         plot.correlation_circle(PCA(2).fit(FRAME))
 
 
+def test_the_circle_leaves_out_a_skipped_feature():
+    pca = PCA(2, feature_weight=[1, 1, 0, 1, 1]).fit(FRAME)
+    ax = plot.correlation_circle(pca, FRAME, top=4)
+    assert {text.get_text() for text in ax.texts} >= set("abde")
+    ax = plot.correlation_circle(pca, FRAME)
+    assert all(not np.any(text.xy) for text in ax.texts if text.get_text() == "c")
+
+
 def test_an_ellipse_holds_its_share_of_a_group():
     groups = np.arange(4000) % 2
     X = datasets.noise(4000, 2) @ [[2, 1], [0, 0.5]] + groups[:, None] * [0, 6]

@@ -576,7 +576,7 @@ class PCA(FittedAttributes, Transformer):
         -------
         array of the shape of X
             A filled copy. A skipped feature, such as one with a `feature_weight` of 0,
-            is NaN throughout, even where X has values.
+            stays as it is, with any NaN, since the model knows nothing about it.
 
         Examples
         --------

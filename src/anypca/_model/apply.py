@@ -58,7 +58,9 @@ class RowFunction(NamedTuple):
     takes: Literal["data", "shifted data", "scores", "whitened data"] = "data"
     gives: Literal["columns", "number", "data"] = "columns"
     needs_widest_float: bool = False
-    fills: bool = False  # It takes NaN whatever `missing` says.
+    # It takes NaN whatever `missing` says, and gives back every other value as it is,
+    # also in the skipped features.
+    fills: bool = False
     # Only this many leading columns of the result must be finite.
     checked: int | None = None
 
@@ -76,7 +78,8 @@ class RowFunction(NamedTuple):
         """
         model, features, missing = fit.model, fit.features, fit.settings.missing
         source = data.weighted(weights)
-        source = source if self.takes == "scores" else features.kept_of(source)
+        if self.takes != "scores" and not self.fills:
+            source = features.kept_of(source)
         require_same_device(source.backend, fit.backend)
         if not source.has_whole_columns:  # The slabs are on several devices.
             model = model.map(source.replicated)
@@ -122,6 +125,10 @@ class RowFunction(NamedTuple):
 
         def kernel(block: Block) -> Array:
             rows = block.shifted(mean) if pre_shifted else block.dense(dtype)
+            if self.fills and features.kept is not None:
+                of_kept = function(features.compressed(rows))
+                filled = features.expanded(of_kept, math.nan)
+                return cast(xp.where(xp.isnan(rows), filled, rows), result_type)
             result = cast(function(rows), result_type)
             return (
                 features.expanded(result, math.nan) if self.gives == "data" else result
@@ -138,7 +145,8 @@ class RowFunction(NamedTuple):
         # input is read again only to name the column.
         finite = xp.isfinite(xp.sum(result[..., : self.checked]))
         if (result.shape[-1] == 0 or known_false(finite)) and 0 not in slab.shape:
-            counted = without_empty_rows(slab) if skips else slab
+            kept = features.kept_of(slab) if self.fills else slab
+            counted = without_empty_rows(kept) if skips else kept
             remedy = (
                 REMEDY_FOR_SCORES if self.takes == "scores" else REMEDY_FOR_NEW_ROWS
             )

@@ -185,9 +185,10 @@ def _correlations_with_own_features(pca: PCA, X: Any, weights: Any) -> Numbers:
     fit, data = pca._read(X, masks_allowed=True)
     data.samples.require_all_here()
     # `impute` gives the rows as a dense table, with any missing values filled.
-    values = canvas.host(apply.impute.flat(fit, data, weights))
-    values = values.reshape(-1, fit.features.width)
-    return to_host(correlations_with_scores(fit, data, values, weights))  # type: ignore[arg-type]
+    values: Any = canvas.host(apply.impute.flat(fit, data, weights))
+    kept = fit.features.compressed(values.reshape(-1, fit.features.width))
+    values = fit.features.expanded(kept, np.nan)  # A skipped feature gets no arrow.
+    return to_host(correlations_with_scores(fit, data, values, weights))
 
 
 def _names(pca: PCA, features: Numbers) -> list[str]:
