@@ -23,6 +23,12 @@ ARRAYS = {
 SCORES = TRUTH.standardised @ AXES.T
 
 
+def assigned(pca, lib):
+    for name, array in ARRAYS.items():
+        setattr(pca, name, lib.array(array, np.float32))
+    return pca
+
+
 @pytest.mark.parametrize("order", [*permutations(ARRAYS)], ids=str)
 @pytest.mark.parametrize("before", ["unfitted", "fitted", "other width"])
 def test_assigning_in_any_order(lib, order, before):
@@ -97,3 +103,49 @@ def test_arrays_that_disagree(lib):
         pca.transform(lib.array(DATA))
     pca.mean_ = None
     assert_close(lib.host(pca.transform(lib.array(DATA))), DATA @ AXES[:3].T, atol=1e-4)
+
+
+@pytest.mark.parametrize("scaling", [{"scale": True}, {"feature_weight": [2] * 8}])
+def test_a_scaling_cannot_come_from_assigned_arrays(lib, scaling):
+    pca, X = assigned(PCA(**scaling), lib), lib.array(DATA)
+    with pytest.raises(ValueError, match="only a fit gives"):
+        pca.transform(X)
+    pca.set_params(scale=False, feature_weight=None)
+    assert_close(lib.host(pca.transform(X)), SCORES[:, 2:5], atol=1e-4)
+
+
+def test_components_cannot_use_a_skipped_feature(lib):
+    pca = PCA(3, feature_weight=np.arange(8) != 5).fit(lib.array(DATA))
+    with pytest.raises(ValueError, match="not 0 at x5, which this PCA skips"):
+        assigned(pca, lib)
+    assert not lib.host(pca.components_)[:, 5].any()
+
+
+@pytest.mark.parametrize("rule", [5, None, 0.99])
+def test_refit_gives_back_the_components_that_were_cut_off(lib, rule):
+    pca = PCA(rule).fit(lib.array(DATA))
+    count, pca.components_ = pca.n_components_, pca.components_[:1, :]
+    assert count > 1
+    assert pca.refit(whiten=True).n_components_ == 1
+    found = lib.host(pca.refit(n_components=rule).explained_variance_)
+    assert_close(found, TRUTH.variances[:count], rtol=1e-4)
+
+
+def test_an_assigned_model_can_be_refitted_with_its_own_components(lib):
+    pca = assigned(PCA(whiten=True), lib).refit(whiten=False, n_components=2)
+    assert_close(lib.host(pca.transform(lib.array(DATA))), SCORES[:, 2:4], atol=1e-4)
+
+
+def test_the_gaussian_model_needs_orthonormal_components(lib):
+    pca, X = PCA(3).fit(lib.array(DATA)), lib.array(DATA)
+    with lib.current():
+        pca.components_ *= 2
+    assert_close(lib.host(pca.transform(X)), 2 * SCORES[:, :3], atol=1e-4)
+    for call in [
+        lambda: pca.score(X),
+        lambda: pca.outliers(X),
+        lambda: pca.impute(lib.array(datasets.with_holes(DATA, 0.1), np.float32)),
+        pca.get_precision,
+    ]:
+        with pytest.raises(ValueError, match="orthonormal"):
+            call()

@@ -50,6 +50,31 @@ def test_a_stream_forgets_for_ever_without_overflow(lib):
     assert_close(lib.host(pca.explained_variance_), expected, rtol=1e-4)
 
 
+@pytest.mark.parametrize("scale", [False, True])
+def test_a_column_that_stays_at_zero_ends_as_a_constant(lib, dtype, scale):
+    """As a dead unit's does, its variance decays through the whole range of floats."""
+    rows = DATA[:, :4].astype(dtype)
+    pca = PCA(half_life=1, scale=scale, whiten=True).partial_fit(lib.array(rows))
+    rows[:, :2] = 0
+    for count in [87] * 13 + [120]:
+        pca.partial_fit(X := lib.array(rows[-count:]))
+        pca = PCA().load_state_dict(pca.state_dict())
+        assert np.isfinite(lib.host(pca.transform(X))).all()
+    alive = SVD(rows[:, 2:], halved(np.ones(120), 1), scale=scale).variances
+    found = lib.host(pca.explained_variance_)
+    assert_close(found, np.r_[alive, 0, 0], rtol=1e-4, atol=1e-300)
+
+
+def test_a_scale_that_tiny_weights_put_below_float32_is_a_constant(lib):
+    rows, weights = DATA[:, :4] * [0, 1, 1, 1], np.r_[1e-80, np.ones(119)]
+    rows[0, 0] = 1e-11
+    X = lib.array(rows, np.float32)
+    scores = PCA(2, scale=True).fit(X, sample_weight=weights).transform(X)
+    svd = SVD(rows[1:, 1:], scale=True)
+    expected = svd.standardised @ signed(svd.axes[:2]).T
+    assert_close(lib.host(scores)[1:], expected, atol=1e-4)
+
+
 def reloaded(pca, lib):
     pca.save(file := io.BytesIO())
     return PCA.load(io.BytesIO(file.getvalue())).to(lib.module, device=lib.device)
@@ -71,6 +96,8 @@ def test_signs_stay_steady_while_a_component_turns(lib, through):
         assert now @ last > 0.8
         last = now
     assert last[0] < -0.9
+    for changes in ({"whiten": True}, {"n_components": 2}):
+        assert lib.host(pca.refit(**changes).components_)[0, 0] < -0.9
     for other in (pca, PCA(1, half_life=20)):
         assert lib.host(pca.merge(other).components_)[0, 0] > 0.9
 
@@ -79,6 +106,13 @@ def test_merged_streams_are_equally_recent(lib):
     a, b = (PCA(3, half_life=25).partial_fit(lib.array(x)) for x in np.split(DATA, 2))
     weights = np.tile(halved(np.ones(60), 25), 2)
     assert_one_read_accurate(a.merge(b), DATA, weights, lib=lib)
+
+
+def test_a_stream_without_rows_needs_the_same_feature_weights_to_merge(lib):
+    empty, fitted = PCA(2, feature_weight=np.arange(8)), PCA(2).fit(lib.array(DATA))
+    for first, second in [(empty, fitted), (fitted, empty)]:
+        with pytest.raises(ValueError, match="merge needs equal feature_weight"):
+            first.merge(second)
 
 
 @pytest.mark.parametrize("half_life", [0, -1, np.nan, np.inf, True, "10"])

@@ -103,6 +103,16 @@ def test_a_group_of_some_ranks():
             "no moments",
         ),
         (lambda odd: None if odd else PCA(3), "takes a PCA"),
+        (
+            lambda odd: PCA(3, feature_weight=2) if odd else PCA(3).fit(own(X)),
+            "feature_weight",
+        ),
+        (
+            lambda odd: PCA(3).fit(
+                pd.DataFrame(X).iloc[:, :: -1 if odd else 1] if RANK else X
+            ),
+            "another order",
+        ),
     ],
 )
 def test_an_error_in_all_reduce_is_raised_on_all(make, message):
@@ -177,6 +187,14 @@ def test_an_error_in_one_ranks_shard_is_raised_on_all(how, fault):
     with pytest.raises(ValueError, match=message):
         getattr(pca, how)(sharded(data), sample_weight=sharded(weights))
     assert "parameter" in fault or pca.n_samples_ == 300
+
+
+def test_a_score_that_fails_on_one_rank_fails_on_all():
+    pca, data = PCA(3).fit(sharded(X)), X.copy()
+    data[180, 4] = np.nan
+    with pytest.raises(ValueError, match="NaN or infinity in column 4"):
+        pca.score(sharded(data))
+    assert_close(pca.score(sharded(X)), pca.score(torch.tensor(X)), rtol=1e-9)
 
 
 def test_other_placements_and_what_they_advise():

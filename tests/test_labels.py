@@ -15,6 +15,7 @@ import pytest
 import xarray as xr
 
 from anypca import PCA, analysis, plot
+from anypca.convert import from_components
 from conformance import datasets
 from conformance.oracle import SVD, assert_close, signed
 
@@ -399,3 +400,23 @@ def test_extra_variables_from_a_lazy_frame():
     assert_close(
         found[:, 1:].to_numpy()[0], np.corrcoef(X[:, 1], SCORES.T)[0, 1:], atol=1e-9
     )
+
+
+def test_the_labels_of_assigned_arrays_are_checked_and_kept():
+    pca, turned = PCA(2).fit(FRAME), FRAME[list("dcba")]
+    axes, mean = pca.label(pca.components_), FRAME.mean()
+    for attempt in [
+        lambda: setattr(pca, "mean_", turned.mean()),
+        lambda: setattr(pca, "mean_", turned.mean().to_xarray()),
+        lambda: setattr(pca, "components_", axes[turned.columns]),
+        lambda: from_components(axes, mean=turned.mean()),
+        lambda: from_components(axes, mean=mean).transform(turned),
+        lambda: from_components(axes.to_numpy(), mean=mean).transform(turned),
+    ]:
+        with pytest.raises(ValueError, match="in another order"):
+            attempt()
+    # pandas numbers the columns of a frame that was given no labels.
+    pca.components_, pca.mean_ = pd.DataFrame(axes.to_numpy()), mean
+    expected = (FRAME - mean) @ axes.T
+    for model in (pca, from_components(axes, mean=mean)):
+        assert_close(model.transform(FRAME), expected, atol=1e-12)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 import sys
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ._labels.names import as_objects
-from ._model.assigning import Assigned, assembled, checked_array
+from ._model.assigning import Assigned, assembled
 from ._model.entry import entry_points
 from ._model.fit import Fit
 from ._model.stream import Stream, as_fit
@@ -33,6 +34,10 @@ class FittedAttributes:
         raise NotImplementedError
 
     @property
+    def _feature_weight(self) -> Any:
+        return getattr(self, "feature_weight", None)
+
+    @property
     def _state(self) -> Fit | None:
         return None if self._stream is None else as_fit(self._stream)
 
@@ -50,20 +55,22 @@ class FittedAttributes:
         vars(self).update(state)
 
     def _assign(self, name: str, given: Any) -> None:
-        fit = self._state
         with outside_inference_mode():
-            assigned = (self._assigned or {}) | {name: checked_array(name, given, fit)}
-            settings = fit.settings if fit else self._settings()
-            try:
-                self._state = assembled(fit, settings, assigned)
-            except ValueError:
-                # A later assignment may mend the shapes. If not, `_fit` raises.
-                self._assigned = assigned
+            earlier = self._assigned or Assigned({})
+            self._assigned = earlier.with_array(name, given, self._state)
+        # A later assignment may mend the shapes. If not, `_fit` raises.
+        with suppress(ValueError):
+            self._assemble(self._assigned)
+
+    def _assemble(self, assigned: Assigned) -> None:
+        with outside_inference_mode():
+            settings, weights = self._settings(), self._feature_weight
+            self._state = assembled(self._state, settings, weights, assigned)
 
     def _assignable(self, name: str, field: str) -> Array:
-        if name in (assigned := self._assigned or {}):
-            return assigned[name]
-        fit = self._state if assigned and self._state else self._fit
+        if self._assigned and name in self._assigned.arrays:
+            return self._assigned.arrays[name]
+        fit = self._state if self._assigned and self._state else self._fit
         array = known(getattr(fit.whole_model, field))
         return fit.features.expanded(array, math.nan) if name == "mean_" else array
 
@@ -77,7 +84,7 @@ class FittedAttributes:
     def _fit(self) -> Fit:
         """The fit, with the whitening that the parameters now ask for."""
         if self._assigned:
-            assembled(self._state, self._settings(), self._assigned)
+            self._assemble(self._assigned)
         if (fit := self._state) is None:
             raise NotFittedError(
                 "This PCA is not fitted yet. Call fit, or partial_fit with at least 2 "

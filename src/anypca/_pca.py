@@ -35,13 +35,11 @@ from ._model.parameters import (
 )
 from ._model.stream import checked_batch, read_batch, with_batch
 from ._model.summary import Summary, summarise
-from ._platform.backend import is_tensor, namespace, widen
+from ._platform.backend import is_tensor
 from ._platform.threads import ModelLock
-from ._platform.tracing import python_float
 from ._solve.settings import Missing, Rule, Settings, Whiten
 from ._solve.step5_project import likelihood
 from ._sources.batches import unpacked, with_progress
-from ._sources.values import computed
 
 
 class StandardArray(Protocol):
@@ -342,12 +340,14 @@ class PCA(FittedAttributes, Transformer):
         # A model that has seen no rows, such as an empty shard's, adds nothing.
         if self._state:
             self._state.require_mergeable_with(other._settings())
+            self._state.features.require_weights(other._feature_weight)
             return self._copy_with_fit(
                 self._state.with_own_components()
                 if self._state.settings.half_life is None
                 else replace(self._state, solved=[], last_read=None)
             )
         other._fit.require_mergeable_with(settings := self._settings())
+        other._fit.features.require_weights(self._feature_weight)
         return self._copy_with_fit(
             replace(other._fit, settings=settings, solved=[], last_read=None)
         )
@@ -409,15 +409,13 @@ class PCA(FittedAttributes, Transformer):
         settings, features = consistent(replace(fit.settings, **changes)), fit.features
         if "feature_weight" in parameters:
             features = features.with_weights(parameters["feature_weight"])
-        new = self._copy_with_fit(refit(fit, settings, features))
+        new = self._copy_with_fit(
+            refit(fit, settings, features, "n_components" in parameters)
+        )
         vars(new).update(
             {name: getattr(settings, name) for name in CHANGEABLE} | parameters
         )
         return new
-
-    @property
-    def _feature_weight(self) -> Any:
-        return getattr(self, "feature_weight", None)
 
     def _fitted(self, X: Any, sample_weight: Any) -> tuple[Fit, Input]:
         with raising_on_all_ranks(X):
@@ -711,16 +709,8 @@ class PCA(FittedAttributes, Transformer):
         float
             The mean of `score_samples`. Higher is better.
         """
-        fit, data = self._read(X)
-        scores = computed(apply.log_density.flat(fit, data))
-        if 0 in scores.shape and data.source.ranks is None:
-            raise ValueError("X has no rows, and a mean needs at least one.")
-        xp = namespace(scores)
-        scored = ~xp.isnan(scores)  # A skipped row has no score.
-        total = xp.sum(xp.where(scored, widen(scores), 0.0))
-        sums = xp.stack([total, xp.sum(xp.astype(scored, total.dtype))])
-        sums = sums if data.source.ranks is None else data.source.ranks.reduce(sums)
-        return python_float(sums[0] / sums[1])
+        with raising_on_all_ranks(X):
+            return apply.mean_log_density(*self._read(X))
 
     def get_covariance(self) -> Array:
         """Compute the covariance matrix of the probabilistic PCA model.

@@ -63,6 +63,8 @@ def all_reduce(pca: Model, group: Any = None) -> Model:
         )
         if features is None:
             return pca._copy_with_fit(None)
+        if fit is None:
+            features.require_weights(pca._feature_weight, "all_reduce")
         if place not in (None, first_place):
             raise TypeError(
                 f"All ranks need the same library and kind of device; got "

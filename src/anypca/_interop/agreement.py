@@ -23,8 +23,8 @@ def agree_across_ranks(
 ) -> tuple[Settings, Features | None, Any]:
     """Share the first rank's settings and features, and raise if this rank's differ.
 
-    The first rank is the first that has any features. They travel as JSON, in the terms
-    of the saved format, and `extra` travels with them.
+    The first rank is the first that has labels, or else features. They travel as JSON,
+    in the terms of the saved format, and `extra` travels with them.
     """
     text = None
     if features is not None:
@@ -35,7 +35,10 @@ def agree_across_ranks(
             "arrays": arrays,
         } | header
         text = json.dumps(content, default=lambda x: x.tolist())
-    if (text := ranks.first_text(text)) is None:
+    # Labels are only checked if they are compared with a rank that has some.
+    labelled = features is not None and bool(features.names or features.grid)
+    text = ranks.first_text(text if labelled else None) or ranks.first_text(text)
+    if text is None:
         return settings, None, None
 
     content = json.loads(text)

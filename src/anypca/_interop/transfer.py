@@ -29,7 +29,7 @@ def transfer(
     solved = [fit.whole_model] if fit.solved or (solving and fit.ready) else []
     last_read = None if solved or fit.last_read is None else host_float64(fit.last_read)
     bits = _bits(dtype, target) or (fit.bits if target.has_float64 else 32)
-    for model in solved if bits == 32 else ():
+    for model in solved if bits < fit.bits else ():
         _require_float32_range(source, model)
     # Go through the host, since only one device can be current at a time.
     if not source.same_device(target):

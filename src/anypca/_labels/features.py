@@ -17,6 +17,7 @@ from .._platform.standard import Array, Shape
 from .._platform.tracing import is_in_graph
 from .._solve.source import COLUMNS
 from .._sources.base import BaseSource
+from .._sources.frames import is_frame
 from .._sources.values import (
     Indices,
     as_array,
@@ -126,14 +127,8 @@ class Features:
             given, shape = self.grid.broadcast(given, name), (self.width,)
         elif is_dataset(given):
             raise TypeError(f"{name} is a Dataset, and X is not.")
-        elif (own := self.axis_names()) is not None:
-            index = (
-                given.indexes.get(given.dims[-1])
-                if is_data_array(given) and given.dims
-                else frames.index_of(given)
-            )
-            if index is not None:
-                own.require_same(Names(computed(index)), f"{name}'s labels")
+        elif (own := self.axis_names()) and (theirs := labels_of_last_axis(given)):
+            own.require_same(theirs, f"{name}'s labels")
         if is_in_graph(given):
             raise TypeError(
                 f"{name} is a constant: it cannot be traced or take a gradient. Pass a "
@@ -247,6 +242,10 @@ class Features:
                 )
         return self.with_labels_of(other)
 
+    def require_weights(self, given: Any, purpose: str = "merge") -> None:
+        """Check the `feature_weight` of a model without rows against these."""
+        self.joined(self.with_weights(given), purpose)
+
     def _description(self) -> str:
         assert self.grid is not None
         variables = [f"{x.name}{list(x.features)}" for x in self.grid.variables]
@@ -291,6 +290,17 @@ class Features:
         if others == [1]:
             return frames.frame(self.library, table, across, names, heading)
         return frames.frame(self.library, table, names, across)
+
+
+def labels_of_last_axis(given: Any) -> Names | None:
+    """Return the labels of an argument that has a value, or a column, per feature."""
+    if is_data_array(given):
+        labels = given.indexes.get(given.dims[-1]) if given.dims else None
+    elif is_frame(given):
+        labels = given.column_names if hasattr(given, "num_columns") else given.columns
+    else:
+        labels = frames.index_of(given)
+    return None if labels is None else Names(computed(labels))
 
 
 def scatter_into(

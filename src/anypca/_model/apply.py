@@ -10,10 +10,10 @@ from typing import Any, Literal, NamedTuple
 
 from .._labels.features import Features
 from .._labels.reading import Input, read_for_model, read_scores
-from .._platform.backend import cast, namespace
+from .._platform.backend import cast, namespace, widen
 from .._platform.buffers import compact
 from .._platform.standard import Array
-from .._platform.tracing import is_in_graph, known_false
+from .._platform.tracing import is_in_graph, known_false, python_float
 from .._solve.precision import products_for
 from .._solve.route import require_square_fits
 from .._solve.source import ROWS, Block, BlockHint
@@ -23,6 +23,7 @@ from .._solve.step5_project.model import Model
 from .._solve.step5_project.posterior import RowPosterior, with_missing_values
 from .._sources.arrays import MIN_ROWS, ArraySource
 from .._sources.base import Axes
+from .._sources.values import computed
 from .fit import Fit, require_same_device
 from .missing import without_empty_rows
 
@@ -251,6 +252,18 @@ def outlier_tests(fit: Fit, alpha: float, *, pvalues: bool = False) -> RowFuncti
 def is_outlier(found: Any) -> Any:
     """Flag the rows of `outlier_tests` whose T² or Q is beyond its limit."""
     return (found[..., 0] > found[..., 2]) | (found[..., 1] > found[..., 3])
+
+
+def mean_log_density(fit: Fit, data: Input) -> float:
+    scores, ranks = computed(log_density.flat(fit, data)), data.source.ranks
+    if 0 in scores.shape and ranks is None:
+        raise ValueError("X has no rows, and a mean needs at least one.")
+    xp = namespace(scores)
+    scored = ~xp.isnan(scores)  # A skipped row has no score.
+    total = xp.sum(xp.where(scored, widen(scores), 0.0))
+    sums = xp.stack([total, xp.sum(xp.astype(scored, total.dtype))])
+    sums = sums if ranks is None else ranks.reduce(sums)
+    return python_float(sums[0] / sums[1])
 
 
 def transform(fit: Fit, data: Input, weights: Any = None) -> Any:

@@ -3,52 +3,83 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from .._labels.features import Features
-from .._platform.backend import backend_of, cast, namespace
+from .._labels.features import Features, labels_of_last_axis
+from .._labels.names import Names
+from .._platform.backend import backend_of, cast, instance_of, namespace
+from .._platform.host import to_host
 from .._platform.standard import Array
-from .._platform.tracing import known_false, known_true
+from .._platform.tracing import is_in_graph, known_false, known_true
 from .._solve.settings import Settings
 from .._solve.step5_project.model import DISCARDED, PER_COMPONENT, Model, round_mean
 from .._solve.step5_project.unknown import NotFittedError, Unknown
 from .._sources.values import as_array, float_type_on
 from .fit import Fit, require_same_device
 
-# This maps attribute names to arrays. A mean of None stands for zeros.
-Assigned = dict[str, Any]
+
+class Assigned(NamedTuple):
+    """Arrays that were assigned, and are not yet part of the model."""
+
+    arrays: dict[str, Any]  # The keys are attributes. A mean of None stands for zeros.
+    names: Names | None = None  # These are the features' labels, if an array had any.
+
+    def with_array(self, name: str, given: Any, fit: Fit | None) -> Assigned:
+        """Check and copy one more array.
+
+        Its shape is left for later, as others may change too.
+        """
+        if given is None and name == "mean_":
+            return self._replace(arrays=self.arrays | {name: None})
+        array = _checked_copy(name, given, fit)
+        names = None if name == "explained_variance_" else labels_of_last_axis(given)
+        # pandas numbers the entries of an array that was given no labels.
+        if names is None or instance_of(names.original, "pandas", "RangeIndex"):
+            return self._replace(arrays=self.arrays | {name: array})
+        for known in (self.names, fit and fit.features.axis_names()):
+            if known and len(known.keys) == len(names.keys):
+                known.require_same(names, f"The labels of {name}")
+        return Assigned(self.arrays | {name: array}, names)
 
 
-def checked_array(name: str, given: Any, fit: Fit | None) -> Array | None:
-    """Check and copy an array.
-
-    Its shape is left for later, as others may change too.
-    """
-    if given is None and name == "mean_":
-        return None
+def _checked_copy(name: str, given: Any, fit: Fit | None) -> Array:
     array = as_array(given, name)
-    backend = backend_of(array)
+    backend, xp = backend_of(array), namespace(array)
     if fit is not None:
         require_same_device(backend, fit.backend)
-    dtype = float_type_on(backend, array.dtype, name)
-    array = backend.xp.astype(array, dtype, copy=True)
-    counted = array
-    if (
-        fit is not None
-        and name == "mean_"
-        and array.shape[-1:] == (fit.features.width,)
-    ):
+    array = counted = xp.astype(
+        array, float_type_on(backend, array.dtype, name), copy=True
+    )
+    same_width = fit is not None and array.shape[-1:] == (fit.features.width,)
+    if fit is not None and same_width and name == "mean_":
         counted = fit.features.compressed(array)  # A skipped feature's mean is NaN.
-    if known_false(backend.xp.isfinite(counted)):
+    if known_false(xp.isfinite(counted)):
         raise ValueError(f"{name} must hold finite real numbers.")
+    if fit is not None and same_width and name == "components_":
+        _require_zero_where_skipped(array, fit.features)
     if name == "explained_variance_" and known_false(array >= 0):
         raise ValueError(f"{name} must not be negative.")
     return array
 
 
-def assembled(fit: Fit | None, settings: Settings, assigned: Assigned) -> Fit:
-    """Return the fit with the assigned arrays, or raise if their shapes disagree."""
-    components = assigned.get("components_")
+def _require_zero_where_skipped(components: Array, features: Features) -> None:
+    if features.kept is None or is_in_graph(components):
+        return
+    used: Any = to_host(components).reshape(-1, features.width).any(axis=0)
+    used[features.kept] = False
+    if used.any():
+        raise ValueError(
+            f"components_ is not 0 at {features.name(int(used.argmax()))}, which this "
+            "PCA skips. Assign the arrays to a new PCA()."
+        )
+
+
+def assembled(
+    fit: Fit | None, settings: Settings, feature_weight: Any, assigned: Assigned
+) -> Fit:
+    """Return the fit with the assigned arrays, or raise if they make no model."""
+    arrays = assigned.arrays
+    components = arrays.get("components_")
     if components is not None and components.ndim < 2:
         raise ValueError(
             f"components_ has shape {tuple(components.shape)}, and needs (k, d)."
@@ -58,28 +89,34 @@ def assembled(fit: Fit | None, settings: Settings, assigned: Assigned) -> Fit:
         or not fit.ready
         or not (components is None or _has_features_of(fit, components))
     ):
-        earlier, fit = fit, _from_nothing(settings, assigned, fit)
+        earlier, fit = fit, _from_nothing(settings, arrays, fit)
+        if settings.scale or feature_weight is not None:
+            raise ValueError(
+                "scale and feature_weight need each feature's scale, which only a fit "
+                "gives. Assign to a PCA without them, and scale the rows yourself. To "
+                "copy a whole model, use state_dict."
+            )
         # If k is unchanged, the earlier variances still apply.
         if earlier is not None and earlier.ready:
             old = earlier.whole_model.variances
             if getattr(old, "shape", None) == fit.whole_model.components.shape[:-1]:
-                assigned = {"explained_variance_": old} | assigned
+                arrays = {"explained_variance_": old} | arrays
     model, features = fit.whole_model, fit.features
     dtype, stack = model.mean.dtype, tuple(model.mean.shape[:-1])
-    for array in assigned.values():
+    for array in arrays.values():
         if array is not None:
             require_same_device(backend_of(array), fit.backend)
 
     if components is not None:
         model = _with_components(fit, cast(components, dtype))
-    if "mean_" in assigned:
-        mean: Any = assigned["mean_"]
+    if "mean_" in arrays:
+        mean: Any = arrays["mean_"]
         if mean is not None:
             _require_shape("mean_", mean, (*stack, features.width))
         mean = 0 * model.mean if mean is None else features.compressed(mean)
         mean, low = (cast(x, dtype) for x in round_mean(mean, 0 * mean, dtype))
         model = model._replace(mean=mean, mean_low=low)
-    if (variances := assigned.get("explained_variance_")) is not None:
+    if (variances := arrays.get("explained_variance_")) is not None:
         _require_shape(
             "explained_variance_", variances, tuple(model.components.shape[:-1])
         )
@@ -87,7 +124,10 @@ def assembled(fit: Fit | None, settings: Settings, assigned: Assigned) -> Fit:
         model = model._replace(
             variances=cast(variances, dtype), deviations=cast(deviations, dtype)
         )
-    return replace(fit, solved=[model])
+    names = assigned.names
+    if names and features.shape == (len(names.keys),) and not features.axis_names():
+        features = replace(features, names=names)
+    return replace(fit, features=features, solved=[model])
 
 
 def _has_features_of(fit: Fit, components: Array) -> bool:
@@ -117,15 +157,17 @@ def _with_components(fit: Fit, components: Array) -> Model:
     )
 
 
-def _from_nothing(settings: Settings, assigned: Assigned, earlier: Fit | None) -> Fit:
+def _from_nothing(
+    settings: Settings, arrays: dict[str, Any], earlier: Fit | None
+) -> Fit:
     """Make a model that knows only the shape of the assigned components."""
-    if "components_" not in assigned:
+    if "components_" not in arrays:
         raise NotFittedError(
             "This PCA has no components. Assign components_ too, or call fit."
         )
-    components = assigned["components_"]
+    components = arrays["components_"]
     *stack, _, d = components.shape
-    if "mean_" not in assigned:
+    if "mean_" not in arrays:
         if earlier is not None and earlier.ready:
             raise ValueError(
                 f"components_ has shape {tuple(components.shape)}, and mean_ has "

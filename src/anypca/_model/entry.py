@@ -59,4 +59,9 @@ def _backend_for(model: Any, data: Any) -> Backend:
             return backend_of(data)
     # In `merge`, the data is another model, and either may have seen no rows.
     fit = getattr(model, "_stream", None) or getattr(data, "_stream", None)
-    return NUMPY if fit is None else fit.backend
+    if fit is not None:
+        return fit.backend  # type: ignore[no-any-return]
+    # A model without a fit may hold arrays that were assigned to it.
+    assigned = getattr(model, "_assigned", None)
+    arrays = [x for x in assigned.arrays.values() if x is not None] if assigned else []
+    return backend_of(arrays[0]) if arrays else NUMPY

@@ -231,10 +231,11 @@ class Fit:
         merged = replace(self, moments=moments._replace(weight_sums=weight_sums)).merge(
             later
         )
-        return replace(
-            merged,
-            last_read=self.solved[0].components if self.solved else self.last_read,
-        )
+        return replace(merged, last_read=self.components_last_read)
+
+    @property
+    def components_last_read(self) -> Array | None:
+        return self.solved[0].components if self.solved else self.last_read
 
     def with_own_components(self) -> Fit:
         """Copy the components, so that flipping a sign affects no other fit."""

@@ -36,6 +36,7 @@ class NullDistributions(NamedTuple):
 
     @classmethod
     def of(cls, model: Model) -> NullDistributions:
+        model.require_orthonormal()
         *stack, k, d = model.components.shape
         arrays = [model.deviations, model.tail_deviations, model.tail_counts]
         arrays += [model.noise_deviation, model.effective_rows]

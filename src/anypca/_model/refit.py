@@ -19,14 +19,18 @@ from .._solve.step3_solve.accuracy import Verdict, check_accuracy
 from .._solve.step3_solve.dense import refine, solve_by_eigh
 from .._solve.step4_sort.rank import share_to_exceed
 from .._solve.step4_sort.spectrum import fix_signs
+from .._solve.step5_project.unknown import Unknown, known
 from .._sources.values import take
 from .fit import WHO_HAS_MOMENTS, Fit
 
 CHANGEABLE = ("n_components", "whiten", "whiten_ridge", "center", "scale")
 
 
-def refit(fit: Fit, settings: Settings, features: Features) -> Fit:
-    """Truncate the model if its components suffice, or else solve from the moments."""
+def refit(fit: Fit, settings: Settings, features: Features, recount: bool) -> Fit:
+    """Truncate the model if its components suffice, or else solve from the moments.
+
+    `recount` says that `n_components` was given, even if as it was.
+    """
     old = fit.settings
     reweighted = features is not fit.features
     same_axes = (old.center, old.scale, reweighted) == (
@@ -34,12 +38,15 @@ def refit(fit: Fit, settings: Settings, features: Features) -> Fit:
         settings.scale,
         False,
     )
+    steady_signs = settings.half_life is not None
     with outside_inference_mode():
-        count = _count_among_kept(fit, settings) if same_axes and fit.solved else None
+        may_truncate = same_axes and fit.solved
+        count = _count_among_kept(fit, settings, recount) if may_truncate else None
         if count is not None:
-            model = fit.model.truncate(count)
-            axes = fix_signs(model.components, widen(fit.model.ratios)[..., None])
-            model = model._replace(components=axes)
+            model, ratios = fit.model.truncate(count), fit.model.ratios
+            if not (steady_signs or isinstance(ratios, Unknown)):
+                axes = fix_signs(model.components, widen(ratios)[..., None])
+                model = model._replace(components=axes)
             kept = Fit.of(settings, features, fit.moments, model, fit.weighted)
             return replace(kept, device_marker=fit.device_marker)
 
@@ -59,19 +66,24 @@ def refit(fit: Fit, settings: Settings, features: Features) -> Fit:
         moments,
         device_marker=fit.device_marker,
         weighted=fit.weighted,
+        last_read=fit.components_last_read if steady_signs else None,
     )
 
 
-def _count_among_kept(fit: Fit, settings: Settings) -> int | None:
+def _count_among_kept(fit: Fit, settings: Settings, recount: bool) -> int | None:
     """Return the k that `n_components` gives, or None if that takes more components."""
     rule, (k, d) = settings.n_components, fit.model.components.shape[-2:]
-    if rule == fit.settings.n_components:
+    # Without moments, the k that a share or a rule gave at the fit has to stand.
+    settled = isinstance(rule, float | str) and fit.moments is None
+    if not recount or (settled and rule == fit.settings.n_components):
         return k
+    if isinstance(rule, int) and rule <= k:
+        return rule
     if isinstance(rule, float):
         count = (
             int(
                 np.count_nonzero(
-                    np.cumsum(to_host(fit.model.ratios)) <= share_to_exceed(rule)
+                    np.cumsum(to_host(known(fit.model.ratios))) <= share_to_exceed(rule)
                 )
             )
             + 1
@@ -80,8 +92,8 @@ def _count_among_kept(fit: Fit, settings: Settings) -> int | None:
     elif isinstance(rule, str):
         return None
     else:
-        count = min(fit.count, d) if rule is None else rule
-        replace(settings, missing="raise").require_fittable(fit.count, d)
+        count = min(known(fit.count), d) if rule is None else rule
+        replace(settings, missing="raise").require_fittable(known(fit.count), d)
     return count if count <= k else None
 
 

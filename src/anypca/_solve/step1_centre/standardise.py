@@ -20,6 +20,11 @@ SPREAD_ROUNDINGS = 4.0
 # floats at its mean. Rounding a constant up or down gives at most a half.
 CONSTANT_BELOW = 0.5**0.5
 
+# Weights, such as those of a half-life, can shrink the variance of a column of mostly
+# zeros without limit. It is scaled only while its scale is a normal float32, or in
+# float64 while its variance is a normal number.
+MIN_FLOAT32_SCALE, MIN_FLOAT64_SPREAD = 2.0**-126, 2.0**-511
+
 
 class Standardised(NamedTuple):
     """Describes A = (X / moments.unit - mean) * factor.
@@ -90,6 +95,11 @@ def standardise(
 
     scale = own_scale = None
     if settings.scale:
+        varies = varies & (
+            deviation >= MIN_FLOAT32_SCALE
+            if moments.result_bits == 32
+            else spread >= MIN_FLOAT64_SPREAD
+        )
         scale = xp.where(varies, deviation, 1.0)
         deviation = indicator(varies)
     if sqrt_feature_weights is not None:

@@ -62,6 +62,7 @@ class Gaussian:
     """
 
     def __init__(self, model: Model) -> None:
+        model.require_orthonormal()
         self.model, backend = model, backend_of(model.mean)
         xp, (k, d) = backend.xp, model.components.shape[-2:]
         deviations, scale = model.deviations[..., None, :], model.scale[..., None, :]

@@ -10,7 +10,7 @@ from ..._platform.buffers import compact, subtract_row
 from ..._platform.host import move
 from ..._platform.jit import jittable
 from ..._platform.standard import Array, DType
-from ..._platform.tracing import is_in_graph, stop_gradient
+from ..._platform.tracing import is_in_graph, known_false, stop_gradient
 from ..arithmetic import column_sums, row_sums, safe_divide, safe_sqrt
 from ..settings import Settings, Whiten
 from ..step1_centre.standardise import Standardised
@@ -20,6 +20,10 @@ from .unknown import Unknown
 
 PER_COMPONENT = ("deviations", "variances", "ratios", "singular_values")
 DISCARDED = ("noise_deviation", "noise_variance", "tail_deviations", "tail_counts")
+
+# This is ten times the rounding of TF32 products, and of components that were published
+# with three decimals.
+NEARLY_ORTHONORMAL = 1e-2
 
 
 class Model(NamedTuple):
@@ -192,6 +196,17 @@ class Model(NamedTuple):
                 safe_divide(left, tail.total)[..., 0, :], dtype
             )
         return self._replace(**fields)
+
+    def require_orthonormal(self) -> None:
+        """Check that V Vᵀ z = z for one z, which costs far less than forming V Vᵀ."""
+        backend, axes = backend_of(self.mean), self.components
+        steps = backend.full((1, axes.shape[-2]), 1.0, axes.dtype)
+        z = 1 + 1 / backend.xp.cumulative_sum(steps, axis=-1)
+        if known_false(backend.xp.abs(z @ axes @ axes.mT - z) < NEARLY_ORTHONORMAL):
+            raise ValueError(
+                "This needs orthonormal components, and the rows that were assigned to "
+                "components_ are not. Keep rescaled components in an array of your own."
+            )
 
     def loadings(self) -> Array:
         """Return the loadings as rows, (..., k, d), with any feature weights undone."""

@@ -38,6 +38,7 @@ def with_missing_values(
         incomplete = xp.any(xp.isnan(X), axis=-1, keepdims=True)
         if known_true(~incomplete):
             return complete(X)
+        model.require_orthonormal()
         parts = [
             partial(RowPosterior(model, X[..., s, :]))
             for s in spans(X.shape[ROWS], step)
