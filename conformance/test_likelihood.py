@@ -63,6 +63,18 @@ def test_units_only_shift_the_score(lib):
     assert_close(shift, 8 * 24 * np.log(10), rtol=1e-5)
 
 
+@pytest.mark.parametrize("constant", [0, 2, 4])
+def test_a_constant_column_beside_tiny_units_does_not_change_the_score(
+    lib, dtype, constant
+):
+    rows = datasets.noise(200, 4) @ (np.eye(4) + 0.3)
+    covariance = np.cov(rows.T)
+    log_det = np.linalg.slogdet(2 * np.pi * covariance)[1]
+    expected = -(log_det + 4 * 199 / 200) / 2 - np.log(1e-20)
+    X = lib.array(np.insert(rows * [1, 1e-20, 1, 1], constant, 0, axis=1), dtype)
+    assert_close(PCA(scale=True).fit(X).score(X), expected, rtol=1e-4)
+
+
 def test_scoring_forms_no_square_matrix(lib):
     X = lib.array(datasets.noise(4, 200_000), np.float32)  # d×d would be 160 GB
     assert np.isfinite(PCA(1, scale=True).fit(X).score(X))

@@ -12,7 +12,7 @@ import math
 from ..._platform.backend import backend_of, namespace
 from ..._platform.host import linalg
 from ..._platform.standard import Array
-from ..._platform.tracing import known_true
+from ..._platform.tracing import known_true, stop_gradient
 from ..arithmetic import column_sums, diagonal, indicator, row_sums, safe_divide
 from .model import Model
 
@@ -55,6 +55,27 @@ def covariance(model: Model) -> Array:
     )
 
 
+def _qr_of_scaled_axes(model: Model) -> tuple[Array, Array]:
+    """Factor the axes in the data's units, however much those units differ."""
+    backend, axes = backend_of(model.mean), model.components
+    xp = backend.xp
+    # Rounding at a constant column, whose scale is 1, could outweigh a column in tiny
+    # units. It was measured at up to 7 ε.
+    is_rounding = xp.abs(axes) < 64 * backend.epsilon(axes.dtype)
+    axes = axes - stop_gradient(xp.where(is_rounding, axes, 0.0))
+    # Householder's QR keeps the digits of small rows only if they come last (Cox and
+    # Higham).
+    rows = (axes * model.scale[..., None, :]).mT
+    sizes = row_sums(xp.abs(rows) * indicator(model.deviations[..., None, :] > 0))
+    order = xp.argsort(-stop_gradient(sizes), axis=-2, stable=True)
+
+    def permuted(x: Array, places: Array) -> Array:
+        return xp.take_along_axis(x, xp.broadcast_to(places, x.shape), axis=-2)
+
+    q, r = linalg.qr(permuted(rows, order))
+    return permuted(q, xp.argsort(order, axis=-2, stable=True)), r
+
+
 class Gaussian:
     """A model's density in the data's own units.
 
@@ -83,7 +104,7 @@ class Gaussian:
             # A singular Gaussian lies in a subspace, which scaling shears. The
             # pseudo-inverse projects on the sheared subspace at right angles, which
             # takes a QR.
-            q, r = linalg.qr((model.components * scale).mT)
+            q, r = _qr_of_scaled_axes(model)
             r = xp.where((deviations > 0) & (deviations.mT > 0), r, backend.identity(k))
             sheared = safe_divide(linalg.solve(r, q.mT), deviations.mT)
             self.whitener = xp.where(dimensions < d, sheared, self.whitener)
