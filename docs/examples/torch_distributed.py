@@ -10,6 +10,10 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+
+# If torch imports this later by itself, it keeps the process group alive for good, and
+# gloo's threads can then abort the process as it exits.
+import torch.distributed.nn
 from torch.nn.parallel import DistributedDataParallel
 
 from anypca import PCA
