@@ -37,8 +37,7 @@ def agree_across_ranks(
         text = json.dumps(content, default=lambda x: x.tolist())
     # Labels are only checked if they are compared with a rank that has some.
     labelled = features is not None and bool(features.names or features.grid)
-    text = ranks.first_text(text if labelled else None) or ranks.first_text(text)
-    if text is None:
+    if (text := ranks.first_text(text, preferred=labelled)) is None:
         return settings, None, None
 
     content = json.loads(text)

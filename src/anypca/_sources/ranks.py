@@ -6,6 +6,7 @@ so the traffic does not depend on the number of rows.
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -82,16 +83,20 @@ class Ranks:
         return bytes(self._reduced(content, "MAX").tolist()).decode()
 
     def reduce(self, x: Any, operation: str = "SUM") -> Any:
-        """Take the "SUM" or "MAX" over all ranks, of a tensor or a list of numbers."""
+        """Take the "SUM", "MIN" or "MAX" over all ranks, of a tensor or a list."""
         own = self._tensor(x) if isinstance(x, list) else x.clone().contiguous()
         self._exchange_status(None, finished=False)
         self._reduced(own, operation)
         return own.tolist() if isinstance(x, list) else own
 
-    def first_text(self, text: str | None) -> str | None:
-        """Return the text of the first rank that has one."""
-        (first,) = self.reduce([0 if text is None else self.size - self.rank], "MAX")
-        return self._sent(text or "", self.size - int(first)) if first else None
+    def first_text(self, text: str | None, preferred: bool) -> str | None:
+        """Return the first preferred rank's text, or else the first text there is."""
+        # The preferred ranks take the first `size` places in this order.
+        place = self.rank if preferred else self.size + self.rank
+        (first,) = self.reduce([math.inf if text is None else place], "MIN")
+        if first == math.inf:
+            return None
+        return self._sent(text or "", int(first) % self.size)
 
     def before_and_after(self, count: int) -> tuple[int, int]:
         """Sum the counts of the earlier ranks, and those of the later ranks."""
