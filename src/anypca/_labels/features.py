@@ -297,7 +297,8 @@ def labels_of_last_axis(given: Any) -> Names | None:
     if is_data_array(given):
         labels = given.indexes.get(given.dims[-1]) if given.dims else None
     elif is_frame(given):
-        labels = given.column_names if hasattr(given, "num_columns") else given.columns
+        is_arrow = frames.library_of(given) == "pyarrow"
+        labels = given.column_names if is_arrow else given.columns
     else:
         labels = frames.index_of(given)
     return None if labels is None else Names(computed(labels))

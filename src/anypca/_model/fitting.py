@@ -162,6 +162,7 @@ def with_decay_weights(source: BaseSource, half_life: float | None) -> BaseSourc
     after = column_sums(counted) - backend.xp.cumulative_sum(counted, axis=ROWS)
     if source.ranks is not None:
         after = after + source.ranks.before_and_after(float(column_sums(counted)))[1]
+    # float32 ends near 2⁻¹²⁶, so there the limit is 100 halvings.
     most = MAX_HALVINGS if backend.has_float64 else MAX_HALVINGS // 9
     halvings = backend.xp.clip(after / half_life, max=most)
     return source.weighted((weights * 2.0**-halvings)[..., 0]).with_row_count()

@@ -17,6 +17,10 @@ from .._platform.host import to_host
 from .._solve.step5_project.model import Model
 from .parameters import is_share, raise_bad_parameter
 
+Numbers = NDArray[Any]
+CONTOUR_POINTS = 512
+MIN_DOF = 8  # An F distribution needs over 6 degrees of freedom to have a third moment.
+
 
 class NullDistributions(NamedTuple):
     """T² as a scaled F, and Q over the noise variance as a shifted χ².
@@ -177,11 +181,6 @@ def _null_parameters(
         new.gains.sum() ** 2 / (new.gains @ new.gains),
         *new[1:],
     ), new.gains
-
-
-Numbers = NDArray[Any]
-CONTOUR_POINTS = 512
-MIN_DOF = 8  # An F distribution needs over 6 degrees of freedom to have a third moment.
 
 
 class NewRowMoments(NamedTuple):

@@ -80,15 +80,9 @@ def _count_among_kept(fit: Fit, settings: Settings, recount: bool) -> int | None
     if isinstance(rule, int) and rule <= k:
         return rule
     if isinstance(rule, float):
-        count = (
-            int(
-                np.count_nonzero(
-                    np.cumsum(to_host(known(fit.model.ratios))) <= share_to_exceed(rule)
-                )
-            )
-            + 1
-        )
-        count = min(count, fit.count, d)
+        shares = np.cumsum(to_host(known(fit.model.ratios)))
+        too_few = int(np.count_nonzero(shares <= share_to_exceed(rule)))
+        count = min(too_few + 1, fit.count, d)
     elif isinstance(rule, str):
         return None
     else:

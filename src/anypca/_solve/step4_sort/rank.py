@@ -16,6 +16,13 @@ from ..step1_centre.standardise import Standardised
 # type, so that all types keep the same number.
 TIE = 1e-5
 
+# Parallel analysis keeps what exceeds this percentile of its random draws.
+PERCENTILE = 0.95
+
+# Larger matrices vary less from draw to draw, so fewer draws do.
+MIN_DRAWS, MAX_DRAWS, OPERATIONS = 20, 400, 1e10
+VALUES_AT_ONCE = 2**21
+
 
 def share_to_exceed(fraction: float) -> float:
     """Raise a fraction slightly, so that an equal sum never rounds above it."""
@@ -121,13 +128,6 @@ def _minka_evidence(variances: Array, n: float) -> Array:
 
     splits_a_tie = kept - variances[1:] <= TIE * kept
     return xp.where(splits_a_tie, -math.inf, likelihood + prior - hessian / 2)
-
-
-PERCENTILE = 0.95
-
-# Larger matrices vary less from draw to draw, so fewer draws do.
-MIN_DRAWS, MAX_DRAWS, OPERATIONS = 20, 400, 1e10
-VALUES_AT_ONCE = 2**21
 
 
 def chance_variances(variances: Array, dof: int, scaled: bool, seed: int) -> Array:

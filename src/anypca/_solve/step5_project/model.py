@@ -200,8 +200,7 @@ class Model(NamedTuple):
     def require_orthonormal(self) -> None:
         """Check that V Vᵀ z = z for one z, which costs far less than forming V Vᵀ."""
         backend, axes = backend_of(self.mean), self.components
-        steps = backend.full((1, axes.shape[-2]), 1.0, axes.dtype)
-        z = 1 + 1 / backend.xp.cumulative_sum(steps, axis=-1)
+        z = cast(1 + 1 / (1 + backend.index_column(axes.shape[-2]).mT), axes.dtype)
         if known_false(backend.xp.abs(z @ axes @ axes.mT - z) < NEARLY_ORTHONORMAL):
             raise ValueError(
                 "This needs orthonormal components, and the rows that were assigned to "
