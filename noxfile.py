@@ -262,7 +262,7 @@ def bench(session):
 
 @nox.session(default=False)
 def gpu(session):
-    """The suite on torch-CUDA and CuPy, and a short benchmark, into gpu-report.md."""
-    cupy = cupy_for_this_gpu(session)
-    session.install("-e", ".", cupy, "matplotlib", *group("conformance", "torch"))
-    session.run("python", "-m", "tests.benchmarks.gpu_report", *session.posargs)
+    """Install what the GPU report needs, and run it. Try `-- --help`."""
+    libraries = [cupy_for_this_gpu(session), f"jax[cuda{cuda_release(session)}]"]
+    session.install("-e", ".", *libraries, *group("conformance", "torch"))
+    session.run("python", "-m", "tests.gpu_report", *session.posargs)

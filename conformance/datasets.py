@@ -24,6 +24,22 @@ def decaying(n, d, *, mean=5.0, seed=0):
     return spread(n, d, np.arange(1, d + 1) ** -0.5, mean=mean, seed=seed)
 
 
+def like_activations(n, d, seed=0):
+    """Float32 rows with about the covariance of a language model's last layer.
+
+    Variances fall as 1/i, and then steeply over the last fourteenth. A layer norm
+    leaves a null, and its gains make a few columns a hundred times as loud.
+    """
+    rng, places = np.random.default_rng(seed), np.arange(1, d + 1)
+    drop = 10 ** -(2 * np.clip(14 * places / d - 13, 0, 1) ** 3)
+    X = rng.standard_normal((n, d), "f4") * (drop * places**-0.5).astype("f4")
+    X = X @ rotation(d, d, seed + 1).T.astype("f4")
+    X -= X.mean(axis=1, keepdims=True)
+    X /= X.std(axis=1, keepdims=True)
+    gains = rng.uniform(0.2, 0.6, d) * np.where(places % 150 == 7, 100, 1)
+    return X * gains.astype("f4") + (gains * rng.normal(size=d)).astype("f4")
+
+
 def exact(n, d, deviations, seed=0):
     """Rows whose sample deviations are exactly these, so that ties are exact."""
     draws = np.random.default_rng(seed).normal(size=(n, len(deviations)))

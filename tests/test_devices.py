@@ -15,8 +15,6 @@ from conformance.library import Library
 from conformance.oracle import assert_accurate, assert_close
 from conformance.stand_in import StandIn, Work
 
-from .benchmarks import gpu_report
-
 
 @pytest.fixture
 def exported(monkeypatch):
@@ -142,15 +140,3 @@ def test_the_stand_in_notices_mixed_devices_and_counts_work():
         with Work(gpu) as work:
             float((there.mT @ there).sum())
     assert (work.launches, work.host_reads, work.flops.total()) == (2, 1, 72)
-
-
-def test_a_gpu_report_holds_each_result(tmp_path):
-    suites = {
-        "one": ["-c", "print('9 good')"],
-        "two": ["-c", "raise SystemExit('bad')"],
-    }
-    benchmark = ["-c", "print('fast')"]
-    assert not gpu_report.write(tmp_path / "report.md", suites, benchmark)
-    report = (tmp_path / "report.md").read_text()
-    for part in ("one: passed", "9 good", "two: failed", "bad", "Benchmark: passed"):
-        assert part in report

@@ -12,28 +12,26 @@ from .counts import COUNTS  # noqa: E402
 from .measure import PLACES  # noqa: E402
 from .workloads import WORKLOADS  # noqa: E402
 
+TIMED = ["numpy", "torch", "torch-cuda", "torch-cuda-tf32", "cupy"]
+
 
 def main():
     parser = argparse.ArgumentParser(prog="nox -s bench --", description=__doc__)
-    parser.add_argument("--on", nargs="+", choices=PLACES, default=["numpy", "torch"])
+    parser.add_argument("--on", nargs="+", choices=TIMED, default=["numpy", "torch"])
     parser.add_argument(
         "--only", default="", help="run the cases with this in their name"
     )
     parser.add_argument("--publish", action="store_true", help="update the docs page")
-    parser.add_argument("--quick", action="store_true", help="a few cases, briefly")
     options = parser.parse_args()
     places = [PLACES[name]() for name in options.on]
 
     print(report.machine(), "\nEach entry: time, error, peak extra memory", flush=True)
     comparisons, workloads = [], []
-    cases = [case for case in data.CASES if case.quick or not options.quick]
-    for case in (case for case in cases if options.only in str(case)):
-        for comparison in fits.compare(case, places, options.quick):
+    for case in (case for case in data.CASES if options.only in str(case)):
+        for comparison in fits.compare(case, places):
             print(report.describe(comparison), flush=True)
             comparisons.append(comparison)
-    for workload in (
-        WORKLOADS + COUNTS if "numpy" in options.on and not options.quick else ()
-    ):
+    for workload in WORKLOADS + COUNTS if "numpy" in options.on else ():
         for result in workload() if options.only in workload.__name__ else ():
             print(report.describe_workload(result), flush=True)
             workloads.append(result)

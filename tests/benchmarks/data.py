@@ -19,7 +19,6 @@ class Case(NamedTuple):
     gpu_floor: float = 1.0
     lean: bool = False  # extra memory must stay under a tenth of X
     kind: str = ""  # a key of KINDS
-    quick: bool = False  # part of the short run that `nox -s gpu` makes
 
     def __str__(self):
         k = "all" if self.k is None else self.k
@@ -38,17 +37,17 @@ KINDS = {
     "distilgpt2": lambda case: activations(case.n),
 }
 CASES = [
-    Case(2_000_000, 16, 4, floor=1.8, lean=True, quick=True),
-    Case(1_000_000, 100, 10, floor=1.8, lean=True, quick=True),
+    Case(2_000_000, 16, 4, floor=1.8, lean=True),
+    Case(1_000_000, 100, 10, floor=1.8, lean=True),
     Case(500_000, 100, 10, "float64", floor=1.8, lean=True),
     Case(100_000, 768, 2, floor=1.6),
-    Case(100_000, 768, 64, floor=1.0, quick=True),
+    Case(100_000, 768, 64, floor=1.0),
     Case(1_000, 50_000, 50, floor=3, gpu_floor=3),
-    Case(1_000, 20_000, 0.9, floor=6, gpu_floor=3, quick=True),
-    Case(20_000, 2_048, 50, floor=2.2, quick=True),
+    Case(1_000, 20_000, 0.9, floor=6, gpu_floor=3),
+    Case(20_000, 2_048, 50, floor=2.2),
     Case(8_000, 6_000, 20, floor=2.5, gpu_floor=3),
     Case(8_000, 2_000, 20, kind="flat"),
-    Case(100_000, 384, None, floor=0.8, kind="1/i²", quick=True),
+    Case(100_000, 384, None, floor=0.8, kind="1/i²"),
     Case(100_000, 512, None, floor=0.65, kind="layer norm"),
     Case(100_000, 768, None, floor=0.65, kind="distilgpt2"),
     Case(100_000, 432, 50, "uint8", floor=1.3, kind="image patches"),

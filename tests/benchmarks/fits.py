@@ -28,27 +28,25 @@ class Comparison(NamedTuple):
         return self.results[peers.REFERENCE].seconds / self.results[peers.OURS].seconds
 
 
-def compare(case, places, quick=False):
+def compare(case, places):
     host_data = case.data()
     truth = data.true_variances(host_data)
     for place in places:
         with place.settings():
             X = place.put(host_data)
-            found = _compare_on(place, case, X, truth, host_data.nbytes, quick)
+            found = _compare_on(place, case, X, truth, host_data.nbytes)
         yield found
 
 
-def _compare_on(place, case, X, truth, size, quick):
+def _compare_on(place, case, X, truth, size):
     results = peers.entries(case, X, place)
     calls = {name: call for name, call in results.items() if callable(call)}
     route = PCA(case.k).fit(X).solver_
     others = {
-        name: call
-        for name, call in peers.routes(case, X).items()
-        if name != route and not quick
+        name: call for name, call in peers.routes(case, X).items() if name != route
     }
     repeats = min(max(3_000_000 // (case.n * case.d), 1), 40)
-    seconds = best_seconds(calls | others, place, repeats, turns=4 if quick else 12)
+    seconds = best_seconds(calls | others, place, repeats)
 
     for name, call in calls.items():
         answers = []
@@ -76,5 +74,7 @@ def _compare_on(place, case, X, truth, size, quick):
         over = ours.seconds / limit
         checks[f"it takes {over:.2f}× the bare product and eigh"] = over > 1.3
     misses = [text for text, missed in checks.items() if missed]
-    synchronisations = place.synchronisations(calls[peers.OURS])
+    synchronisations = (
+        place.synchronisations(calls[peers.OURS]) if place.counts_waits else None
+    )
     return Comparison(case, place.name, results, route, ratio, synchronisations, misses)

@@ -11,13 +11,16 @@ from pathlib import Path
 
 import numpy as np
 
+from .. import emulated_cupy
+
 SECONDS_PER_ENTRY = 1.5
 
 
 class Host:
     """numpy on the CPU. The other places override what differs."""
 
-    name, on_gpu = "numpy", False
+    name, on_gpu, has_float64 = "numpy", False, True
+    has_tf32_flag = counts_waits = False
 
     def put(self, X):
         return X
@@ -25,7 +28,10 @@ class Host:
     def get(self, x):
         return np.asarray(x)
 
-    def wait(self):
+    def in_half(self, X):
+        return X.astype(np.float16)
+
+    def wait(self, result=None):
         pass
 
     def settings(self):
@@ -47,9 +53,6 @@ class Host:
         call()
         return peak() - before
 
-    def synchronisations(self, call):
-        return None
-
 
 class Torch(Host):
     name, device = "torch", "cpu"
@@ -63,12 +66,28 @@ class Torch(Host):
     def get(self, x):
         return np.asarray(x.cpu() if self.torch.is_tensor(x) else x)
 
+    def in_half(self, X):
+        return X.bfloat16()
+
 
 class TorchCuda(Torch):
     name, device, on_gpu = "torch-cuda", "cuda", True
+    has_tf32_flag = counts_waits = True
 
-    def wait(self):
+    def wait(self, result=None):
         self.torch.cuda.synchronize()
+
+    @contextmanager
+    def tf32(self):
+        self.torch.set_float32_matmul_precision("high")
+        try:
+            yield
+        finally:
+            self.torch.set_float32_matmul_precision("highest")
+
+    def under_tf32(self, call):
+        with self.tf32():
+            return call()
 
     def extra_bytes(self, call):
         self.torch.cuda.reset_peak_memory_stats()
@@ -88,15 +107,26 @@ class TorchCuda(Torch):
 class TorchCudaTF32(TorchCuda):
     """As most training scripts leave it."""
 
-    name = "torch-cuda-tf32"
+    name, settings = "torch-cuda-tf32", TorchCuda.tf32
 
-    @contextmanager
+
+class TorchStandIn(TorchCuda):
+    """Its times mean nothing."""
+
+    name, wait, extra_bytes = "stand-in", Host.wait, Host.extra_bytes
+
     def settings(self):
-        self.torch.set_float32_matmul_precision("high")
-        try:
-            yield
-        finally:
-            self.torch.set_float32_matmul_precision("highest")
+        from conformance.stand_in import StandIn
+
+        self.stand_in = StandIn(self.device)
+        return self.stand_in
+
+    def synchronisations(self, call):
+        from conformance.stand_in import Work
+
+        with Work(self.stand_in) as work:
+            call()
+        return work.host_reads
 
 
 class CuPy(Host):
@@ -111,7 +141,7 @@ class CuPy(Host):
     def get(self, x):
         return self.cupy.asnumpy(x)
 
-    def wait(self):
+    def wait(self, result=None):
         self.cupy.cuda.Device().synchronize()
 
     def extra_bytes(self, call):
@@ -122,7 +152,45 @@ class CuPy(Host):
         return pool.total_bytes() - before
 
 
-PLACES = {place.name: place for place in (Host, Torch, TorchCuda, TorchCudaTF32, CuPy)}
+class EmulatedCuPy(CuPy):
+    """Its times mean nothing."""
+
+    name = "cupy-emulated"
+
+    def __init__(self):
+        emulated_cupy.start()
+        super().__init__()
+
+
+class Jax(Host):
+    name, platform = "jax", "cpu"
+
+    def __init__(self):
+        self.jax = import_module("jax")
+        self.has_float64 = self.jax.config.jax_enable_x64
+
+    def put(self, X):
+        return self.jax.device_put(X, self.jax.devices(self.platform)[0])
+
+    def in_half(self, X):
+        return X.astype(self.jax.numpy.bfloat16)
+
+    def wait(self, result=None):
+        self.jax.block_until_ready(result)
+
+
+class JaxCuda(Jax):
+    name, platform, on_gpu = "jax-cuda", "cuda", True
+
+
+PLACES = {
+    place.name: place
+    for place in (
+        *(Host, Torch, Jax),
+        *(TorchCuda, TorchCudaTF32, CuPy, JaxCuda),
+        *(TorchStandIn, EmulatedCuPy),
+    )
+}
 
 
 def best_seconds(calls, place=None, repeats=1, turns=12):
@@ -136,7 +204,6 @@ def best_seconds(calls, place=None, repeats=1, turns=12):
             for _ in range(repeats):
                 place.wait()
                 start = time.perf_counter()
-                call()
-                place.wait()
+                place.wait(call())
                 times[name].append(time.perf_counter() - start)
     return {name: min(seconds) for name, seconds in times.items()}

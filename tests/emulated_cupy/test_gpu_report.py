@@ -1,0 +1,10 @@
+"""CuPy's parts of the GPU report."""
+
+from ..processes import rehearsed
+
+
+def test_the_parts_on_cupy(tmp_path):
+    names = ["cupy", "cupy-times", "cupy-orders"]
+    report = rehearsed(tmp_path, names, "test_truncate_equals and None")
+    assert "2 passed" in report
+    assert "eigh, float64" in report

@@ -1,0 +1,1 @@
+"""The tests and a short benchmark on a GPU, written to one file as they run."""

@@ -1,0 +1,83 @@
+"""What the report runs, on a GPU or on the imitations of one."""
+
+import os
+import sys
+from importlib.util import find_spec
+from typing import NamedTuple
+
+
+class Part(NamedTuple):
+    summary: str
+    command: list
+    env: dict
+
+
+class Target(NamedTuple):
+    """How the suite and the benchmark reach one library's GPU."""
+
+    suite: list  # options of pytest
+    place: str  # a key of the benchmark's PLACES
+    env: dict
+
+
+# Left to itself, JAX would fall back on the CPU, and take most of a GPU's memory.
+JAX_ON_A_GPU = {"JAX_PLATFORMS": "cuda", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+TORCH = ["--backend", "torch", "--device", "cuda"]
+REAL = {
+    "torch": Target(TORCH, "torch-cuda", {}),
+    "cupy": Target(["--backend", "cupy"], "cupy", {}),
+    "jax": Target(["--backend", "jax"], "jax-cuda", JAX_ON_A_GPU),
+}
+IMITATED = {
+    "torch": Target([*TORCH, "--stand-in"], "stand-in", {}),
+    "cupy": Target(
+        ["-p", "tests.emulated_cupy.plugin", "--backend", "cupy"], "cupy-emulated", {}
+    ),
+    "jax": Target(["--backend", "jax"], "jax", {"JAX_PLATFORMS": "cpu"}),
+}
+
+MAIN_PATH = ["conformance", "-m", "main_path"]
+ROUNDING = ["conformance/test_rounding.py"]
+THE_REST = ["conformance", "-m", "not main_path"]
+# With this set, NVIDIA's libraries use TF32 though no flag of torch's shows it.
+HIDDEN_TF32 = {"NVIDIA_TF32_OVERRIDE": "1"}
+
+
+def parts(rehearsing=False, selected=""):
+    """The parts by name, the most telling first. `selected` is pytest's -k."""
+    targets = IMITATED if rehearsing else REAL
+    workers = min((os.cpu_count() or 1) // 2, 6) if find_spec("xdist") else 0
+    pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--no-summary"]
+    pytest += ["-p", "tests.gpu_report.plugin", "-p", "no:cacheprovider"]
+    pytest += ["-o", "faulthandler_timeout=100", "-k", selected]
+    pytest += ["-n", str(workers)] * (workers > 1)
+
+    def suite(summary, library, tests, **env):
+        options, _, own = targets[library]
+        # Each worker would otherwise start a thread for every core.
+        env = {"OMP_NUM_THREADS": "2"} | own | env
+        return Part(summary, [*pytest, *options, *tests], env)
+
+    def timed(summary, library, *jobs):
+        _, place, env = targets[library]
+        module = [sys.executable, "-m", "tests.gpu_report.timings"]
+        return Part(summary, [*module, place, *jobs, *["--small"] * rehearsing], env)
+
+    jobs, x64 = ("fit", "stream", "transform", "stack"), {"JAX_ENABLE_X64": "1"}
+    return {
+        "torch": suite("the main path on torch", "torch", MAIN_PATH),
+        "cupy": suite("the main path on CuPy", "cupy", MAIN_PATH),
+        "torch-times": timed("torch beside its peers", "torch", *jobs),
+        "torch-rounding": suite("hard float32 data on torch", "torch", ROUNDING),
+        "torch-tf32": suite("the same under TF32", "torch", ROUNDING, **HIDDEN_TF32),
+        "torch-orders": timed("the bare product and eigh on torch", "torch", "orders"),
+        "jax": suite("the main path on JAX", "jax", MAIN_PATH),
+        "jax-float64": suite("the same with float64", "jax", MAIN_PATH, **x64),
+        "cupy-times": timed("CuPy beside its peers", "cupy", *jobs),
+        "jax-times": timed("JAX beside its peers", "jax", *jobs),
+        "torch-rest": suite("the rest of the suite on torch", "torch", THE_REST),
+        "cupy-rest": suite("the rest of the suite on CuPy", "cupy", THE_REST),
+        "jax-rounding": suite("hard float32 data on JAX", "jax", ROUNDING, **x64),
+        "cupy-orders": timed("the bare product and eigh on CuPy", "cupy", "orders"),
+        "jax-orders": timed("the bare product and eigh on JAX", "jax", "orders"),
+    }

@@ -1,0 +1,197 @@
+"""Time anypca and its peers on one device. Each line is printed as it is measured."""
+
+import argparse
+import sys
+import traceback
+from functools import partial
+
+import numpy as np
+from array_api_compat import array_namespace, is_torch_array
+from sklearn.decomposition import PCA as SklearnPCA
+
+from anypca import PCA
+from conformance import datasets
+
+from ..benchmarks import data
+from ..benchmarks.measure import PLACES, best_seconds
+from ..benchmarks.report import duration
+
+# A rehearsal divides the number of rows by this, and takes at most this many columns.
+SHRINK, SMALL_WIDTH = 100, 48
+
+
+def plain_pca(X, k):
+    """What people write by hand: the covariance and `eigh`, in float32."""
+    xp = array_namespace(X)
+    centred = X - xp.mean(X, axis=-2, keepdims=True)
+    tall = centred if X.shape[-2] >= X.shape[-1] else centred.mT
+    return leading(tall.mT @ tall / (X.shape[-2] - 1), k)
+
+
+def plain_stream(batches, k):
+    xp, n, sums, scatter = array_namespace(batches[0]), 0, 0.0, 0.0
+    for batch in batches:
+        rows = xp.astype(batch, xp.float32)
+        n, sums = n + rows.shape[0], sums + xp.sum(rows, axis=0, keepdims=True)
+        scatter = scatter + rows.mT @ rows
+    return leading((scatter - sums.mT * sums / n) / (n - 1), k)
+
+
+def leading(matrix, k):
+    xp = array_namespace(matrix)
+    return xp.flip(xp.linalg.eigh(matrix)[0], axis=-1)[..., :k]
+
+
+def pca_lowrank(X, k):
+    torch, (n, d) = sys.modules["torch"], X.shape[-2:]
+    return torch.pca_lowrank(X, q=min(k + 10, n, d))[1][..., :k] ** 2 / (n - 1)
+
+
+def scikit_learn(X, k):
+    if X.ndim > 2:
+        return np.stack([scikit_learn(matrix, k) for matrix in X])
+    return SklearnPCA(k, random_state=0).fit(X).explained_variance_
+
+
+def peers(X, on_host, k):
+    """The calls that fit all rows at once."""
+    calls = {"plain PCA": partial(plain_pca, X, k)}
+    if is_torch_array(X):
+        calls["pca_lowrank"] = partial(pca_lowrank, X, k)
+    return calls | {"scikit-learn, on the CPU": partial(scikit_learn, on_host, k)}
+
+
+def variances_of(pca, X):
+    return pca.fit(X).explained_variance_
+
+
+def error_of(variances, truth):
+    """Over all the matrices of a stack."""
+    pairs = zip(np.atleast_2d(variances), np.atleast_2d(truth), strict=True)
+    return max(data.error(*pair) for pair in pairs)
+
+
+class Timings:
+    def __init__(self, place, small):
+        self.place, self.small, self.failures = place, small, 0
+
+    def size(self, n, d):
+        return (max(n // SHRINK, 20), min(d, SMALL_WIDTH)) if self.small else (n, d)
+
+    def show(self, title, calls, error=None):
+        """A call that fails prints its traceback, and the others go on."""
+        print(title, flush=True)
+        for name, call in calls.items():
+            try:
+                result = call()  # This also pays for any compiling.
+                turns = 1 if self.small or "CPU" in name else 3
+                seconds = best_seconds({name: call}, self.place, turns=turns)[name]
+                line = f"    {name:26}{duration(seconds):>9}"
+                if error is not None:
+                    line += f"   error {error(self.place.get(result)):.0e}"
+                if name.startswith("anypca") and self.place.counts_waits:
+                    line += f"   {self.place.synchronisations(call)} waits"
+            except Exception:
+                self.failures += 1
+                line = f"    {name} FAILED\n{traceback.format_exc()}"
+            print(line, flush=True)
+
+    def with_tf32(self, call):
+        """Our call as it is, and as most training scripts would make it."""
+        if not self.place.has_tf32_flag:
+            return {"anypca": call}
+        under_tf32 = partial(self.place.under_tf32, call)
+        return {"anypca": call, "anypca, under TF32": under_tf32}
+
+    def fit(self):
+        for make, n, d, k in [
+            (data.generate, 100_000, 768, 64),
+            (datasets.like_activations, 100_000, 768, 768),
+            (data.generate, 1_000_000, 100, 10),
+            (data.generate, 20_000, 2048, 50),
+            (data.generate, 1000, 50_000, 50),
+        ]:
+            n, d = self.size(n, d)
+            rows, k = make(n, d), min(k, n - 1, d)
+            X, truth = self.place.put(rows), data.true_variances(rows)
+            calls = self.with_tf32(partial(variances_of, PCA(k), X))
+            kind = ", like activations" * (make is datasets.like_activations)
+            title = f"fit, {n:,}×{d:,}, k={k}{kind}"
+            self.show(title, calls | peers(X, rows, k), partial(error_of, truth=truth))
+
+    def stream(self):
+        for count, n, d in [(24, 4096, 768), (6, 4096, 4096)]:
+            (n, d), k = self.size(n, d), 32
+            self._stream(datasets.like_activations(count * n, d), count, k)
+
+    def _stream(self, rows, count, k):
+        batches = [self.place.in_half(self.place.put(x)) for x in np.split(rows, count)]
+        xp = array_namespace(batches[0])
+        X = xp.astype(xp.concat(batches), xp.float32)
+        rows = self.place.get(X)
+        calls = self.with_tf32(lambda: PCA(k).fit_batches(batches).explained_variance_)
+        calls["plain stream"] = partial(plain_stream, batches, k)
+        (n, d), kind = batches[0].shape, batches[0].dtype
+        self.show(
+            f"stream, {count} batches of {n:,}×{d:,} {kind}, k={k}",
+            calls | peers(X, rows, k),
+            partial(error_of, truth=data.true_variances(rows)),
+        )
+
+    def transform(self):
+        rows = data.generate(*self.size(100_000, 768))
+        X, k = self.place.put(rows), rows.shape[1] // 12
+        pca, theirs = PCA(k).fit(X), SklearnPCA(k, random_state=0).fit(rows)
+        for n in (len(rows), 1):
+            some = X[:n]
+            calls = self.with_tf32(partial(pca.transform, some))
+            calls["plain product"] = lambda x=some: (x - pca.mean_) @ pca.components_.mT
+            calls["scikit-learn, on the CPU"] = partial(theirs.transform, rows[:n])
+            self.show(f"transform, {n:,}×{rows.shape[1]}, k={k}", calls)
+
+    def stack(self):
+        for count, n, d in [(1500, 200, 32), (128, 512, 64), (20_000, 16, 3)]:
+            count, k = self.size(count, d)[0], min(4, d)
+            rows = data.generate(count * n, d).reshape(count, n, d)
+            X = self.place.put(rows)
+            truth = np.stack([data.true_variances(matrix) for matrix in rows])
+            calls = self.with_tf32(partial(variances_of, PCA(k, batched=True), X))
+            title = f"stack, {count:,} of {n}×{d}, k={k}"
+            self.show(title, calls | peers(X, rows, k), partial(error_of, truth=truth))
+
+    def orders(self):
+        """The least that a route through `eigh` can cost, for tuning the cost model."""
+        shapes = [(order,) for order in (64, 256, 768, 2048, 4096, 8192)]
+        shapes += [(1024, 3), (512, 32), (128, 64), (32, 128), (16, 256)]
+        for *stack, order in shapes[::6] if self.small else shapes:
+            n = 4 * order if stack else self.size(16_384, order)[0]
+            rows = np.random.default_rng(0).standard_normal((*stack, n, order), "f4")
+            X, calls = self.place.put(rows), {}
+            xp = array_namespace(X)
+            for name in ["float32", "float64"][: 1 + self.place.has_float64]:
+                own = xp.astype(X, getattr(xp, name))
+                calls[f"product, {name}"] = lambda x=own: x.mT @ x
+                calls[f"eigh, {name}"] = partial(xp.linalg.eigh, own.mT @ own)
+            self.show("×".join(f"{length:,}" for length in X.shape), calls)
+
+
+def main():
+    jobs = ["fit", "stream", "transform", "stack", "orders"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("place", choices=PLACES)
+    parser.add_argument("jobs", nargs="+", choices=jobs)
+    parser.add_argument("--small", action="store_true", help="for a rehearsal")
+    options = parser.parse_args()
+    timings = Timings(place := PLACES[options.place](), options.small)
+    with place.settings():
+        for job in options.jobs:
+            try:
+                getattr(timings, job)()
+            except Exception:
+                timings.failures += 1
+                print(f"{job} FAILED\n{traceback.format_exc()}", flush=True)
+    return timings.failures > 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
