@@ -23,6 +23,9 @@ __all__ = ["all_reduce"]
 
 Model = TypeVar("Model", bound=PCA)
 
+# A group may have several of these, and then the first is used.
+DEVICE_OF = {"gloo": "cpu", "nccl": "cuda", "xccl": "xpu"}
+
 
 def all_reduce(pca: Model, group: Any = None) -> Model:
     """Combine the streams of all ranks into one PCA, the same on every rank.
@@ -72,11 +75,12 @@ def all_reduce(pca: Model, group: Any = None) -> Model:
             )
 
         # A rank without rows learns only now which device the others use.
-        device = (
-            fit.backend.device if fit else torch.empty(0, device=first_place[1]).device
+        device = fit.backend.device if fit else ranks.device
+        if not fit and device.type != first_place[1]:
+            device = torch.empty(0, device=first_place[1]).device
+        backend = backend_named(
+            torch, device if ranks.device.type == "cpu" else ranks.device
         )
-        on_nccl = ranks.device.type == "cuda"
-        backend = backend_named(torch, ranks.device if on_nccl else device)
         with computing_on(backend):
             if fit is None:
                 width = features.width if features.kept is None else len(features.kept)
@@ -102,9 +106,16 @@ def all_reduce(pca: Model, group: Any = None) -> Model:
 
 def _device_for(backend: Any, group: Any) -> Any:
     """Choose the device for the first messages, which a rank without rows sends too."""
-    if "gloo" in dist.get_backend(group) or not torch.cuda.is_available():
+    name = dist.get_backend(group)
+    kind = next((DEVICE_OF[each] for each in DEVICE_OF if each in name), "cpu")
+    if kind == "cpu":
         return torch.device("cpu")
-    on_cuda = backend and backend.library == "torch" and backend.device.type == "cuda"
-    return (
-        backend.device if on_cuda else torch.device("cuda", torch.cuda.current_device())
+    # A group that was made with a `device_id` refuses any other device.
+    bound = getattr(
+        dist.group.WORLD if group is None else group, "bound_device_id", None
     )
+    if bound is not None:
+        return bound
+    if backend and backend.library == "torch" and backend.device.type == kind:
+        return backend.device
+    return torch.device(kind, getattr(torch, kind).current_device())
