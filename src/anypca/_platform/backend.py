@@ -91,6 +91,16 @@ def is_tensor(x: object) -> bool:
     return instance_of(x, "torch", "Tensor")
 
 
+def torch_is_before(release: str) -> bool:
+    return _is_before(sys.modules["torch"].__version__, release)
+
+
+@cache
+def _is_before(version: Any, release: str) -> bool:
+    """Compare as torch's own class of versions does, which is slow enough to keep."""
+    return bool(version < release)
+
+
 def is_array(x: object) -> TypeGuard[Array]:
     return bool(compat.is_array_api_obj(x))
 
@@ -100,7 +110,10 @@ def backend_of(x: Array) -> Backend:
     if (xp := namespace(x)) is NUMPY.xp:
         return NUMPY
     device, cupy = compat.device(x), compat.is_cupy_array(x)
-    kind = getattr(device, "type", None) or getattr(device, "platform", "cpu")
+    uses_jit = compat.is_jax_array(x)
+    kind = getattr(device, "type", None) or getattr(device, "platform", None)
+    if kind is None:  # A traced or sharded JAX array does not name its platform.
+        kind = sys.modules["jax"].default_backend() if uses_jit else "cpu"
     # A device of None matches any other. That suits a JAX sharding, which is only valid
     # for one shape, and a JAX array that is not committed to a device.
     if hasattr(device, "device_set") or (device and not getattr(x, "committed", True)):
@@ -115,7 +128,7 @@ def backend_of(x: Array) -> Backend:
         is_gpu=cupy or kind != "cpu",
         is_mutable=cupy or is_tensor(x),
         multiplies_views=not cupy,
-        uses_jit=compat.is_jax_array(x),
+        uses_jit=uses_jit,
     )
 
 
@@ -166,7 +179,18 @@ def _cupy_device(given: Any) -> Any:
 
 
 def cast(x: Array, dtype: DType) -> Array:
-    return x if x.dtype == dtype else namespace(x).astype(x, dtype)
+    if x.dtype == dtype:
+        return x
+    xp = namespace(x)
+    # On a GPU, XLA deletes a cast to float32 and back, and with it the rounding that
+    # the low part of a mean makes up for. It keeps this rounding to 23 stored bits.
+    if instance_of(x, "jax.core", "Tracer") and x.dtype == xp.float64:
+        x = (
+            sys.modules["jax"].lax.reduce_precision(x, 11, 23)
+            if dtype == xp.float32
+            else x
+        )
+    return xp.astype(x, dtype)
 
 
 def widen(x: Array) -> Array:
