@@ -136,12 +136,20 @@ def torch_cuda(session):
     conform(session, group("torch"), "torch", "--device", "cuda", "-n", "0")
 
 
+STAND_INS = {
+    "consumer": ["--device", "cuda:1"],
+    "tf32": ["--device", "cuda:1", "--tf32", "hidden"],
+    "data-centre": ["--device", "cuda:1", "--card", "data-centre", "--tf32", "flag"],
+    "mps": ["--device", "mps"],
+}
+
+
 @check(name="stand-in")
-@nox.parametrize("device", [nox.param("cuda:1", id="cuda"), nox.param("mps", id="mps")])
-def stand_in(session, device):
-    """The main path on an imitation of a GPU. By name, the whole suite."""
-    part = [] if asked_by_name(session) else MAIN_PATH
-    conform(session, group("torch"), "torch", "--device", device, "--stand-in", *part)
+@nox.parametrize("kind", [nox.param(kind, id=kind) for kind in STAND_INS])
+def stand_in(session, kind):
+    """Part of the suite on an imitation of a GPU. By name, all of it."""
+    part = [] if asked_by_name(session) else ["-m", "main_path or arithmetic"]
+    conform(session, group("torch"), "torch", "--stand-in", *STAND_INS[kind], *part)
 
 
 @check
@@ -161,7 +169,8 @@ def cupy_emulated(session):
     emulated = partial(pytest, session, "-p", "tests.emulated_cupy.plugin")
     emulated("tests/emulated_cupy")
     part = [] if asked_by_name(session) else MAIN_PATH
-    for device in ("0", "1"):  # Device 0 is the current one.
+    # Device 0 is the current one, and a consumer card. Device 1 has fast float64.
+    for device in ("0", "1"):
         emulated("conformance", "--backend", "cupy", "--device", device, *part)
 
 
@@ -169,11 +178,13 @@ def cupy_emulated(session):
 @nox.parametrize("x64", ["0", "1"], ids=["float32", "float64"])
 def jax(session, x64):
     """The main path on JAX, with and without float64. By name, the whole suite."""
+    as_on_a_gpu = ["--fold-casts"] * (x64 == "1")
     if asked_by_name(session):
-        conform(session, ["jax"], "jax", JAX_ENABLE_X64=x64)
+        conform(session, ["jax"], "jax", *as_on_a_gpu, JAX_ENABLE_X64=x64)
     else:
         install(session, "jax")
-        conform(session, [], "jax", *MAIN_PATH, JAX_ENABLE_X64=x64, **quick_xla())
+        options = [*as_on_a_gpu, *MAIN_PATH]
+        conform(session, [], "jax", *options, JAX_ENABLE_X64=x64, **quick_xla())
 
 
 # On its "no_x64" device, array-api-strict 2.6's own argsort and argmax raise.

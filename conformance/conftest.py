@@ -25,6 +25,9 @@ def pytest_addoption(parser):
     parser.addoption("--backend", default="numpy", help="an importable array module")
     parser.addoption("--device", default=None, help="a device of that module")
     parser.addoption("--stand-in", action="store_true", help="imitate torch's device")
+    parser.addoption("--card", default="consumer", choices=["consumer", "data-centre"])
+    parser.addoption("--tf32", choices=["flag", "hidden"], help="for the stand-in")
+    parser.addoption("--fold-casts", action="store_true", help="as JAX does on a GPU")
 
 
 @pytest.fixture(scope="session")
@@ -35,7 +38,12 @@ def lib(request):
         if request.config.getoption("--stand-in"):
             from .stand_in import StandIn
 
-            stack.enter_context(StandIn(device))
+            kind = map(request.config.getoption, ("--card", "--tf32"))
+            stack.enter_context(StandIn(device, *kind))
+        if request.config.getoption("--fold-casts"):
+            from .folded_casts import folding_casts
+
+            stack.enter_context(folding_casts())
         yield Library(backend, device)
 
 

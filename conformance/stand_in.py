@@ -1,12 +1,16 @@
 """A stand-in for a GPU: torch's CPU tensors, marked as being on another device.
 
 It catches operands on mixed devices, trips through numpy and the calls that a real one
-is known to refuse, and it counts the work that a real one would be sent.
-It says nothing of times, or of a GPU's own arithmetic.
+is known to refuse. It rounds float32 products in the worst way that a real one may, and
+it counts the work that a real one would be sent. It says nothing of times.
 """
 
 import math
+import os
 from collections import Counter
+from contextlib import ExitStack
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import array_api_compat.torch  # noqa: F401  (it must not be imported under the modes)
 import numpy as np
@@ -15,8 +19,19 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from anypca._platform import device as facts
+
+from . import gpu_arithmetic
+
 MARK = "_stands_in"
 UNREPEATABLE = ["bincount"] + ["cumsum"] * (torch.__version__ < "2.6")
+PRODUCTS = ("matmul", "__matmul__", "mm", "bmm")
+CARDS = {
+    "consumer": SimpleNamespace(name="NVIDIA GeForce RTX 4090", major=8, minor=9),
+    "data-centre": SimpleNamespace(name="NVIDIA H100 80GB HBM3", major=9, minor=0),
+}
+# cuSOLVER is reported to take about this many values for each matrix, however small.
+WORKSPACE_VALUES, FREE_BYTES = 68_000, 2**30
 
 
 def tensors_in(*trees):
@@ -24,11 +39,41 @@ def tensors_in(*trees):
 
 
 class StandIn(TorchFunctionMode):
-    """A device such as "cuda:1". As "mps" it has no float64 and no `eigh`."""
+    """A device such as "cuda:1". As "mps" it has no float64.
 
-    def __init__(self, name):
+    `card` is a key of CARDS. `tf32` is None, "flag" to set torch's flag, or "hidden"
+    for TF32 that no flag shows. Without `arithmetic`, products are the CPU's own,
+    which is far quicker where only the work is counted.
+    """
+
+    def __init__(self, name, card="consumer", tf32=None, arithmetic=True):
         super().__init__()
-        self.device, self.downloads = torch.device(name), 0
+        self.device, self.card = torch.device(name), CARDS[card]
+        self.tf32, self.arithmetic = tf32, arithmetic
+        self.downloaded = []  # the shapes of what went to the host
+
+    def __enter__(self):
+        self._undo = undo = ExitStack()
+        undo.enter_context(
+            patch.object(torch.cuda, "get_device_properties", lambda _=None: self.card)
+        )
+        if self.tf32 == "flag":
+            torch.set_float32_matmul_precision("high")
+            undo.callback(torch.set_float32_matmul_precision, "highest")
+        # Each stand-in is a new device, whatever an earlier one of that name did.
+        facts.probed.clear()
+        undo.callback(facts.probed.clear)
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        super().__exit__(*error)
+        self._undo.close()
+
+    @property
+    def uses_tf32(self):
+        flag = torch.get_float32_matmul_precision() != "highest"
+        hidden = self.tf32 == "hidden" or os.environ.get("NVIDIA_TF32_OVERRIDE") == "1"
+        return hidden or (flag and self.device.type == "cuda")
 
     def __torch_function__(self, function, types, arguments=(), options=None):
         options, name = dict(options or {}), getattr(function, "__name__", "")
@@ -40,7 +85,7 @@ class StandIn(TorchFunctionMode):
             if name == "__get__" and function.__self__.__name__ == "device":
                 return self.device
             if name in ("cpu", "tolist"):
-                self.downloads += 1
+                self.downloaded.append(tuple(marked[0].shape))
                 return marked[0].clone() if name == "cpu" else function(*arguments)
             self._require_possible(name, inputs, operands)
 
@@ -49,12 +94,24 @@ class StandIn(TorchFunctionMode):
             lands_here = torch.device(options["device"]).type == self.device.type
             options["device"] = "cpu"
         result = function(*arguments, **options)
+        if marked and name in PRODUCTS and self.arithmetic:
+            self._round_as_a_gpu(result, *arguments)
         made = list(result) if isinstance(result, tuple) else result
         for tensor in tensors_in(made) if lands_here else ():
             if self.device.type == "mps" and tensor.dtype == torch.float64:
                 raise TypeError("The stand-in for MPS has no float64.")
             setattr(tensor, MARK, True)
         return result
+
+    def _round_as_a_gpu(self, result, left, right):
+        """Overwrite a product's values, which leaves its gradient as it was."""
+        has_values = not torch._C._functorch.is_functorch_wrapped_tensor(result)
+        dense = left.layout == right.layout == torch.strided
+        if result.dtype == torch.float32 and has_values and dense:
+            left, right, values = (x.detach().numpy() for x in (left, right, result))
+            right = right[:, None] if right.ndim == 1 else right
+            found = gpu_arithmetic.product(np.atleast_2d(left), right, self.uses_tf32)
+            values[...] = found.reshape(values.shape)
 
     def _require_possible(self, name, arguments, operands):
         if name in ("numpy", "__array__"):
@@ -63,14 +120,16 @@ class StandIn(TorchFunctionMode):
         if on_host or any(isinstance(x, np.ndarray) for x in tree_leaves(arguments)):
             raise RuntimeError(f"{name} has operands on the host and on {self.device}.")
         if self.device.type == "mps":
-            if name == "linalg_eigh":
-                raise NotImplementedError("The stand-in for MPS has no eigh.")
             if name == "linalg_qr":
                 raise MemoryError("MPS would allocate a square factor.")
-        elif name == "linalg_eigh" and math.prod(operands[0].shape[:-2]) >= 2**15:
-            raise RuntimeError("cuSOLVER would refuse so long a stack.")
+        elif name == "linalg_eigh" and _workspace(operands[0]) > FREE_BYTES:
+            raise torch.OutOfMemoryError("cuSOLVER's workspace would not fit.")
         elif name in UNREPEATABLE and torch.are_deterministic_algorithms_enabled():
             raise RuntimeError(f"{name} has no deterministic form on CUDA.")
+
+
+def _workspace(stack):
+    return math.prod(stack.shape[:-2]) * WORKSPACE_VALUES * stack.element_size()
 
 
 class Work(TorchDispatchMode):
@@ -82,7 +141,7 @@ class Work(TorchDispatchMode):
 
     def __init__(self, stand_in):
         super().__init__()
-        self.stand_in, self.earlier_downloads = stand_in, stand_in.downloads
+        self.stand_in, self.earlier_downloads = stand_in, len(stand_in.downloaded)
         self.operations, self.flops = Counter(), Counter()
         self.scalar_reads = self.bytes = 0
 
@@ -92,7 +151,12 @@ class Work(TorchDispatchMode):
 
     @property
     def host_reads(self):
-        return self.scalar_reads + self.stand_in.downloads - self.earlier_downloads
+        downloads = len(self.stand_in.downloaded) - self.earlier_downloads
+        return self.scalar_reads + downloads
+
+    @property
+    def float64_share(self):
+        return self.flops[torch.float64] / self.flops.total()
 
     def __torch_dispatch__(self, operator, types, arguments=(), options=None):
         result, name = (

@@ -65,8 +65,13 @@ def test_refit_gives_no_component_that_float32_products_lost(lib, float64):
     X = datasets.spread(8000, 40, np.r_[np.ones(30), np.full(10, 1e-3)]).astype("f4")
     pca = PCA(2).fit(lib.array(X))
     assert_accurate(pca.refit(n_components=20), X, lib=lib)
-    with pytest.raises(ValueError, match="lacks the digits"):
-        pca.refit(n_components=None)
+    try:
+        whole = pca.refit(n_components=None)
+    except ValueError as error:
+        assert "lacks the digits" in str(error)  # noqa: PT017
+    else:  # A GPU may have taken more precise products than it needed.
+        assert lib.module is not np
+        assert_accurate(whole, X, lib=lib)
 
 
 @pytest.mark.parametrize("whiten", [True, "zca"])

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from anypca import PCA
 
-from .oracle import assert_accurate
+from . import datasets
+from .oracle import SVD, assert_accurate, assert_close
 
 
 def linked(rng, n, copies, others, share_changed=0.002, discrete=True):
@@ -73,3 +74,70 @@ def test_equal_columns_keep_the_promise(
     # A sign or a power of two does not change how a column rounds.
     X = X * rng.choice([-2, -1, 1, 2], 400) if flips else X
     assert_fits(lib, rng.permutation(X, axis=1), scale=scale)
+
+
+def coin_flips(seed, n=8192, d=100):
+    """Columns of 0 and 1, of which two are equal in four rows of five."""
+    rng = np.random.default_rng(seed)
+    X = rng.random((n, d)) < 0.5
+    X[:, 1] = X[:, 0] ^ (rng.random(n) < 0.2)
+    return X.astype(np.float32)
+
+
+@pytest.mark.arithmetic
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("k", [2, None])
+def test_long_sums_of_a_few_values(lib, seed, k):
+    assert_fits(lib, coin_flips(seed), k)
+
+
+@pytest.mark.arithmetic
+@pytest.mark.parametrize("seed", range(2))
+def test_long_sums_of_a_few_values_in_wide_data(lib, seed):
+    assert_fits(lib, coin_flips(seed).T, None)
+
+
+@pytest.mark.main_path
+@pytest.mark.parametrize("mean", [0, 1e5])
+@pytest.mark.parametrize("whiten", [False, "zca"])
+def test_rows_are_projected_with_all_the_digits_of_float32(lib, mean, whiten):
+    X = (datasets.decaying(400, 300, mean=0) * 8 + mean).astype(np.float32)
+    pca, svd = PCA(4, whiten=whiten), SVD(X)
+    scores = pca.fit_transform(lib.array(X))
+    # With the model's own axes, this judges the products alone.
+    V, sizes = lib.host(pca.components_).astype(float), np.sqrt(svd.variances[:4])
+    expected = svd.standardised @ V.T
+    rebuilt, close = expected @ V, {"atol": 1e-5 * sizes[0]}
+    assert_close(
+        lib.host(pca.residuals(lib.array(X))), svd.standardised - rebuilt, **close
+    )
+    found = lib.host(pca.inverse_transform(scores))
+    assert_close(found, rebuilt + svd.mean, rtol=2**-23, **close)
+    if whiten:
+        expected, close = expected / sizes @ V, {"atol": 1e-5}
+    assert_close(lib.host(scores), expected, **close)
+
+
+@pytest.mark.arithmetic
+@pytest.mark.parametrize("shape", [(1500, 1400), (1400, 1500)])
+def test_krylov_on_rows_with_a_large_mean(lib, shape):
+    assert_fits(lib, 8 * datasets.decaying(*shape, mean=0) + 1e5, svd_solver="krylov")
+
+
+@pytest.mark.arithmetic
+@pytest.mark.parametrize("shape", [(4000, 300), (4000, 100), (200, 2000)])
+@pytest.mark.parametrize("k", [8, None])
+def test_activations(lib, shape, k):
+    X = datasets.like_activations(*shape)
+    assert_fits(lib, X, k)
+
+
+@pytest.mark.arithmetic
+@pytest.mark.parametrize("how", ["fit", "partial_fit"])
+@pytest.mark.parametrize("seed", [12, 14, 21])  # among the worst of 30
+def test_two_outliers_before_rows_of_a_few_values(lib, how, seed):
+    rng, X = np.random.default_rng(seed), coin_flips(seed, 16_384, 40)
+    X *= rng.uniform(1, 2)
+    share = rng.uniform(0.66, 0.7)
+    X[1:3, :2] = rng.uniform(2000, 4000) * np.array([[1, share], [share, 1]])
+    assert_accurate(getattr(PCA(), how)(lib.array(X)), X, lib=lib)

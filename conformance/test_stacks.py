@@ -6,7 +6,7 @@ import pytest
 from anypca import PCA
 
 from . import datasets
-from .oracle import assert_close, slack
+from .oracle import assert_close, bounds_for, slack
 from .test_arrays import SHAPES
 
 
@@ -87,4 +87,17 @@ def test_a_stack_longer_than_a_gpu_solves_at_once(lib):
     assert_close(lib.host(pca.explained_variance_), expected, rtol=1e-5)
     assert_close(
         lib.host(pca.components_), np.tile(np.eye(2), (2, 20_000, 1, 1)), atol=1e-5
+    )
+
+
+@pytest.mark.arithmetic
+@pytest.mark.parametrize("power", [0, 3])
+def test_a_long_stack_keeps_the_promise_in_every_matrix(lib, power):
+    X = datasets.spread(60 * 200, 32, np.arange(1, 33.0) ** -power, mean=0.1)
+    X = X.reshape(60, 200, 32).astype(np.float32)
+    found = lib.host(PCA(batched=True).fit(lib.array(X)).singular_values_)
+    expected = np.linalg.svd(X - X.mean(axis=1, keepdims=True, dtype=float))[1]
+    relative, absolute = bounds_for(X.dtype, lib.has_float64).deviation
+    assert np.all(
+        abs(found - expected) <= relative * expected + absolute * expected[:, :1]
     )

@@ -125,8 +125,16 @@ def test_a_few_weak_directions_take_only_a_thin_second_pass(make, nulls):
     pca = PCA().fit(source)
     assert_accurate(pca, X)
     assert np.count_nonzero(pca.explained_variance_ == 0) == nulls
-    assert [hint.dtype for hint in results] == [np.float32, np.float64]
+    assert [hint.dtype for hint in results] == [np.float32, np.float32]
     assert results[1].result_size < 300**2 / 5
+
+
+def test_a_variance_near_the_rounding_of_float32_scores_takes_float64():
+    deviations = np.r_[np.arange(1, 300) ** -0.3, 1e-6]
+    X = datasets.spread(6000, 300, deviations).astype(np.float32)
+    pca = PCA().fit(source := counting_source(X))
+    assert source.floats == [np.float32, np.float32, np.float64]
+    assert_close(pca.explained_variance_[-1], SVD(X).variances[-1], rtol=2e-3)
 
 
 @pytest.mark.parametrize("shape", [(4000, 300), (400, 3000)])

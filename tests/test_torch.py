@@ -42,24 +42,17 @@ def test_autocast_changes_nothing_and_is_left_on(lib):
         assert torch.is_autocast_enabled(lib.device.type)
 
 
-def test_lowered_matmul_precision_is_bypassed_and_left_as_found(lib, monkeypatch):
-    X, types, matmul = lib.array(DATA), set(), torch.Tensor.__matmul__
+@pytest.mark.parametrize("precision", ["high", "medium"])
+def test_lowered_matmul_precision_is_made_up_for_and_left_as_found(lib, precision):
+    X = lib.array(DATA)
     expected = PCA(5).fit_transform(X)
-
-    def recording(left, right):
-        types.add(left.dtype)
-        return matmul(left, right)
-
-    # Few processors honour the flag, so also see that no product could have.
-    monkeypatch.setattr(torch.Tensor, "__matmul__", recording)
-    torch.set_float32_matmul_precision("medium")
+    torch.set_float32_matmul_precision(precision)
     try:
         pca = PCA(5)
         scores = pca.fit_transform(X)
-        assert torch.get_float32_matmul_precision() == "medium"
+        assert torch.get_float32_matmul_precision() == precision
     finally:
         torch.set_float32_matmul_precision("highest")
-    assert types == {torch.float64}
     assert_accurate(pca, DATA, lib=lib)
     assert_close(lib.host(scores), lib.host(expected), atol=1e-4)
 

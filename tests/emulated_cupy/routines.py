@@ -7,6 +7,8 @@ products with alpha = 1 and beta = 0.
 import numpy as np
 from scipy.linalg import get_lapack_funcs
 
+from conformance.gpu_arithmetic import product
+
 from .memory import FLOATS, matrix, pointers, vector, write_status
 
 COMPUTE_TF32 = 77
@@ -19,12 +21,9 @@ def _multiply(dtype, transposed, sizes, operands, tf32=False):
     A = matrix(a, k, m, lda, dtype).T if transposed[0] else matrix(a, m, k, lda, dtype)
     B = matrix(b, n, k, ldb, dtype).T if transposed[1] else matrix(b, k, n, ldb, dtype)
     with np.errstate(all="ignore"):
-        matrix(c, m, n, ldc, dtype)[...] = _tf32(A) @ _tf32(B) if tf32 else A @ B
-
-
-def _tf32(x):
-    """Round away the last 13 bits of a float32."""
-    return ((x.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32)
+        matrix(c, m, n, ldc, dtype)[...] = (
+            product(A, B, tf32) if dtype == np.float32 else A @ B
+        )
 
 
 def gemmEx(handle, transpose_a, transpose_b, m, n, k, alpha, *rest):
@@ -34,12 +33,12 @@ def gemmEx(handle, transpose_a, transpose_b, m, n, k, alpha, *rest):
 
 
 def gemmStridedBatchedEx(handle, transpose_a, transpose_b, m, n, k, alpha, *rest):
-    a, kind, lda, step_a, b, _, ldb, step_b, _, c, _, ldc, step_c, count, *_ = rest
+    a, kind, lda, step_a, b, _, ldb, step_b, _, c, _, ldc, step_c, count, *more = rest
     dtype, transposed = np.dtype(FLOATS[kind]), (transpose_a, transpose_b)
     stacks = [(a, step_a, lda), (b, step_b, ldb), (c, step_c, ldc)]
     for i in range(count):
         operands = [(x + i * step * dtype.itemsize, ld) for x, step, ld in stacks]
-        _multiply(dtype, transposed, (m, n, k), operands)
+        _multiply(dtype, transposed, (m, n, k), operands, more[0] == COMPUTE_TF32)
 
 
 def xsyevd(handle, options, job, upper, order, kind, a, lda, _, w, *rest):

@@ -61,10 +61,15 @@ int cudaDeviceGetAttribute(int* value, int attribute) {
   }
 }
 
-int cudaGetDeviceProperties(char* properties) {
-  constexpr int FILLED_BYTES = 1000, WARP_SIZE_OFFSET = 308;  // in cudaDeviceProp
+// Device 0 is a consumer card, and device 1 has fast float64.
+int cudaGetDeviceProperties(char* properties, int device) {
+  // These are offsets in cudaDeviceProp, which begins with the name.
+  constexpr int FILLED_BYTES = 1000, WARP_SIZE = 308, MAJOR = 360, MINOR = 364;
+  auto field = [&](int offset) { return reinterpret_cast<int*>(properties + offset); };
   memset(properties, 0, FILLED_BYTES);
-  return give(reinterpret_cast<int*>(properties + WARP_SIZE_OFFSET), warpSize);
+  strcpy(properties, device ? "NVIDIA A100-SXM4-80GB" : "NVIDIA GeForce RTX 4090");
+  *field(MAJOR) = 8, *field(MINOR) = device ? 0 : 9;
+  return give(field(WARP_SIZE), warpSize);
 }
 
 // Memory

@@ -33,12 +33,14 @@ IMITATED = {
     "cupy": Target(
         ["-p", "tests.emulated_cupy.plugin", "--backend", "cupy"], "cupy-emulated", {}
     ),
-    "jax": Target(["--backend", "jax"], "jax", {"JAX_PLATFORMS": "cpu"}),
+    "jax": Target(
+        ["--backend", "jax", "--fold-casts"], "jax", {"JAX_PLATFORMS": "cpu"}
+    ),
 }
 
 MAIN_PATH = ["conformance", "-m", "main_path"]
-ROUNDING = ["conformance/test_rounding.py"]
-THE_REST = ["conformance", "-m", "not main_path"]
+ROUNDING = ["conformance", "-m", "arithmetic"]
+THE_REST = ["conformance", "-m", "not (main_path or arithmetic)"]
 # With this set, NVIDIA's libraries use TF32 though no flag of torch's shows it.
 HIDDEN_TF32 = {"NVIDIA_TF32_OVERRIDE": "1"}
 
@@ -75,6 +77,7 @@ def parts(rehearsing=False, selected=""):
         "jax-float64": suite("the same with float64", "jax", MAIN_PATH, **x64),
         "cupy-times": timed("CuPy beside its peers", "cupy", *jobs),
         "jax-times": timed("JAX beside its peers", "jax", *jobs),
+        "cupy-rounding": suite("hard float32 data on CuPy", "cupy", ROUNDING),
         "torch-rest": suite("the rest of the suite on torch", "torch", THE_REST),
         "cupy-rest": suite("the rest of the suite on CuPy", "cupy", THE_REST),
         "jax-rounding": suite("hard float32 data on JAX", "jax", ROUNDING, **x64),

@@ -18,7 +18,7 @@ from .._solve.source import Source
 from .._solve.step1_centre.moments import Moments
 from .._solve.step1_centre.standardise import standardise
 from .._solve.step2_multiply.covariance import Covariance
-from .._solve.step3_solve.dense import solve_by_eigh, square_root
+from .._solve.step3_solve.dense import solve_by_eigh, square_root, too_rough_below
 
 
 def persistent(source: Source, moments: Moments, settings: Settings) -> Moments:
@@ -30,7 +30,8 @@ def persistent(source: Source, moments: Moments, settings: Settings) -> Moments:
     precision = precision_for(backend, source.dtype, backend.widest_float)
     operator = Covariance(source, precision, data)
     values, vectors = solve_by_eigh(operator).pairs
-    if known_true(values > REPEATED_ERROR * FLOAT32_EPSILON / precision.rtol):
+    least = REPEATED_ERROR * FLOAT32_EPSILON / precision.rtol
+    if known_true(values > least + too_rough_below(operator, vectors)):
         return moments
     sqrt_scatter = safe_divide(square_root(operator, vectors), data.factor)
     return moments._replace(

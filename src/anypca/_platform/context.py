@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import (
@@ -66,19 +65,3 @@ def outside_inference_mode() -> AbstractContextManager[object]:
 def _without_gradients() -> Iterator[None]:
     with sys.modules["torch"].inference_mode(False), sys.modules["torch"].no_grad():
         yield
-
-
-def float32_matmul_is_reduced(backend: Backend) -> bool:
-    """Tell whether float32 products are rounded further, as by TF32.
-
-    The flags are process-wide, so they are read and never changed.
-    """
-    if backend.library != "torch":
-        return backend.library == "cupy" and os.environ.get("CUPY_TF32", "0") != "0"
-    torch = sys.modules["torch"]
-    # From 2.9 on, CUDA and the CPU each have a flag of their own.
-    if torch.__version__ < "2.9":
-        return bool(torch.get_float32_matmul_precision() != "highest")
-    on_cuda = backend.device.type == "cuda"
-    engine = torch.backends.cuda if on_cuda else torch.backends.mkldnn
-    return engine.matmul.fp32_precision not in ("none", "ieee")

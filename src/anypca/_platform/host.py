@@ -1,10 +1,8 @@
-"""Work on the host: copies, random numbers, and factorisations a device lacks."""
+"""Work on the host: copies and random numbers."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,17 +15,16 @@ from .backend import (
     cast,
     instance_of,
     is_tensor,
-    namespace,
 )
 from .namespaces import NUMPY_TYPES
-from .standard import Array, DType, Linalg, Shape
-from .tracing import is_in_graph, read_scalar, tracing_error
+from .standard import Array, DType, Shape
+from .tracing import (
+    is_in_graph,
+    read_scalar,
+    tracing_error,
+)
 
 DLPACK_CPU = 1
-
-# cuSOLVER's solvers for stacks fail on long ones, and their workspace grows with the
-# length, so a GPU is given at most this many matrices at a time.
-MAX_STACK, STACK_SOLVERS = 2**14, ("eigh", "eigvalsh", "svd")
 
 
 def to_host(x: Any) -> NDArray[Any]:
@@ -107,64 +104,3 @@ def add_at(shape: Shape, indices: Array, values: Array) -> Array:
     else:
         sums = np.bincount(to_host(flat[0]), to_host(flat[1]), size)
     return backend.xp.reshape(move(sums, backend, values.dtype), shape)
-
-
-class _Linalg:
-    """Calls the library's own `linalg`, or numpy's where the device lacks one."""
-
-    def __getattr__(self, name: str) -> Any:
-        return partial(_factorised, name)
-
-
-linalg: Linalg = _Linalg()
-
-
-def _factorised(name: str, *matrices: Array) -> Any:
-    """Call the `linalg` function of this name, with the workarounds for each device."""
-    first = matrices[0]
-    long = name in STACK_SOLVERS and math.prod(first.shape[:-2]) > MAX_STACK
-    if long and backend_of(first).is_gpu:
-        return _in_chunks(name, first)
-    # `linalg` is an optional extension of the standard.
-    own = getattr(getattr(namespace(first), "linalg", None), name, None)
-    # For the QR of a thin matrix, Apple's GPUs would allocate the whole d×d factor.
-    if own is None or (
-        name == "qr" and str(backend_of(first).device).startswith("mps")
-    ):
-        return _on_host(name, *matrices)
-    try:
-        return own(*matrices)
-    except NotImplementedError:  # Apple's GPUs have no `eigh`, for example.
-        return _on_host(name, *matrices)
-    except Exception as error:
-        # Each library has its own class of this name.
-        if "LinAlgError" not in type(error).__name__:
-            raise
-        raise ValueError(
-            f"{backend_of(first).library}'s {name} did not converge or failed on a "
-            f"matrix of shape {tuple(first.shape)} ({error}). Try float64 data, "
-            "scale=True or another library."
-        ) from error
-
-
-def _on_host(name: str, *matrices: Array) -> Any:
-    result = getattr(np.linalg, name)(*(to_host(m).astype(float) for m in matrices))
-    back = partial(move, backend=backend_of(matrices[0]), dtype=matrices[0].dtype)
-    return tuple(map(back, result)) if isinstance(result, tuple) else back(result)
-
-
-def _in_chunks(name: str, stack: Array) -> Any:
-    """Factorise a long stack of matrices in pieces that cuSOLVER accepts."""
-    xp, (*leading, rows, columns) = namespace(stack), stack.shape
-    flat = xp.reshape(stack, (count := math.prod(leading), rows, columns))
-    results = [
-        _factorised(name, flat[start : min(start + MAX_STACK, count), ...])
-        for start in range(0, count, MAX_STACK)
-    ]
-
-    def joined(chunks: Sequence[Array]) -> Array:
-        return xp.reshape(xp.concat(chunks, axis=0), (*leading, *chunks[0].shape[1:]))
-
-    if isinstance(results[0], tuple):
-        return tuple(map(joined, zip(*results, strict=True)))
-    return joined(results)

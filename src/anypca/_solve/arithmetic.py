@@ -9,14 +9,6 @@ from .._platform.backend import backend_of, cast, namespace
 from .._platform.standard import Array
 from .._platform.tracing import is_in_graph, stop_gradient
 
-# The error of a float32 sum grows with its length. So sums run over at most this many
-# rows, and those partial sums are added in float64. With few columns that addition is
-# cheap, and the runs are shorter.
-LONG_RUN, SHORT_RUN, RUN_PER_COLUMN = 4096, 512, 48
-
-# Where the library has no syrk, a symmetric product wider than this is split in two.
-PANEL = 256
-
 
 def safe_divide(numerator: Array, denominator: Array) -> Array:
     """Return the quotient, or 0 where the denominator is not positive."""
@@ -83,48 +75,6 @@ def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
     total = a + b
     from_b = total - a
     return total, (a - (total - from_b)) + (b - from_b)
-
-
-def product_over_rows(left: Array, right: Array, longest: int = LONG_RUN) -> Array:
-    """Return `left.mT @ right`, summed in short runs of rows to limit rounding.
-
-    If it takes more than one run, the result is in the widest float.
-    """
-    xp, height = namespace(left), left.shape[-2]
-    width = max(left.shape[-1], right.shape[-1])
-    longest = min(max(RUN_PER_COLUMN * width, SHORT_RUN), longest)
-    if height <= (longest if left.dtype == xp.float32 else LONG_RUN):
-        return _product(left, right)
-    least = math.ceil(height / longest)
-    runs = next((x for x in range(least, 2 * least) if height % x == 0), least)
-    whole = height - height % runs
-
-    def split(x: Array) -> Array:
-        shape = (*x.shape[:-2], runs, height // runs, x.shape[-1])
-        return xp.reshape(x[..., :whole, :], shape)
-
-    # BLAS notices that a product is symmetric only if both sides are one buffer.
-    left_runs = split(left)
-    right_runs = left_runs if right is left else split(right)
-    wide = backend_of(left).widest_float
-    total = xp.sum(_product(left_runs, right_runs), axis=-3, dtype=wide)
-    if whole < height:
-        total += product_over_rows(left[..., whole:, :], right[..., whole:, :], longest)
-    return total
-
-
-def _product(left: Array, right: Array) -> Array:
-    """Return `left.mT @ right`, at about half the cost if both are the same array."""
-    width = left.shape[-1]
-    backend = backend_of(left)
-    if right is not left or width <= PANEL or backend.has_syrk or backend.is_gpu:
-        return left.mT @ right
-    # Multiply the upper block triangle only.
-    first, second = left[..., : width // 2], left[..., width // 2 :]
-    xp, corner = namespace(left), first.mT @ second
-    top = xp.concat([_product(first, first), corner], axis=-1)
-    bottom = xp.concat([corner.mT, _product(second, second)], axis=-1)
-    return xp.concat([top, bottom], axis=-2)
 
 
 Number = TypeVar("Number", float, Array)

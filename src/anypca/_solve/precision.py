@@ -1,11 +1,23 @@
-"""Which float type the products take, and how small a variance each can resolve."""
+"""The one place that chooses how precisely to multiply, and what that can resolve.
+
+    Device                  Tries first   If that is not enough
+    a CPU                   float32       float64
+    a GPU, fast float64     float64
+    any other GPU           float32       exact slices in float32
+    the same under TF32     exact slices in float32
+    no float64              float32, and further passes for the small variances
+
+Slices serve only to form a matrix. Any other product that needs more digits than
+float32 has is taken in float64, whatever that costs.
+"""
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 from .._platform.backend import Backend
-from .._platform.context import float32_matmul_is_reduced
+from .._platform.device import FLOAT32_BITS, TF32_BITS, has_fast_float64, operand_bits
 from .._platform.standard import DType
 from .arithmetic import Number, minimum
 from .source import Source
@@ -16,9 +28,18 @@ from .source import Source
 # then they add up. Both multiples were measured against float64 products.
 SCATTERED_ERROR, REPEATED_ERROR = 4.0, 50.0
 FLOAT32_EPSILON = 2.0**-23
+# A variance of float32 data may err by this share, which is four fifths of the promise.
+ALLOWED_SHARE = 8e-5
 
 # Up to this many operations, float32 saves less time than checking its result takes.
 FEW_OPERATIONS = 2**23
+# This is the same for a batch of a stream, whose check is of all directions.
+WORTH_CHECKING = 2**27
+CHECK_COST = 2.0  # That check takes about this times d³ operations, as measured.
+
+# These are costs as multiples of a float32 product's. The first is measured, and the
+# others are estimates: six products of slices and their sums, and NVIDIA's own ratio.
+FLOAT64_ON_A_CPU, SLICES, SLOW_FLOAT64 = 2.0, 9.0, 32.0
 
 
 @dataclass(frozen=True)
@@ -37,6 +58,8 @@ class Precision:
     svd_floor: float
     # There is only the scatter matrix, and no data or square root to refine from.
     scatter_only: bool = False
+    # A matrix is formed from exact products of slices, whatever `product_dtype` is.
+    in_slices: bool = False
 
 
 def precision_for(backend: Backend, data: DType, product_dtype: DType) -> Precision:
@@ -66,28 +89,87 @@ def precision_of_moments(backend: Backend) -> Precision:
     return replace(precision, atol=epsilon, floor=0.0, scatter_only=True)
 
 
+def float64_cost(backend: Backend) -> float:
+    """Return the time of a float64 product, as a multiple of a float32 one's."""
+    if not backend.has_float64:
+        return math.inf
+    if not backend.is_gpu:
+        return FLOAT64_ON_A_CPU
+    return 1.0 if has_fast_float64(backend) else SLOW_FLOAT64
+
+
+def prefers_slices(backend: Backend) -> bool:
+    """Tell whether exact slices of float32 values are cheaper than float64 here."""
+    slow = SLICES < float64_cost(backend) < math.inf
+    return slow and operand_bits(backend) >= TF32_BITS
+
+
+def needs_the_host(backend: Backend) -> bool:
+    """Tell whether the solver's own algebra could use none of the device's floats."""
+    return not backend.has_float64 and operand_bits(backend) < FLOAT32_BITS
+
+
 def products_for(source: Source, dtype: DType) -> DType:
-    """Return `dtype`, or the widest float if TF32 or the like would round it."""
-    return (
-        source.backend.widest_float
-        if float32_matmul_is_reduced(source.backend)
-        else dtype
-    )
+    """Return `dtype`, or the widest float if that is the cheaper way around TF32."""
+    backend = source.backend
+    if dtype == backend.widest_float or operand_bits(backend) == FLOAT32_BITS:
+        return dtype
+    # `matmul` makes up for TF32 with three products, but only of dense arrays.
+    made_up_for = source.density is None and prefers_slices(backend)
+    return dtype if made_up_for else backend.widest_float
+
+
+def accurate_precision(source: Source) -> Precision:
+    """Choose the precision whose matrix needs no check of its rounding."""
+    backend, (*_, n, d) = source.backend, source.shape
+    precision = precision_for(backend, source.dtype, backend.widest_float)
+    narrow = source.dtype != backend.widest_float and source.density is None
+    # A stack counts whole, since its matrices share the extra calls.
+    large = math.prod(source.shape) * min(n, d) > FEW_OPERATIONS
+    sliced = narrow and large and prefers_slices(backend)
+    return replace(precision, in_slices=True) if sliced else precision
 
 
 def precisions(source: Source) -> list[Precision]:
     """List the precisions that are worth trying on this source, cheapest first."""
     backend, (n, d) = source.backend, source.shape[-2:]
-    quick = n * d * min(n, d) <= FEW_OPERATIONS
-    cheapest = backend.widest_float if quick else products_for(source, source.dtype)
-    floats = (
-        [cheapest]
-        if cheapest == backend.widest_float
-        else [cheapest, backend.widest_float]
-    )
-    return [
-        precision_for(backend, source.dtype, product_dtype) for product_dtype in floats
-    ]
+    accurate = accurate_precision(source)
+    if (
+        n * d * min(n, d) <= FEW_OPERATIONS
+        or float64_cost(backend) <= 1
+        or products_for(source, source.dtype) == backend.widest_float
+    ):
+        return [accurate]
+    mixed = precision_for(backend, source.dtype, source.dtype)
+    # Tensor cores also truncate as they add, which a dither does not make cancel.
+    in_slices = operand_bits(backend) < FLOAT32_BITS
+    return [replace(mixed, in_slices=in_slices), accurate]
+
+
+def columns_to_spare(batch: Source) -> float:
+    """Return what a stream saves by float32 products, in columns of their width.
+
+    Checking them must cost less. On a GPU with float64 nothing is saved, since the
+    check would wait for a float64 factorisation, and slices need none.
+    """
+    backend, (n, d) = batch.backend, batch.shape
+    narrow = batch.dtype == backend.xp.float32 and operand_bits(backend) == FLOAT32_BITS
+    if (
+        not narrow
+        or n * d * d < WORTH_CHECKING
+        or (backend.is_gpu and backend.has_float64)
+    ):
+        return 0.0
+    return (float64_cost(backend) - 1 - CHECK_COST * d / n) * d
+
+
+def product_costs(backend: Backend, precision: Precision) -> tuple[float, float]:
+    """Return the costs of a thin product and of forming a matrix. Float32's are 1."""
+    if precision.product_dtype == backend.xp.float32:
+        thin = 3.0 if precision.in_slices else 1.0
+    else:
+        thin = float64_cost(backend)
+    return thin, SLICES if precision.in_slices else thin
 
 
 def allowed_error(variance: Number, largest: Number) -> Number:
@@ -98,5 +180,5 @@ def allowed_error(variance: Number, largest: Number) -> Number:
     # This is four fifths of the promised error in σ, converted by δλ = 2σ δσ. Its
     # absolute part would let a null pass for a small variance, so it is capped at 0.2%
     # of λ.
-    promised = 8e-5 * variance + 1.6e-6 * (variance * largest) ** 0.5
+    promised = ALLOWED_SHARE * variance + 1.6e-6 * (variance * largest) ** 0.5
     return minimum(promised, 2e-3 * variance)

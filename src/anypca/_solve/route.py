@@ -57,11 +57,13 @@ def choose_route(
     explicit: bool = False,
     in_memory: bool = True,
     has_whole_columns: bool = True,
+    costs: tuple[float, float] = (1.0, 1.0),
 ) -> Route:
     """Return the cheapest route.
 
     `explicit` says that the covariance matrix is formed anyway, so that it costs
-    nothing more. `density` is the share of stored values in sparse data.
+    nothing more. `density` is the share of stored values in sparse data. `costs` are
+    those of `precision.product_costs`.
     """
     solver, k = settings.svd_solver, settings.n_components
     named_side = solver in ("covariance_eigh", "gram_eigh")
@@ -81,8 +83,8 @@ def choose_route(
             raise ValueError(_too_large(n, d, order, settings))
         return dense
 
-    cost_factor, block = 2.0 if float64 else 1, n_pairs
-    forming = cost_factor * length * order**2
+    (cost_factor, forming_factor), block = costs, n_pairs
+    forming = forming_factor * length * order**2
     # `by_data` and `by_matrix` are the costs of one product with a block.
     by_data = 4 * cost_factor * THIN_PRODUCT * length * order * block
     if density is not None:

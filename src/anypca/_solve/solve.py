@@ -12,7 +12,13 @@ from typing import NamedTuple
 
 from .._platform.backend import Backend, backend_of
 from .._platform.standard import Array
-from .precision import Precision, precision_of_moments, precisions
+from .precision import (
+    Precision,
+    accurate_precision,
+    precision_of_moments,
+    precisions,
+    product_costs,
+)
 from .route import MAX_ORDER, Route, choose_route
 from .settings import Settings
 from .source import COLUMNS, ROWS, BlockHint, Source
@@ -23,11 +29,12 @@ from .step2_multiply.covariance import Covariance, ExplicitCovariance
 from .step2_multiply.gram import Gram
 from .step2_multiply.operators import Operator
 from .step3_solve import warm_start
-from .step3_solve.accuracy import Verdict, check_accuracy, remeasure_weak_pairs
+from .step3_solve.accuracy import Verdict, check_accuracy
 from .step3_solve.deflation import solve_by_deflation
 from .step3_solve.dense import refine, solve_by_eigh
 from .step3_solve.eigenpairs import SolverResult
 from .step3_solve.krylov import KrylovSearch, solve_by_krylov
+from .step3_solve.weak_pairs import remeasure_weak_pairs
 from .step4_sort.spectrum import Spectrum, select_components
 
 
@@ -130,9 +137,7 @@ def plan(
             solvers: list[Solver] = [partial(solve_by_krylov, search, start=start)]
             yield make_attempt(solvers, gram=False, explicit=False)
 
-        route = _route(
-            source, settings, float64=precision.product_dtype != backend.xp.float32
-        )
+        route = _route(source, settings, precision)
         # Sparse sums are too long for the float32 error bound, so they take float32
         # only where Krylov can measure the error.
         must_measure_rounding = precision.is_mixed and source.density is not None
@@ -154,18 +159,19 @@ def takes_single_pass(source: Source, settings: Settings) -> bool:
     tall = d <= min(n, MAX_ORDER) and settings.svd_solver != "gram_eigh"
     if not (source.read_once and tall and source.backend.has_float64):
         return False
-    return (
-        source.density is None or not _route(source, settings, float64=True).matrix_free
-    )
+    if source.density is None:
+        return True
+    return not _route(source, settings, accurate_precision(source)).matrix_free
 
 
-def _route(source: Source, settings: Settings, *, float64: bool) -> Route:
+def _route(source: Source, settings: Settings, precision: Precision) -> Route:
     n, d = source.shape[-2:]
     return choose_route(
         n,
         d,
         settings,
-        float64=float64,
+        float64=precision.product_dtype != source.backend.xp.float32,
+        costs=product_costs(source.backend, precision),
         is_gpu=source.backend.is_gpu,
         density=source.density,
         explicit=settings.keeps_moments(n, d),
@@ -206,12 +212,7 @@ def _from_rows(
     and otherwise each product with it is a pass over the rows.
     """
     scatter = settings.keeps_moments(*source.shape[-2:]) or (explicit and not gram)
-    product_dtype = (
-        precision.product_dtype
-        if source.density is None
-        else source.backend.widest_float
-    )
-    request = MomentsRequest(product_dtype, scatter, settings)
+    request = MomentsRequest.of(source, precision, scatter, settings)
     axis = COLUMNS if gram and not request.scatter else ROWS
     read = partial(measure_moments, source, request, axis)
     operator = partial(Gram, source, explicit) if gram else partial(Covariance, source)

@@ -12,10 +12,11 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from .._platform.backend import Backend, cast, namespace, widen
+from .._platform.backend import Backend, backend_of, cast, namespace, widen
 from .._platform.buffers import subtract_row
 from .._platform.standard import Array, DType, Shape
-from .arithmetic import column_maxima, column_sums, product_over_rows
+from .arithmetic import column_maxima, column_sums
+from .products import product_over_rows
 from .step1_centre.moments import WeightSums
 
 T = TypeVar("T")
@@ -54,7 +55,10 @@ class Block(NamedTuple):
         if unit is not None:
             scaled = self.dense(unit.dtype) / self.own_columns(unit)
             return cast(scaled - self.own_columns(origin), origin.dtype)
-        values = self.dense(origin.dtype)
+        backend = backend_of(origin)
+        # A GPU widens as it subtracts, which saves it two passes.
+        as_stored = backend.is_gpu and self.values.dtype == backend.xp.float32
+        values = self.dense(self.values.dtype if as_stored else origin.dtype)
         return subtract_row(
             values, self.own_columns(origin), overwrite=values is not self.values
         )

@@ -12,7 +12,7 @@ from typing import Any, Self
 from .._platform import buffers, threads
 from .._platform.standard import Array, Shape
 from .._platform.tracing import is_in_graph, read_scalar
-from .._solve.arithmetic import LONG_RUN
+from .._solve.products import LONG_RUN
 from .._solve.source import FEW_VALUES, ROWS, Block, BlockHint, Source, T, spans
 from .base import Axes, BaseSource
 from .values import rearranged

@@ -10,7 +10,7 @@ from .._model import apply
 from .._model.entry import entry_point
 from .._pca import PCA
 from .._platform.backend import backend_of, namespace
-from .._platform.host import linalg
+from .._platform.linalg import linalg
 from .._platform.standard import Array
 from .._solve.arithmetic import column_sums, safe_divide
 from .._solve.step5_project.model import Model

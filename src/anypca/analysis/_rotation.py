@@ -16,6 +16,7 @@ from .._model.parameters import one_of, raise_bad_parameter
 from .._pca import PCA
 from .._platform.backend import backend_of
 from .._platform.host import move, to_host
+from .._solve.products import matmul
 from .._solve.step5_project.model import Model
 from ._tables import by_feature, by_row, like_model, single_fit
 
@@ -122,7 +123,7 @@ def _transform(pca: PCA, X: Any, *, turn: Matrix, names: list[str]) -> Any:
             model._replace(whiten=True, ridge=0.0), allow_nan
         )
         own = move(turn, backend_of(model.mean), model.mean.dtype)
-        return lambda rows: scores(rows) @ own
+        return lambda rows: matmul(scores(rows), own)
 
     return by_row(apply.component_scores._replace(prepare=prepare), fit, X, names)
 

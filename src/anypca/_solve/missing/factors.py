@@ -17,7 +17,8 @@ from functools import partial
 from typing import NamedTuple
 
 from ..._platform.backend import backend_of, namespace
-from ..._platform.host import linalg, random_normal
+from ..._platform.host import random_normal
+from ..._platform.linalg import linalg
 from ..._platform.standard import Array
 from ..._platform.tracing import known_true
 from ..arithmetic import (

@@ -9,7 +9,8 @@ from functools import partial
 from typing import NamedTuple
 
 from ..._platform.backend import backend_of, namespace
-from ..._platform.host import add_at, linalg, read_scalars
+from ..._platform.host import add_at, read_scalars
+from ..._platform.linalg import linalg
 from ..._platform.standard import Array
 from ..._platform.tracing import read_scalar
 from ..arithmetic import (

@@ -12,15 +12,23 @@ from functools import partial
 from typing import NamedTuple
 
 from ..._platform.backend import backend_of, cast, namespace, widen
-from ..._platform.context import float32_matmul_is_reduced
 from ..._platform.jit import jittable
 from ..._platform.standard import Array, DType
-from ..._platform.tracing import PassCount, count_passed, known_true, read_count
+from ..._platform.tracing import (
+    PassCount,
+    count_passed,
+    known_false,
+    known_true,
+    read_count,
+)
 from ..arithmetic import column_sums, diagonal, power_of_two, row_sums, two_sum
+from ..precision import Precision, float64_cost, prefers_slices
+from ..products import matmul
 from ..settings import Settings
 from ..source import FEW_VALUES, ROWS, Block, BlockHint, Source
-from ..step2_multiply.sampling import ProductMethod, choose_precision, summarise_sample
-from ..step2_multiply.scatter import Sums, exact_sums, low_rank_split_sums, plain_sums
+from ..step2_multiply.sampling import ProductMethod, choose_method, summarise_sample
+from ..step2_multiply.scatter import Sums, exact_sums, plain_sums, sliced_sums
+from ..step2_multiply.split import low_rank_split_sums, rebuilt
 from .moments import Moments, WeightSums
 
 # A block needs this many rows for each column, for its product to outweigh the cost of
@@ -44,6 +52,18 @@ class MomentsRequest(NamedTuple):
     product_dtype: DType
     scatter: bool  # Whether to form the d×d scatter matrix, or only its diagonal.
     settings: Settings
+    in_slices: bool = False
+
+    @classmethod
+    def of(
+        cls, source: Source, precision: Precision, scatter: bool, settings: Settings
+    ) -> MomentsRequest:
+        if scatter and precision.in_slices:
+            return cls(source.dtype, scatter, settings, in_slices=True)
+        # Sparse sums are too long for float32.
+        dense = source.density is None
+        dtype = precision.product_dtype if dense else source.backend.widest_float
+        return cls(dtype, scatter, settings)
 
     def hint(self, source: Source, axis: int = ROWS) -> BlockHint:
         *stack, n, d = source.shape
@@ -94,24 +114,35 @@ def _measure_slab(request: MomentsRequest, slab: Source) -> Moments:
 
     def about(origin: Array, unit: Array | None) -> Moments:
         origin = cast(origin, request.product_dtype)
-        sums = plain_sums(slab, hint, weight_sums, origin, unit, request.scatter)
-        return _from_sums(sums, weight_sums, bits, epsilons, unit, request)[0]
+        if request.in_slices:
+            sums = sliced_sums(slab, hint, weight_sums, origin, unit)
+        else:
+            sums = plain_sums(slab, hint, weight_sums, origin, unit, request.scatter)
+        return moments_from_sums(sums, weight_sums, bits, epsilons, unit, request)[0]
 
     sample, hint = slab.sample(), request.hint(slab)
     with slab.repeated_passes(hint):
         sums = _cheapest_sums(slab, sample, weight_sums, request, hint)
-    moments, checks = _from_sums(sums, weight_sums, bits, epsilons, None, request)
+    moments, checks = moments_from_sums(
+        sums, weight_sums, bits, epsilons, None, request
+    )
     # The count is 1 if the squares are in range, and 2 if the guess was near as well.
     held = read_count(checks, if_traced=0)
     if held == 0:
         sizes = column_magnitudes(slab)
-        if not known_true(_in_range(sizes, request) | (sizes == 0)):
+        # Tiny weights can take a column's squares out of float32's range too.
+        if request.in_slices and known_false(
+            in_range(moments.magnitudes(), request) | (sizes == 0)
+        ):
+            wide = MomentsRequest(backend.widest_float, True, request.settings)
+            return _measure_slab(wide, slab)
+        if not known_true(in_range(sizes, request) | (sizes == 0)):
             # Dividing each column by a power of two brings its squares into range.
             unit = power_of_two(sizes)
             moments = about(
-                _rough_mean(sample, weight_sums, unit, request.product_dtype), unit
+                rough_mean(sample, weight_sums, unit, request.product_dtype), unit
             )
-        held = 2 * known_true(_is_near(moments, sums.origin))
+        held = 2 * known_true(is_near(moments, sums.origin))
     if held < 2:  # The guess was far off, so centre on the mean that was just measured.
         moments = about(moments.mean, moments.unit)
     return moments
@@ -124,22 +155,27 @@ def _cheapest_sums(
     request: MomentsRequest,
     hint: BlockHint,
 ) -> Sums:
-    """Pick among the three kinds of pass in `scatter`, and run it."""
+    """Pick among the kinds of pass in `scatter` and `split`, and run it."""
     backend, (*stack, n, d) = slab.backend, slab.shape
     xp, kind = backend.xp, sample.values.dtype
     large = (
         request.scatter and not stack and slab.density is None and n * d > FEW_VALUES
     )
     in_bytes = large and sample.weights is None and kind in (xp.uint8, xp.int8, xp.bool)
-    if in_bytes and backend.has_float64 and not float32_matmul_is_reduced(backend):
+    if in_bytes and 1 < float64_cost(backend) < math.inf:
         return exact_sums(slab, hint, n, middle=128 * (kind == xp.uint8))
 
-    origin = _rough_mean(sample, weight_sums, None, request.product_dtype)
+    origin = rough_mean(sample, weight_sums, None, request.product_dtype)
+    if request.in_slices:
+        return sliced_sums(slab, hint, weight_sums, origin, None)
     if large and origin.dtype != backend.widest_float and n * d * d > WORTH_SAMPLING:
-        row_sample = summarise_sample(sample.shifted(origin))
-        match choose_precision(row_sample, n, request.settings.n_components):
+        row_sample, strengths = summarise_sample(sample.shifted(origin))
+        match choose_method(strengths, n, d, request.settings.n_components):
             case ProductMethod.LOW_RANK_SPLIT:
-                return low_rank_split_sums(slab, hint, weight_sums, origin, row_sample)
+                split = low_rank_split_sums(slab, hint, weight_sums, origin, row_sample)
+                return rebuilt(split, weight_sums.rows)
+            case ProductMethod.FLOAT64 if prefers_slices(backend):
+                return sliced_sums(slab, hint, weight_sums, origin, None)
             case ProductMethod.FLOAT64:
                 origin = widen(origin)
                 hint = hint._replace(dtype=backend.widest_float)
@@ -147,7 +183,7 @@ def _cheapest_sums(
 
 
 @jittable
-def _rough_mean(
+def rough_mean(
     sample: Block, weight_sums: WeightSums, unit: Array | None, dtype: DType
 ) -> Array:
     """Average a sample about its first row, which is exact for a constant column."""
@@ -160,11 +196,11 @@ def _rough_mean(
         # The small term is for a sample whose weights are all 0.
         weights = weight_sums.normalised(sample.weights) + 1e-30
         shares = cast(weights / column_sums(weights), dtype).mT
-    return first + shares @ sample.shifted(first, unit)
+    return first + matmul(shares, sample.shifted(first, unit))
 
 
 @jittable
-def _from_sums(
+def moments_from_sums(
     sums: Sums,
     weight_sums: WeightSums,
     bits: int,
@@ -195,20 +231,20 @@ def _from_sums(
     )
 
     sizes = xp.abs(mean) + xp.sqrt(squares)
-    in_range = _in_range(sizes, request)
-    if not request.settings.scale:
+    sound = in_range(sizes, request)
+    if not (request.settings.scale or request.in_slices):
         # A size of 0 may be an underflow. Unscaled, that matters only if all columns
-        # are 0.
-        in_range = in_range | ((sizes == 0) & (row_sums(sizes) > 0))
-    return moments, count_passed(in_range, excess <= squares)
+        # are 0, but the moments from slices must serve any later scaling.
+        sound = sound | ((sizes == 0) & (row_sums(sizes) > 0))
+    return moments, count_passed(sound, excess <= squares)
 
 
-def _is_near(moments: Moments, origin: Array) -> Array:
+def is_near(moments: Moments, origin: Array) -> Array:
     """Tell whether the origin was within one standard deviation of the mean."""
     return ((moments.mean - origin) ** 2 <= moments.squares) & (moments.unit is None)
 
 
-def _in_range(sizes: Array, request: MomentsRequest) -> Array:
+def in_range(sizes: Array, request: MomentsRequest) -> Array:
     """Tell whether even the last digit of each column can be squared and summed."""
     limit = 1e12 if request.product_dtype == namespace(sizes).float32 else 1e135
     return (sizes < limit) & (sizes > 1 / limit)

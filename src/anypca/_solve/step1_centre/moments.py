@@ -13,10 +13,10 @@ from ..arithmetic import (
     column_sums,
     minimum,
     power_of_two,
-    product_over_rows,
     safe_divide,
     two_sum,
 )
+from ..products import product_over_rows
 
 
 class WeightSums(NamedTuple):

@@ -9,8 +9,9 @@ from ..._platform.backend import cast, namespace
 from ..._platform.buffers import compact, subtract_row
 from ..._platform.jit import jittable
 from ..._platform.standard import Array, DType
-from ..arithmetic import column_sums, product_over_rows, row_sums, safe_divide
+from ..arithmetic import column_sums, row_sums, safe_divide
 from ..precision import FLOAT32_EPSILON, REPEATED_ERROR, SCATTERED_ERROR, Precision
+from ..products import matmul, product_over_rows
 from ..source import ROWS, Block, BlockHint, Source, sum_over_blocks
 from ..step1_centre.moments import WeightSums
 from ..step1_centre.standardise import Standardised
@@ -99,8 +100,9 @@ class Covariance(ExplicitCovariance):
             return super().times(vectors)
         return self._pass(vectors, self.precision.product_dtype, inner=False)[0]
 
-    def projected(self, vectors: Array) -> tuple[Array, Array]:
-        image, mean, inner = self._pass(vectors, vectors.dtype, inner=True)
+    def projected(self, vectors: Array, dtype: DType = None) -> tuple[Array, Array]:
+        dtype = vectors.dtype if dtype is None else dtype
+        image, mean, inner = self._pass(vectors, dtype, inner=True)
         # Subtract the scores' mean, or the error in the data's mean would pass for
         # variance.
         return image, inner - mean.mT * mean if self.data.centred else inner
@@ -172,7 +174,7 @@ def _products(
 ) -> list[Array]:
     """Compute one block's terms of the sums in `Covariance._pass`."""
     shifted = block.shifted(origin, unit)
-    weighted = scores = subtract_row(shifted @ axes, offset)
+    weighted = scores = subtract_row(matmul(shifted, axes), offset)
     if block.weights is not None:
         weighted = scores * cast(weight_sums.normalised(block.weights), scores.dtype)
     sums = [block.product(weighted, shifted), column_sums(weighted)]

@@ -15,15 +15,10 @@ from ..._platform.backend import cast, namespace, widen
 from ..._platform.buffers import compact
 from ..._platform.jit import jittable
 from ..._platform.standard import Array, DType
-from ..arithmetic import (
-    diagonal,
-    product_over_rows,
-    row_maxima,
-    row_sums,
-    safe_divide,
-    safe_sqrt,
-)
+from ..._platform.tracing import known_true
+from ..arithmetic import diagonal, row_maxima, row_sums, safe_divide, safe_sqrt
 from ..precision import Precision
+from ..products import matmul, product_over_rows, square_in_slices
 from ..source import COLUMNS, ROWS, Block, BlockHint, Source, sum_over_blocks
 from ..step1_centre.measure import ROWS_PER_COLUMN
 from ..step1_centre.standardise import Standardised
@@ -60,7 +55,7 @@ class Gram:
     ) -> None:
         self.source, self.explicit = source, explicit
         self.precision, self.data, self.order = precision, data, source.shape[ROWS]
-        backend = source.backend
+        self.in_slices, backend = explicit and precision.in_slices, source.backend
         weight_sums = data.moments.weight_sums
         weights = source.row_weights()
         shares = backend.full((1, self.order), 1 / self.order)
@@ -79,10 +74,14 @@ class Gram:
 
     @cached_property
     def matrix(self) -> Array:
-        dtype, order = self.precision.product_dtype, self.order
-        hint = BlockHint(COLUMNS, dtype, ROWS_PER_COLUMN * order, order**2)
-        read, gains = self._dithered_reader(dtype)
-        (matrix,) = sum_over_blocks(self.source, partial(_square, read), hint)
+        if self.in_slices:  # These products have no rounding to dither.
+            read, gains = self._reader(self.source.dtype), self.gains
+        else:
+            read, gains = self._dithered_reader(self.precision.product_dtype)
+        order = self.order
+        hint = BlockHint(COLUMNS, read.origin.dtype, ROWS_PER_COLUMN * order, order**2)
+        kernel = partial(_square, read, self.in_slices)
+        (matrix,) = sum_over_blocks(self.source, kernel, hint)
         return self._centred(self._centred(matrix * gains).mT * gains)
 
     def diagonal(self) -> Array:
@@ -91,6 +90,8 @@ class Gram:
         return self.sqrt_weights**2 * row_sums(self.data.variances)
 
     def rounding_sensitivity(self) -> Array:
+        if self.in_slices:
+            return 0 * self.gains
         return gram_rounding_sensitivity(self.diagonal(), self.data.variances)
 
     def times(self, vectors: Array) -> Array:
@@ -113,7 +114,8 @@ class Gram:
         ]
 
     def rounding_along(self, vectors: Array) -> Array:
-        dtype, data = self.precision.product_dtype, self.data
+        dtype = vectors.dtype if self.in_slices else self.precision.product_dtype
+        data = self.data
         mixes = self._to_data(vectors, dtype, self.gains)
         kernel = partial(_norms, self._reader(dtype), mixes, data.rounding)
         lengths, squares, sizes = sum_over_blocks(
@@ -128,7 +130,7 @@ class Gram:
 
     def axes(self, pairs: Eigenpairs) -> Array:
         """Map eigenvectors u to components Aᵀu / σ, in one more pass."""
-        dtype, count = self.precision.product_dtype, pairs.values.shape[-2]
+        dtype, count = self._dtype_of_axes(pairs.values), pairs.values.shape[-2]
         mixes = self._to_data(
             safe_divide(pairs.vectors, safe_sqrt(pairs.values)), dtype, self.gains
         )
@@ -138,6 +140,21 @@ class Gram:
         if count == 0:
             return axes
         return orthonormal(with_nulls_filled(axes, pairs.values), pairs.values)
+
+    def _dtype_of_axes(self, variances: Array) -> DType:
+        """Where float64 is slow, take it only for variances that needed refining.
+
+        Float32 turns an axis by about ε σ₁ / σ. `orthonormal` removes the part along
+        stronger axes, and the rest is too little to show in a residual.
+        """
+        if not self.in_slices:
+            return self.precision.product_dtype
+        large = variances > self.precision.refine_below * variances[..., :1, :]
+        return (
+            self.source.dtype
+            if known_true(large | (variances == 0))
+            else variances.dtype
+        )
 
     def repeated_products(self, vectors: int) -> AbstractContextManager[None]:
         hint = BlockHint(COLUMNS, self.precision.product_dtype, 1, vectors * self.order)
@@ -177,14 +194,14 @@ class Gram:
 
 
 @jittable
-def _square(read: ColumnReader, block: Block) -> list[Array]:
+def _square(read: ColumnReader, in_slices: bool, block: Block) -> list[Array]:
     columns = read(block).mT
-    return [block.product(columns, columns)]
+    return [square_in_slices(columns) if in_slices else block.product(columns, columns)]
 
 
 @jittable
 def _mixed(read: ColumnReader, mixes: Array, block: Block) -> Array:
-    return mixes.mT @ read(block)
+    return matmul(mixes.mT, read(block))
 
 
 @jittable
@@ -192,7 +209,7 @@ def _products(
     read: ColumnReader, mixes: Array, inner: bool, block: Block
 ) -> list[Array]:
     columns = read(block).mT
-    scores = columns @ mixes
+    scores = matmul(columns, mixes)
     image = block.product(scores, columns)
     return [image, product_over_rows(scores, scores)] if inner else [image]
 

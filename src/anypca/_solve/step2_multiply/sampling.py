@@ -11,8 +11,9 @@ from enum import Enum
 from typing import NamedTuple
 
 from ..._platform.backend import namespace, widen
-from ..._platform.host import linalg, read_scalars
+from ..._platform.host import read_scalars
 from ..._platform.jit import jittable
+from ..._platform.linalg import linalg
 from ..._platform.standard import Array
 from ..arithmetic import column_sums, indicator, row_sums, safe_divide
 from ..precision import FLOAT32_EPSILON, REPEATED_ERROR, SCATTERED_ERROR, allowed_error
@@ -32,22 +33,23 @@ MARGIN = 1.5
 class ProductMethod(Enum):
     FLOAT32 = "plain float32 products"
     LOW_RANK_SPLIT = "float32 products of what the strongest directions leave"
-    FLOAT64 = "float64 products"
+    FLOAT64 = "float64 products, or exact slices where those are cheaper"
 
 
 class RowSample(NamedTuple):
-    """A sample whose columns are scaled to length 1, and its strongest directions."""
+    """A sample whose columns are scaled to one size, and its strongest directions."""
 
     rows: Array  # (m, d)
-    lengths: Array  # The columns had these lengths, (1, d).
+    lengths: Array  # The columns were divided by these, (1, d).
     axes: Array  # (d, r)
-    # These are the sums of squares along each axis, and last in all, (1, r + 1).
-    strengths: Array
 
 
 @jittable
-def summarise_sample(shifted: Array) -> RowSample:
-    """Find the strongest directions roughly, by one power step from a few rows."""
+def summarise_sample(shifted: Array) -> tuple[RowSample, Array]:
+    """Find the strongest directions roughly, by one power step from a few rows.
+
+    Also returns the sums of squares along each of them, and last in all, (1, r + 1).
+    """
     step = math.ceil(shifted.shape[-2] / MAX_ROWS)
     xp, rows = namespace(shifted), widen(shifted[::step, :])
     lengths = xp.sqrt(column_sums(rows * rows))
@@ -56,14 +58,14 @@ def summarise_sample(shifted: Array) -> RowSample:
     axes, _ = linalg.qr(rows.mT @ (rows @ start.mT))
     live = row_sums(indicator(lengths > 0))
     strengths = xp.concat([column_sums((rows @ axes) ** 2), live], axis=-1)
-    return RowSample(rows, lengths, axes, strengths)
+    return RowSample(rows, lengths, axes), strengths
 
 
-def choose_precision(
-    sample: RowSample, n: int, k: int | float | Rule | None
+def choose_method(
+    squares: Array, n: int, d: int, k: int | float | Rule | None
 ) -> ProductMethod:
     """Pick the cheapest products that should resolve the smallest reported variance."""
-    d, found = sample.rows.shape[-1], read_scalars(sample.strengths)
+    found = read_scalars(squares)
     # The sample is traced, constant or out of range, and so says nothing.
     if not (found and 0 < sum(found) < math.inf):
         return ProductMethod.FLOAT32

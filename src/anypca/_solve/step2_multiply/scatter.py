@@ -1,7 +1,7 @@
 """Three ways to sum a slab's shifted rows and their outer products, in one pass.
 
-`plain_sums` is the usual one. `low_rank_split_sums` keeps float32 accurate on a steep
-spectrum, and `exact_sums` is for 8-bit integers.
+`plain_sums` is the usual one. `sliced_sums` gets float64's digits from float32
+products, and `exact_sums` is for 8-bit integers.
 """
 
 from __future__ import annotations
@@ -9,25 +9,22 @@ from __future__ import annotations
 from functools import partial
 from typing import NamedTuple
 
-from ..._platform.backend import backend_of, cast, namespace, widen
+from ..._platform.backend import backend_of, cast, widen
 from ..._platform.jit import jittable
 from ..._platform.standard import Array
-from ..arithmetic import column_sums, diagonal, product_over_rows, safe_divide
-from ..precision import REPEATED_ERROR, SCATTERED_ERROR
+from ..arithmetic import column_sums, diagonal
+from ..products import product_over_rows, square_in_slices
 from ..source import ROWS, Block, BlockHint, Source, sum_over_blocks
 from ..step1_centre.moments import WeightSums
 from .dither import (
     OFFSET_SHARE,
     ColumnSpread,
     dither_offsets,
-    dither_pattern,
     rounding_multiplicity,
 )
-from .sampling import RowSample
 
 # Products of bytes add up exactly in float32 over this many rows.
 EXACT_RUN = 2**24 // 128**2
-DITHER = 0.02  # The dither is this share of what the split leaves of each column.
 
 
 class Sums(NamedTuple):
@@ -71,7 +68,7 @@ def _dithered(
 
     A column that is constant in the sample keeps its exact one.
     """
-    sqrt_weights, rows = _weighted(sample, weight_sums, origin, unit)
+    sqrt_weights, rows = weighted_rows(sample, weight_sums, origin, unit)
     spread = ColumnSpread.of(rows, sqrt_weights)
     return origin + cast(dither_offsets(spread.mean_magnitude), origin.dtype), spread
 
@@ -85,7 +82,7 @@ def _rounding_sensitivity(
     return diagonal(second) * rounding_multiplicity(second, *arguments)
 
 
-def _weighted(
+def weighted_rows(
     block: Block, weight_sums: WeightSums, origin: Array, unit: Array | None = None
 ) -> tuple[Array, Array]:
     """Return the weights' square roots, and the shifted rows times those."""
@@ -106,95 +103,33 @@ def _plain(
     scatter: bool,
     block: Block,
 ) -> list[Array]:
-    sqrt_weights, rows = _weighted(block, weight_sums, origin, unit)
+    sqrt_weights, rows = weighted_rows(block, weight_sums, origin, unit)
     if scatter:
         return [block.product(sqrt_weights, rows), block.product(rows, rows)]
     ones = sqrt_weights if block.weights is None else sqrt_weights**0
     return [block.product(sqrt_weights, rows), block.column_squares(rows, ones)]
 
 
-def low_rank_split_sums(
+def sliced_sums(
     slab: Source,
     hint: BlockHint,
     weight_sums: WeightSums,
     origin: Array,
-    sample: RowSample,
+    unit: Array | None,
 ) -> Sums:
-    """Split off the strong directions, so that float32 rounds only a small remainder.
-
-    Each block is written as R + T @ back, where T is thin. Only RᵀR is a large product.
-    T holds the scores on the strong directions and a dither, which keeps values in R
-    from repeating, so that their rounding errors cancel.
-    """
-    take, back, spread = _directions(sample, origin)
-    # Smaller blocks stay in the cache, since each is walked over four times.
-    hint = hint._replace(min_lines=hint.min_lines // 3)
-    kernel = partial(_low_rank_split, weight_sums, origin, take, back)
-    return _rebuilt(
-        origin, back, weight_sums, spread, *sum_over_blocks(slab, kernel, hint)
-    )
+    """Shift each block in float32, and multiply it with no further rounding."""
+    kernel = partial(_sliced, weight_sums, origin, unit)
+    first, second = sum_over_blocks(slab, kernel, hint)
+    return Sums(widen(origin), first, second)
 
 
 @jittable
-def _directions(sample: RowSample, origin: Array) -> tuple[Array, Array, ColumnSpread]:
-    """Return `take`, which maps rows to scores, `back`, and the spread of R."""
-    (m, d), backend = sample.rows.shape, backend_of(origin)
-    left = sample.rows - (sample.rows @ sample.axes) @ sample.axes.mT
-    # Uneven sizes make equal columns differ.
-    uneven = 2 + dither_pattern(backend, d).mT
-    dither = DITHER * uneven * backend.xp.sqrt(column_sums(left * left) / m)
-    back = backend.xp.concat([dither, sample.axes.mT], axis=0) * sample.lengths
-    take = safe_divide(sample.axes, sample.lengths.mT)
-    spread = ColumnSpread.of(left * sample.lengths, backend.full((m, 1), 1.0))
-    return cast(take, origin.dtype), cast(back, origin.dtype), spread
-
-
-@jittable
-def _low_rank_split(
-    weight_sums: WeightSums, origin: Array, take: Array, back: Array, block: Block
+def _sliced(
+    weight_sums: WeightSums, origin: Array, unit: Array | None, block: Block
 ) -> list[Array]:
-    """Return one block's TᵀT, TᵀR and RᵀR. A column of ones in T gives the sums."""
-    backend = backend_of(origin)
-    sqrt_weights, rows = _weighted(block, weight_sums, origin)
-    dither = cast(dither_pattern(backend, rows.shape[ROWS]), rows.dtype)
-    thin = backend.xp.concat(
-        [sqrt_weights, dither * sqrt_weights, rows @ take], axis=-1
-    )
-    rows -= thin[:, 1:] @ back
-    wide = widen(thin)
-    return [
-        wide.mT @ wide,
-        product_over_rows(thin, rows),
-        product_over_rows(rows, rows),
-    ]
-
-
-@jittable
-def _rebuilt(
-    origin: Array,
-    back: Array,
-    weight_sums: WeightSums,
-    spread: ColumnSpread,
-    thin: Array,
-    cross: Array,
-    second: Array,
-) -> Sums:
-    """Expand (R + T @ back)ᵀ (R + T @ back) in float64, from the three products."""
-    xp, back, left = namespace(back), widen(back), diagonal(second)
-    # Where the sample understated a column, its dither is too small to rely on.
-    dithered = back[:1, :] ** 2 * weight_sums.rows > 1e-6 * left
-    share = SCATTERED_ERROR / (SCATTERED_ERROR + REPEATED_ERROR)
-    sensitivity = xp.where(dithered, share * left, left)
-    sensitivity = sensitivity * rounding_multiplicity(
-        second, weight_sums.rows, spread, back[:1, :], 0 * left
-    )
-    half = back.mT @ (cross[1:, :] + thin[1:, 1:] @ back / 2)
-    return Sums(
-        origin,
-        cross[:1, :] + thin[:1, 1:] @ back,
-        second + (half + half.mT),
-        sensitivity,
-    )
+    sqrt_weights, rows = weighted_rows(block, weight_sums, origin, unit)
+    terms = widen(rows) if block.weights is None else widen(rows) * widen(sqrt_weights)
+    return [column_sums(terms), square_in_slices(rows)]
 
 
 def exact_sums(slab: Source, hint: BlockHint, n: int, middle: int) -> Sums:

@@ -1,20 +1,18 @@
-"""Checking a solver's result against the promised accuracy, and cheap repairs."""
+"""Checking a solver's result against the promised accuracy."""
 
 from __future__ import annotations
 
 from enum import Enum
 
-from ..._platform.backend import backend_of, namespace
+from ..._platform.backend import backend_of
 from ..._platform.jit import jittable
 from ..._platform.standard import Array
 from ..._platform.tracing import (
     PassCount,
     count_passed,
-    known_true,
     read_count,
-    read_scalar,
 )
-from ..arithmetic import indicator, row_sums, safe_divide, safe_sqrt
+from ..arithmetic import indicator, row_sums
 from ..precision import (
     FLOAT32_EPSILON,
     REPEATED_ERROR,
@@ -25,8 +23,8 @@ from ..precision import (
 from ..settings import Settings
 from ..step2_multiply.operators import Operator
 from ..step4_sort.rank import is_reported
-from .dense import eigh_failure, is_finite, zero_null_variances
-from .eigenpairs import Eigenpairs, SolverResult, eigh
+from .dense import eigh_failure, is_finite, too_rough_below
+from .eigenpairs import Eigenpairs, SolverResult
 
 
 class Verdict(Enum):
@@ -49,8 +47,11 @@ def check_accuracy(
     precision, data = operator.precision, operator.data
     sensitivity = operator.rounding_sensitivity() if precision.is_mixed else None
     rounding = operator.rounding_bound() if result.tail is None else None
+    rough = (
+        too_rough_below(operator, result.pairs.vectors) if result.tail is None else 0.0
+    )
     arguments = (data.rank, data.variances, sensitivity, rounding, precision, settings)
-    held = read_count(_checks(result.pairs, *arguments), if_traced=1)
+    held = read_count(_checks(result.pairs, rough, *arguments), if_traced=1)
     if held == 0:
         raise eigh_failure(result.pairs)
     verdicts = [Verdict.NEEDS_FLOAT64] * precision.is_mixed
@@ -62,6 +63,7 @@ def check_accuracy(
 @jittable
 def _checks(
     pairs: Eigenpairs,
+    rough: Array | float,
     rank: Array,
     variances: Array,
     sensitivity: Array | None,
@@ -78,7 +80,9 @@ def _checks(
         )
     if rounding is not None:
         share = max(precision.refine_below, precision.floor)
-        checks.append((values > share * values[..., :1, :] + rounding) | impossible)
+        checks.append(
+            (values > share * values[..., :1, :] + rounding + rough) | impossible
+        )
     return count_passed(*checks)
 
 
@@ -112,72 +116,6 @@ def _within_error_bound(
     table = xp.concat([each, whole - xp.sum(each, axis=-2, keepdims=True)], axis=-2)
     sums, sensitivities, counts = (table[..., i : i + 1] for i in range(3))
     errors = (SCATTERED_ERROR + REPEATED_ERROR) * FLOAT32_EPSILON * sensitivities
-    return (errors <= allowed_error(sums, counts * values[..., :1, :])) | (counts == 0)
-
-
-# A pass for some pairs takes 4 operations for each pair, and a full pass 1 for each
-# column. So it pays only up to this share of the pairs.
-MAX_REMEASURED_SHARE = 1 / 5
-
-# The coupling to a variance this many times larger is removed by second-order
-# perturbation theory. What remains comes from that variance's own relative error.
-FAR_APART, ERROR_OF_OTHERS = 100.0, 1e-4
-
-
-def remeasure_weak_pairs(
-    operator: Operator, result: SolverResult, settings: Settings
-) -> SolverResult | None:
-    """Repair the few eigenpairs that float32 products left inaccurate.
-
-    The rows are projected on just those vectors in float64, which is much cheaper than
-    the whole matrix. That gives their variances (Rayleigh-Ritz), and their coupling to
-    the other pairs, which shows whether this is enough. If not, it returns None.
-    """
-    moments, (values, vectors) = operator.data.moments, result.pairs
-    keeps_moments = settings.keeps_moments(moments.weight_sums.rows, moments.width)
-    if (
-        keeps_moments
-        or moments.scatter is None
-        or result.tail is not None
-        or values.ndim > 2
-    ):
-        return None
-    xp = namespace(values)
-    flags = are_accurate(operator, result.pairs, settings)
-    accurate, discarded_are_accurate = flags[:-1, 0], flags[-1:, :]
-    count = int(read_scalar(xp.count_nonzero(~accurate), 0))
-    if not (
-        0 < count <= MAX_REMEASURED_SHARE * operator.order
-        and known_true(discarded_are_accurate)
-    ):
-        return None
-    order = xp.argsort(xp.astype(accurate, xp.int8), axis=0, stable=True)
-    weak, others = (
-        Eigenpairs(xp.take(values, each, axis=0), xp.take(vectors, each, axis=0))
-        for each in (order[:count], order[count:])
-    )
-
-    image, inner = operator.projected(weak.vectors)
-    coupling = image @ others.vectors.mT
-    gaps = xp.abs(others.values.mT - weak.values)
-    far = others.values.mT > FAR_APART * xp.abs(weak.values)
-    angles = safe_divide(coupling, gaps)
-    second_order = xp.where(far, angles, 0.0) @ coupling.mT
-    shifts = xp.where(gaps > xp.abs(coupling), coupling * angles, xp.abs(coupling))
-    neglected = row_sums(xp.where(far, ERROR_OF_OTHERS * shifts, shifts))
-
-    largest, sizes = values[:1, :], xp.clip(weak.values, min=0.0)
-    allowed = (
-        allowed_error(sizes, largest) / 4 + operator.rounding_along(weak.vectors) / 4
-    )
-    residuals = safe_sqrt(row_sums(coupling * coupling))
-    if not known_true(
-        (neglected <= allowed) & (residuals <= 5e-5 * sizes + 5e-7 * largest)
-    ):
-        return None
-    new_values, rotation = eigh(inner - (second_order + second_order.mT) / 2)
-    remeasured_pairs = Eigenpairs(xp.clip(new_values, min=0.0), rotation @ weak.vectors)
-    pairs = others.followed_by(remeasured_pairs).sorted()
-    return result._replace(
-        pairs=zero_null_variances(operator, pairs, operator.precision.floor)
-    )
+    # Exact products pass whatever the variance, even a null that came out negative.
+    allowed = allowed_error(xp.clip(sums, min=0.0), counts * values[..., :1, :])
+    return (errors <= allowed) | (counts == 0)

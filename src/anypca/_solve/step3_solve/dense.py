@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ..._platform.backend import backend_of, namespace
-from ..._platform.host import linalg
 from ..._platform.jit import jittable
+from ..._platform.linalg import linalg
 from ..._platform.standard import Array
 from ..._platform.tracing import (
     PassCount,
@@ -14,7 +14,13 @@ from ..._platform.tracing import (
     read_scalar,
 )
 from ..arithmetic import column_sums, diagonal, indicator, safe_divide, safe_sqrt
-from ..precision import Precision
+from ..precision import (
+    ALLOWED_SHARE,
+    FLOAT32_EPSILON,
+    REPEATED_ERROR,
+    SCATTERED_ERROR,
+    Precision,
+)
 from ..settings import Settings
 from ..step2_multiply.operators import Operator
 from ..step4_sort.rank import is_reported
@@ -50,6 +56,23 @@ def eigh_failure(pairs: Eigenpairs) -> ValueError:
     )
 
 
+def too_rough_below(operator: Operator, vectors: Array) -> Array | float:
+    """Return the variance along each vector that the matrix's rounding would spoil.
+
+    This is for a device without float64, which cannot form the matrix more precisely.
+    """
+    if backend_of(vectors).has_float64:
+        return 0.0
+    return _too_rough_below(vectors, operator.rounding_sensitivity())
+
+
+@jittable
+def _too_rough_below(vectors: Array, sensitivity: Array) -> Array:
+    error = (SCATTERED_ERROR + REPEATED_ERROR) * FLOAT32_EPSILON
+    # Twice the error is promised on such a device.
+    return (vectors * vectors) @ sensitivity.mT * (error / (2 * ALLOWED_SHARE))
+
+
 def refine(
     operator: Operator, result: SolverResult, settings: Settings
 ) -> SolverResult:
@@ -62,7 +85,10 @@ def refine(
     pairs, start, precision = result.pairs, 0, operator.precision
     floor, arguments = precision.floor, (precision, settings)
     while start < operator.order:
-        first = _first_to_refine(pairs.values, operator.data.rank, start, *arguments)
+        rough = 0.0 if start else too_rough_below(operator, pairs.vectors)
+        first = _first_to_refine(
+            pairs.values, rough, operator.data.rank, start, *arguments
+        )
         # While tracing it is -1, and one SVD takes the place of the loop.
         start = int(read_scalar(first, -1))
         if start < operator.order and precision.scatter_only:
@@ -77,7 +103,12 @@ def refine(
 
 @jittable
 def _first_to_refine(
-    values: Array, rank: Array, start: int, precision: Precision, settings: Settings
+    values: Array,
+    rough: Array | float,
+    rank: Array,
+    start: int,
+    precision: Precision,
+    settings: Settings,
 ) -> Array:
     """Find the first value that the last `eigh`, which began at `start`, left rough.
 
@@ -86,7 +117,7 @@ def _first_to_refine(
     backend, order = backend_of(values), values.shape[-2]
     position = backend.index_column(order)
     top = values[..., start : start + 1, :]
-    limit = precision.refine_below * top
+    limit = precision.refine_below * top + rough
     possible, kept = position < rank, is_reported(values, settings)
     # Discarded variances are reported only through their mean.
     discarded = indicator(possible & ~kept)

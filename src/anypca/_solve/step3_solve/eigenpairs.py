@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..._platform.backend import backend_of, namespace
-from ..._platform.host import linalg
 from ..._platform.jit import jittable
+from ..._platform.linalg import linalg
 from ..._platform.standard import Array
 from ..arithmetic import column_sums
 

@@ -13,7 +13,7 @@ by ε of that column's own size.
 from __future__ import annotations
 
 from ..._platform.backend import backend_of, namespace
-from ..._platform.host import linalg
+from ..._platform.linalg import linalg
 from ..._platform.standard import Array
 from ..._platform.tracing import known_true, read_scalar
 from ..arithmetic import diagonal, row_sums, safe_divide, safe_sqrt

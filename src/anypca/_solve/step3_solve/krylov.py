@@ -20,6 +20,7 @@ from ..arithmetic import column_maxima, column_sums, row_sums, safe_divide, safe
 from ..precision import Precision
 from ..step1_centre.standardise import Standardised
 from ..step2_multiply.operators import LinearOperator, Operator, storage_rounding_bound
+from .dense import too_rough_below
 from .eigenpairs import Eigenpairs, SolverResult, Tail, eigh
 from .orthonormal import orthonormal_beyond, svqb
 
@@ -422,7 +423,8 @@ def _is_above_rounding(
     No kept pair may be null, the vectors must be orthonormal, and the tail's sum must
     be accurate. That sum is the trace minus the kept variances, which can cancel.
     """
-    arguments = (k, pairs, trace, operator.data, operator.precision)
+    rough = too_rough_below(operator, pairs.leading(max(k, 1)).vectors)
+    arguments = (rough, k, pairs, trace, operator.data, operator.precision)
     if read_count(_check_above_rounding(None, *arguments), if_traced=0):
         return True
     along = operator.rounding_along(pairs.leading(max(k, 1)).vectors)
@@ -432,6 +434,7 @@ def _is_above_rounding(
 @jittable
 def _check_above_rounding(
     along: Array | None,
+    rough: Array | float,
     k: int,
     pairs: Eigenpairs,
     trace: Array,
@@ -452,7 +455,7 @@ def _check_above_rounding(
         along = storage_rounding_bound(data)
     else:
         rounding = xp.clip(rounding - column_sums(along[:k, :]), min=0.0)
-    not_null = values > along + precision.floor * values[:1, :]
+    not_null = values > along + rough + precision.floor * values[:1, :]
     overlaps = vectors @ vectors.mT - backend.identity(max(k, 1))
     return count_passed(
         not_null

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from ..._platform.backend import backend_of, cast, namespace, widen
-from ..._platform.host import linalg, random_normal
+from ..._platform.host import random_normal
 from ..._platform.jit import jittable
+from ..._platform.linalg import linalg
 from ..._platform.standard import Array
 from ..._platform.tracing import known_true, read_scalar
-from ..arithmetic import diagonal, product_over_rows, row_sums, safe_divide, safe_sqrt
+from ..arithmetic import diagonal, row_sums, safe_divide, safe_sqrt
+from ..precision import prefers_slices
+from ..products import matmul, product_over_rows, square_in_float64
 from .eigenpairs import eigh
 
 # Each round of orthonormalising gains about half the digits of the float.
@@ -41,8 +44,7 @@ def orthonormal(axes: Array, variances: Array) -> Array:
         return axes
     identity, epsilon = backend.identity(count), backend.epsilon(axes.dtype)
     for _ in range(MAX_ROUNDS):
-        columns = widen(axes).mT
-        overlaps = product_over_rows(columns, columns)
+        overlaps = square_in_float64(axes.mT, prefers_slices(backend))
         errors = xp.abs(overlaps - identity)
         leaks = row_sums((errors * strengths.mT) ** 2)
         if known_true(
@@ -55,7 +57,7 @@ def orthonormal(axes: Array, variances: Array) -> Array:
         ridge = 4 * count**0.5 * epsilon
         lower = linalg.cholesky(cosines + ridge * identity)
         mix = linalg.inv(lower) * ((1 + ridge) ** 0.5 / lengths)
-        axes = cast(mix, axes.dtype) @ axes
+        axes = matmul(cast(mix, axes.dtype), axes)
         if known_true(row_sums(xp.abs(cosines - identity)) < 0.1):
             break
     return axes
@@ -74,7 +76,7 @@ def _probes_find_no_error(axes: Array, strengths: Array) -> bool:
     backend = backend_of(axes)
     probes = random_normal(backend, (axes.shape[-2], PROBES), seed=0)
     probes = backend.xp.concat([probes * strengths**0, probes * strengths], axis=-1)
-    mixed = cast(probes, axes.dtype).mT @ axes
+    mixed = matmul(cast(probes, axes.dtype).mT, axes)
     squares = (widen(product_over_rows(axes.mT, mixed.mT)) - probes) ** 2 / PROBES
     errors = row_sums(squares[..., :PROBES])
     leaks = row_sums(squares[..., PROBES:])

@@ -7,7 +7,8 @@ A sample can miss a direction, so half of the block stays random.
 from __future__ import annotations
 
 from ..._platform.backend import widen
-from ..._platform.host import linalg, random_normal
+from ..._platform.host import random_normal
+from ..._platform.linalg import linalg
 from ..._platform.standard import Array
 from ..._platform.tracing import known_true
 from ..arithmetic import column_maxima, column_sums, row_maxima, safe_divide, safe_sqrt

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 
 from ..._platform.backend import backend_of, namespace
-from ..._platform.host import host_float64, linalg, random_chi, random_normal
+from ..._platform.host import host_float64, random_chi, random_normal
+from ..._platform.linalg import linalg
 from ..._platform.standard import Array
 from ..._platform.tracing import require_scalar
 from ..arithmetic import column_sums, indicator

@@ -10,23 +10,26 @@ from __future__ import annotations
 import math
 
 from ..._platform.backend import backend_of, namespace
-from ..._platform.host import linalg
+from ..._platform.linalg import linalg
 from ..._platform.standard import Array
 from ..._platform.tracing import known_true, stop_gradient
 from ..arithmetic import column_sums, diagonal, indicator, row_sums, safe_divide
+from ..products import matmul
 from .model import Model
 
 
 def _split(model: Model, X: Array) -> tuple[Array, Array]:
     """Return each row's scores, and the residual that they leave."""
     standardised = model.standardise(X)
-    scores = standardised @ model.components.mT
-    return scores, standardised - scores @ model.components
+    scores = matmul(standardised, model.components.mT)
+    return scores, standardised - matmul(scores, model.components)
 
 
 def hotelling_t2(model: Model, X: Array) -> Array:
     """Return T² = Σ scoreᵢ² / λᵢ for each row."""
-    return row_sums(model.whitened(model.standardise(X) @ model.components.mT) ** 2)
+    return row_sums(
+        model.whitened(matmul(model.standardise(X), model.components.mT)) ** 2
+    )
 
 
 def q_residuals(model: Model, X: Array) -> Array:
@@ -124,7 +127,7 @@ class Gaussian:
         centred = (X - model.mean[..., None, :]) - model.mean_low[..., None, :]
         noise = model.noise_deviation[..., None, None]
         beyond = safe_divide(_split(model, X)[1], noise)
-        squares = row_sums((centred @ self.whitener.mT) ** 2)
+        squares = row_sums(matmul(centred, self.whitener.mT) ** 2)
         return self.log_peak - (squares + row_sums(beyond**2)) / 2
 
 

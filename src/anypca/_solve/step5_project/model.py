@@ -12,6 +12,7 @@ from ..._platform.jit import jittable
 from ..._platform.standard import Array, DType
 from ..._platform.tracing import is_in_graph, known_false, stop_gradient
 from ..arithmetic import column_sums, row_sums, safe_divide, safe_sqrt
+from ..products import matmul
 from ..settings import Settings, Whiten
 from ..step1_centre.standardise import Standardised
 from ..step3_solve.eigenpairs import Tail
@@ -271,26 +272,28 @@ class Model(NamedTuple):
     def whiten_if_asked(self, scores: Array) -> Array:
         """Turn plain scores into what `transform` returns."""
         scores = self._ridged(scores, -0.5) if self.whiten else scores
-        return scores @ self.components if self.whiten == "zca" else scores
+        return matmul(scores, self.components) if self.whiten == "zca" else scores
 
     @jittable
     def project(self, shifted: Array) -> Array:
         """Return the scores of rows from which `mean` has already been subtracted."""
         axes = self.components.mT
         low = self.divided_by_scale(self.mean_low[..., None, :])
-        scores = self.divided_by_scale(shifted) @ axes
-        return self.whiten_if_asked(subtract_row(scores, low @ axes, overwrite=True))
+        scores = matmul(self.divided_by_scale(shifted), axes)
+        return self.whiten_if_asked(
+            subtract_row(scores, matmul(low, axes), overwrite=True)
+        )
 
     @jittable
     def inverse_transform(self, scores: Array) -> Array:
-        scores = scores @ self.components.mT if self.whiten == "zca" else scores
+        scores = matmul(scores, self.components.mT) if self.whiten == "zca" else scores
         scores = self._ridged(scores, 0.5) if self.whiten else scores
-        return self.unstandardise(scores @ self.components)
+        return self.unstandardise(matmul(scores, self.components))
 
     @jittable
     def residuals(self, X: Array) -> Array:
         left = self.standardise(X)
-        left = left - (left @ self.components.mT) @ self.components
+        left = left - matmul(matmul(left, self.components.mT), self.components)
         return left * self.scale[..., None, :] if self.scaled else left
 
 

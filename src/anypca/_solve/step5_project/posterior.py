@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..._platform.backend import backend_of, cast, namespace
-from ..._platform.host import linalg
+from ..._platform.linalg import linalg
 from ..._platform.standard import Array
 from ..._platform.tracing import known_true
 from ..arithmetic import (

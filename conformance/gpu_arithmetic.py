@@ -1,0 +1,50 @@
+"""Float32 matrix products as a GPU may round them, computed with numpy."""
+
+import numpy as np
+
+# A tensor core adds this many exact products at a time, and then truncates.
+TERMS_AT_ONCE = 8
+VALUES_IN_CACHE = 2**17
+
+
+def tf32(x):
+    """Round away the last 13 bits of a float32."""
+    rounded = (x.view(np.uint32) + np.uint32(0x1000)) & np.uint32(0xFFFFE000)
+    return np.where(np.isfinite(x), rounded.view(np.float32), x)
+
+
+def product(left, right, on_tensor_cores=False):
+    """`left @ right`, where each entry is added up in one accumulator, in order."""
+    stack = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    (m, terms), n = left.shape[-2:], right.shape[-1]
+    count = int(np.prod(stack))
+    left, right = (
+        np.broadcast_to(x, stack + x.shape[-2:]).reshape(count, *x.shape[-2:])
+        for x in (left, right)
+    )
+    result = np.zeros((count, m, n), np.float32)
+    rows = max(VALUES_IN_CACHE // max(n, 1), 1)
+    matrices = max(rows // max(m, 1), 1)
+    add_up = _truncating if on_tensor_cores else _rounding
+    with np.errstate(all="ignore"):
+        for i in range(0, count, matrices):
+            for j in range(0, m, rows):
+                some = np.s_[i : i + matrices, j : j + rows]
+                add_up(result[some], left[some], right[some[0]], terms)
+    return result.reshape(*stack, m, n)
+
+
+def _rounding(total, left, right, terms):
+    term = np.empty_like(total)
+    left, right = np.ascontiguousarray(left.mT), np.ascontiguousarray(right)
+    for k in range(terms):
+        total += np.multiply(left[:, k, :, None], right[:, k, None, :], out=term)
+
+
+def _truncating(total, left, right, terms):
+    left, right = (tf32(x).astype(float) for x in (left, right))
+    wide = np.zeros(total.shape)
+    for k in range(0, terms, TERMS_AT_ONCE):
+        wide += left[:, :, k : k + TERMS_AT_ONCE] @ right[:, k : k + TERMS_AT_ONCE]
+        wide.view(np.int64)[...] &= -(2**29)  # This keeps the 24 bits of a float32.
+    total[...] = wide
