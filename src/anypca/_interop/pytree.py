@@ -53,9 +53,7 @@ def register(cls: Any) -> None:
             return (), Static(key, attributes, None)
         # The moments are left out: they may be on the host, in a type that JAX lacks.
         model = fit.whole_model
-        empty = replace(
-            fit, moments=None, solved=[], device_marker=None, last_read=None
-        )
+        empty = Fit(fit.settings, fit.features, None, weighted=fit.weighted)
         key += (fit.settings, fit.weighted, _digest(fit.features))
         unknown = {
             name: x for name, x in model._asdict().items() if isinstance(x, Unknown)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from .._model.batch import Shortcut
 from .._model.fit import Fit, device_marker_on
 from .._model.parameters import raise_bad_parameter
 from .._model.persistent import on_host
@@ -54,6 +55,7 @@ def transfer(
         solved=solved,
         device_marker=device_marker,
         last_read=last_read,
+        shortcut=Shortcut(),
     )
 
 

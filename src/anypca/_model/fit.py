@@ -24,6 +24,7 @@ from .._solve.solve import solve
 from .._solve.step1_centre.moments import Moments
 from .._solve.step5_project.model import Model
 from .._solve.step5_project.unknown import NotFittedError
+from .batch import Shortcut
 from .parameters import checked_size, checked_whiten, require_streamable
 from .persistent import on_host
 
@@ -57,6 +58,8 @@ class Fit:
     weighted: bool = False  # Some of the rows came with weights.
     # With `half_life`, the next components take their signs from these.
     last_read: Array | None = None
+    # This speeds up a stream's next batch. It is neither saved nor moved.
+    shortcut: Shortcut = field(default_factory=Shortcut)
 
     @classmethod
     def of(
@@ -72,7 +75,7 @@ class Fit:
             features,
             moments,
             [_with_all_features(model, features)],
-            None,
+            marker_for(moments, backend_of(model.mean)),
             weighted,
         )
 
@@ -223,7 +226,7 @@ class Fit:
         With a half-life, the earlier weights decay first.
         """
         if (half_life := self.settings.half_life) is None:
-            return self.merge(later)
+            return replace(self.merge(later), shortcut=later.shortcut)
         moments = self.require_moments()
         weight_sums = moments.weight_sums.times(
             2.0 ** -min(later.count / half_life, MAX_HALVINGS)
@@ -231,7 +234,9 @@ class Fit:
         merged = replace(self, moments=moments._replace(weight_sums=weight_sums)).merge(
             later
         )
-        return replace(merged, last_read=self.components_last_read)
+        return replace(
+            merged, last_read=self.components_last_read, shortcut=later.shortcut
+        )
 
     @property
     def components_last_read(self) -> Array | None:
@@ -285,3 +290,9 @@ def require_same_device(given: Backend, fitted: Backend) -> None:
 def device_marker_on(backend: Backend) -> Array:
     with outside_any_trace(backend):
         return backend.full((0,), 0.0)
+
+
+def marker_for(moments: Moments | None, backend: Backend) -> Array | None:
+    """Return a fit's `device_marker`, which it needs if its moments are elsewhere."""
+    elsewhere = moments and not backend_of(moments.mean).same_device(backend)
+    return device_marker_on(backend) if elsewhere else None

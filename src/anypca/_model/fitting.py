@@ -11,8 +11,9 @@ from .._labels.reading import Input, read_for_fit, read_for_model
 from .._platform.backend import Backend
 from .._platform.context import outside_inference_mode
 from .._platform.standard import Shape
-from .._platform.tracing import is_in_graph
+from .._platform.tracing import is_in_graph, is_one_of_a_batch
 from .._solve.arithmetic import column_sums, indicator
+from .._solve.precision import needs_the_host
 from .._solve.settings import MAX_KEPT_MOMENTS_WIDTH, Settings
 from .._solve.solve import solve, takes_single_pass
 from .._solve.source import COLUMNS, ROWS, Block, BlockHint
@@ -94,6 +95,9 @@ def model_of(
     )
     if not complete:
         return imputed_model(constant, settings, features), None
+    if needs_the_host(source.backend) and not _is_traced(source, settings):
+        model, moments = model_of(constant.on_host(), settings, features)
+        return model.to(source.backend, source.dtype), moments
     sqrt_feature_weights = features.sqrt_weights_on(source.backend)
     if settings.differentiable:
         from .._solve import gradients
@@ -117,6 +121,10 @@ def model_of(
     model = Model.of(data, spectrum, settings)
     kept = settings.keeps_moments(model.n_samples, d)
     return model, persistent(constant, data.moments, settings) if kept else None
+
+
+def _is_traced(source: BaseSource, settings: Settings) -> bool:
+    return settings.differentiable or is_one_of_a_batch(source.storage)
 
 
 def _is_fitted_one_by_one(

@@ -47,8 +47,7 @@ def refit(fit: Fit, settings: Settings, features: Features, recount: bool) -> Fi
             if not (steady_signs or isinstance(ratios, Unknown)):
                 axes = fix_signs(model.components, widen(ratios)[..., None])
                 model = model._replace(components=axes)
-            kept = Fit.of(settings, features, fit.moments, model, fit.weighted)
-            return replace(kept, device_marker=fit.device_marker)
+            return Fit.of(settings, features, fit.moments, model, fit.weighted)
 
         if fit.moments is None:
             lacks = "more components" if same_axes else "another centring or scaling"

@@ -16,20 +16,18 @@ from .._labels.features import Features
 from .._labels.reading import Input
 from .._platform.backend import Backend
 from .._platform.context import computing_on, outside_inference_mode
-from .._platform.tracing import is_in_graph, known_false, known_true, tracing_error
+from .._platform.tracing import known_false, known_true, tracing_error
 from .._solve.route import require_streamable_width
 from .._solve.settings import Settings
 from .._solve.source import ROWS
 from .._solve.step1_centre.measure import (
-    MomentsRequest,
     column_magnitudes,
-    measure_moments,
 )
 from .._sources.arrays import ArraySource
 from .._sources.base import BaseSource
 from .._sources.batches import require_not_collated
-from .._sources.opening import with_all_ranks
-from .fit import Fit, device_marker_on, require_same_device
+from .batch import Shortcut, batch_moments
+from .fit import Fit, marker_for, require_same_device
 from .fitting import (
     read_more_training_data,
     read_training_data,
@@ -37,7 +35,6 @@ from .fitting import (
     without_skipped,
 )
 from .parameters import raise_bad_parameter, require_streamable
-from .persistent import persistent
 
 # The buffer is full at this many rows for each column, or this many values if that is
 # more. In float32 that is the memory of two sets of moments.
@@ -81,7 +78,9 @@ class BufferedStream:
             with computing_on(self.backend), outside_inference_mode():
                 weighted = any(batch.weighted for batch in self.batches)
                 rows = _concatenated([batch.rows for batch in self.batches])
-                new = _measured(self.settings, self.features, rows, weighted)
+                new = _measured(
+                    self.settings, self.features, rows, weighted, self.earlier
+                )
                 assert new is not None
                 self.cache[:] = [self.earlier.followed_by(new) if self.earlier else new]
         return self.cache[0]
@@ -137,8 +136,9 @@ def checked_batch(
                 "n_components", settings.n_components, f"at most n_features={width}"
             )
         require_streamable_width(width)
-        if not (2 * height < _capacity(width) and _can_wait(source)):
-            return _measured(settings, features, source, weights is not None)
+        if not (4 * height < 3 * _capacity(width) and _can_wait(source)):
+            earlier = stream.earlier if isinstance(stream, BufferedStream) else stream
+            return _measured(settings, features, source, weights is not None, earlier)
         assert isinstance(source, ArraySource)
         return Batch(settings, features, _checked_copy(source), weights is not None)
 
@@ -220,25 +220,28 @@ def _concatenated(batches: list[ArraySource]) -> ArraySource:
 
 
 def _measured(
-    settings: Settings, features: Features, source: BaseSource, weighted: bool
+    settings: Settings,
+    features: Features,
+    source: BaseSource,
+    weighted: bool,
+    earlier: Fit | None,
 ) -> Fit | None:
-    """Measure the moments of some rows, in the widest float."""
-    backend, device_marker = source.backend, None
-    if not (backend.has_float64 or is_in_graph(source.storage)):
-        source, device_marker = source.on_host(), device_marker_on(backend)
-    source = with_all_ranks(with_decay_weights(source, settings.half_life))
-    moments = measure_moments(
-        source, MomentsRequest(source.backend.widest_float, True, settings)
+    """Measure the moments of the rows that follow an earlier fit's."""
+    moments, shortcut = batch_moments(
+        with_decay_weights(source, settings.half_life),
+        settings,
+        earlier.moments if earlier else None,
+        earlier.shortcut if earlier else Shortcut(),
     )
     if not isinstance(moments.weight_sums.total, float):
         raise tracing_error("A weighted stream")
     if moments.weight_sums.rows == 0:
         return None
-    moments = persistent(source, moments, settings)
     return Fit(
         settings,
         features,
         moments,
-        device_marker=device_marker,
+        device_marker=marker_for(moments, source.backend),
         weighted=weighted or settings.half_life is not None,
+        shortcut=shortcut,
     )

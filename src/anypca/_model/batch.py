@@ -1,0 +1,100 @@
+"""Measuring the moments of one batch of a stream, in the cheapest way that serves.
+
+Any batch can be measured as `precision.accurate_precision` says. Where that is costly,
+the rows so far show which directions float32 products must treat apart, and each later
+batch tries those products first.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from .._platform.tracing import is_in_graph
+from .._solve.precision import (
+    accurate_precision,
+    columns_to_spare,
+    needs_the_host,
+)
+from .._solve.settings import Settings
+from .._solve.source import ROWS
+from .._solve.step1_centre.checked import checked_moments
+from .._solve.step1_centre.directions import Directions, choose_directions
+from .._solve.step1_centre.measure import MomentsRequest, measure_moments
+from .._solve.step1_centre.moments import Moments
+from .._sources.arrays import ArraySource
+from .._sources.base import BaseSource
+from .._sources.opening import with_all_ranks
+from .persistent import on_host, persistent
+
+# These count rows for each column. With fewer in a batch, its smallest variances are
+# too far below the whole's. The directions are estimated from at least the second
+# number. Their `eigh` takes about as long as a float32 product of the third, and a
+# shorter stream would not repay it.
+LEAST_BATCH, LEAST_ESTIMATE, LEAST_STREAM = 3, 4, 16
+
+# After this many failed checks in a row the directions are given up.
+MOST_FAILURES = 2
+
+
+class Shortcut(NamedTuple):
+    """What a stream has learnt about float32 products. It affects only the time."""
+
+    directions: Directions | None = None
+    failures: int = 0
+    # New directions are not sought before the stream has this many rows. It doubles, so
+    # that data which needs float64 wastes little.
+    next_search: int = 0
+
+
+def batch_moments(
+    source: BaseSource, settings: Settings, earlier: Moments | None, shortcut: Shortcut
+) -> tuple[Moments, Shortcut]:
+    """Measure a batch. `earlier` are the moments of the rows before it."""
+    n, d = source.shape
+    whole = source.has_sample and source.ranks is None and source.density is None
+    if not (whole and n >= LEAST_BATCH * d and not is_in_graph(source.storage)):
+        return _accurate(source, settings), shortcut
+    if (spare := columns_to_spare(source)) <= 0:
+        return _accurate(source, settings), shortcut
+
+    seen = earlier.weight_sums.rows if earlier else 0
+    if not shortcut.directions and seen + n >= max(
+        shortcut.next_search, LEAST_STREAM * d
+    ):
+        if earlier is None or seen < LEAST_ESTIMATE * d:
+            earlier = _accurate(_sample(source, LEAST_ESTIMATE * d), settings)
+        shortcut = Shortcut(choose_directions(earlier, n, spare), 0, 2 * (seen + n))
+    if shortcut.directions:
+        request = MomentsRequest(source.dtype, True, settings)
+        with source.repeated_passes(request.hint(source)):
+            moments = checked_moments(source, request, shortcut.directions)
+        if moments:
+            return moments, shortcut._replace(failures=0)
+        shortcut = shortcut._replace(failures=shortcut.failures + 1)
+        if shortcut.failures == MOST_FAILURES:
+            shortcut = shortcut._replace(directions=None)
+    return _accurate(source, settings), shortcut
+
+
+def _sample(source: BaseSource, count: int) -> ArraySource:
+    values, weights, _ = source.sample(count)
+    return ArraySource(values, source.dtype, source.backend, weights=weights)
+
+
+def _accurate(source: BaseSource, settings: Settings) -> Moments:
+    """Measure moments that need no check. Without float64, they end on the host."""
+    backend, traced = source.backend, is_in_graph(source.storage)
+    narrow = not (backend.has_float64 or traced)
+    # Up to d rows are no more to send than their scatter.
+    few = source.shape[ROWS] <= source.shape[-1] or source.density is not None
+    if narrow and (few or needs_the_host(backend)):
+        source, narrow = source.on_host(), False
+    # The moments must serve a later `refit` that scales the columns.
+    settings = replace(settings, scale=True) if narrow else settings
+    source = with_all_ranks(source)
+    request = MomentsRequest.of(source, accurate_precision(source), True, settings)
+    moments = persistent(source, measure_moments(source, request), settings)
+    if not narrow:
+        return moments
+    return on_host(moments._replace(rounding_sensitivity=0 * moments.squares))
