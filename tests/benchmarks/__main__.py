@@ -8,6 +8,7 @@ for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # They pin an older kern
     os.environ.pop(name, None)
 
 from . import data, fits, report  # noqa: E402
+from .activations import real_activations  # noqa: E402
 from .counts import COUNTS  # noqa: E402
 from .measure import PLACES  # noqa: E402
 from .workloads import WORKLOADS  # noqa: E402
@@ -31,7 +32,9 @@ def main():
         for comparison in fits.compare(case, places):
             print(report.describe(comparison), flush=True)
             comparisons.append(comparison)
-    for workload in WORKLOADS + COUNTS if "numpy" in options.on else ():
+    for workload in (
+        [*WORKLOADS, *COUNTS, real_activations] if "numpy" in options.on else ()
+    ):
         for result in workload() if options.only in workload.__name__ else ():
             print(report.describe_workload(result), flush=True)
             workloads.append(result)

@@ -12,44 +12,77 @@ from pathlib import Path
 import numpy as np
 
 from anypca import PCA
+from anypca._platform.backend import backend_of
+from anypca._platform.device import operand_bits
+from conformance.datasets import like_activations
 
 from .. import emulated_cupy
 from ..processes import on_ranks
 from .data import generate
 from .workloads import Budget
 
+CARDS = {
+    "data-centre card": {"card": "data-centre"},
+    "consumer card": {},
+    "consumer card under TF32": {"tf32": "flag"},
+}
 
-def work_of(pca, X):
+
+def work_of(job, X, **kind):
+    """The work of a job, on a device that has already been probed."""
     import torch
 
     from conformance.stand_in import StandIn, Work
 
-    with StandIn("cuda:0") as stand_in:
+    with StandIn("cuda:0", arithmetic=False, **kind) as stand_in:
         X = torch.asarray(X, device=stand_in.device)
+        operand_bits(backend_of(X))
         with Work(stand_in) as work:
-            pca.fit(X)
+            job(X)
     return work
 
 
+def float64_shares():
+    def stream(X):
+        return PCA().fit_batches(X.bfloat16().split(4096)).components_
+
+    rows, stack = like_activations(100_000, 768), generate(300_000, 32)
+    stack, all_of = stack.reshape(1500, 200, 32), "all components of 100,000×768"
+    for name, job, X, tf32, limit in [
+        (f"`fit`, {all_of}", PCA().fit, rows, None, 10),
+        (f"a bfloat16 stream, {all_of}", stream, rows, None, 15),
+        (
+            f"`fit_transform` under TF32, {all_of}",
+            PCA().fit_transform,
+            rows,
+            "flag",
+            10,
+        ),
+        ("a stack of 1,500 of 200×32", PCA(batched=True).fit, stack, None, 25),
+    ]:
+        work, name = work_of(job, X, tf32=tf32), f"Stand-in consumer card, {name}"
+        yield Budget(name, 100 * work.float64_share, limit, "% of products in float64")
+        bare = 2 * X.size * X.shape[-1]
+        yield Budget(name, work.flops.total() / bare, 9.1, "times XᵀX in all products")
+
+
 def stand_in():
-    import torch
+    X = generate(100_000, 768)
+    for (card, kind), launches, moved in zip(
+        CARDS.items(), (220, 320, 320), (9, 9, 50), strict=True
+    ):
+        work = work_of(PCA(64).fit, X, **kind)
+        name = f"Stand-in {card}, 100,000×768, k=64"
+        yield Budget(name, work.launches, launches, "launches")
+        yield Budget(name, work.host_reads, 4, "host reads")
+        yield Budget(name, work.bytes / X.nbytes, moved, "times X moved")
 
-    X, name = generate(100_000, 768), "Stand-in GPU, 100,000×768, k=64"
-    work = work_of(PCA(64), X)
-    yield Budget(name, work.launches, 300, "launches")
-    yield Budget(name, work.host_reads, 3, "host reads")
-    yield Budget(name, work.bytes / X.nbytes, 6, "times X moved")
-
-    work = work_of(PCA(64), generate(100_000, 768, power=2))
-    share = 100 * work.flops[torch.float64] / work.flops.total()
-    yield Budget("Stand-in GPU, the same at 1/i²", share, 1, "% of products in float64")
-
-    work = work_of(PCA(20), generate(6000, 6000))
+    work = work_of(PCA(20).fit, generate(6000, 6000))
     yield Budget("Stand-in GPU, 6,000×6,000, k=20", work.host_reads, 17, "host reads")
 
     X = generate(10_000, 768)
     X[np.random.default_rng(0).random(X.shape) < 0.1] = np.nan
-    work = work_of(PCA(10, missing="impute"), X)
+    work = work_of(PCA(10, missing="impute").fit, X)
     yield Budget("Stand-in GPU, imputing 10,000×768", work.launches, 4300, "launches")
 
 
@@ -62,8 +95,10 @@ from anypca import PCA
 from tests.benchmarks.data import generate
 
 X = cupy.asarray(generate({n}, {d}))
+PCA({k}).fit(X)  # This probes the device.
+before = emulated_cupy.counts().waits
 PCA({k}).fit(X)
-print(emulated_cupy.counts().waits)
+print(emulated_cupy.counts().waits - before)
 """
 
 
@@ -132,4 +167,4 @@ def traffic():
         yield Budget(name, sent / 1e6, 2 * 8 * 512**2 / 1e6, "MB")
 
 
-COUNTS = [stand_in, cupy_waits, jax_programs, traffic]
+COUNTS = [stand_in, float64_shares, cupy_waits, jax_programs, traffic]

@@ -12,6 +12,7 @@ from sklearn.decomposition import PCA as SklearnPCA
 from sklearn.decomposition import IncrementalPCA, TruncatedSVD
 
 from anypca import PCA, analysis
+from conformance.datasets import like_activations
 
 from .data import error, generate, log_counts, tf_idf
 from .measure import Host, best_seconds
@@ -87,6 +88,21 @@ def stream():
         12,
         peer="`IncrementalPCA`",
     )
+
+
+def stream_of_activations():
+    import torch
+
+    rows = like_activations(100_000, 768)
+    for library, put in [("numpy", np.asarray), ("torch", torch.asarray)]:
+        X = put(rows)
+        batches = [X[start : start + 4096] for start in range(0, len(X), 4096)]
+        calls = (
+            lambda x=batches: PCA().fit_batches(x).components_,
+            lambda X=X: PCA().fit(X),
+        )
+        name = f"100,000×768 like activations, in batches of 4,096, on {library}"
+        yield race(name, *calls, peer="our own `fit`")
 
 
 def small_batches():
@@ -246,6 +262,7 @@ WORKLOADS = [
     small,
     projection,
     stream,
+    stream_of_activations,
     small_batches,
     sparse_counts,
     sparse_text,
