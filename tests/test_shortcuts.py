@@ -7,7 +7,7 @@ import torch
 from scipy import sparse
 
 from anypca import PCA
-from anypca._solve.step3_solve import warm_start
+from anypca._solve.eigensolvers import warm_start
 from conformance import datasets
 from conformance.oracle import SVD, assert_accurate, assert_close, bounds_for
 

@@ -5,8 +5,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from ._model.summary import Summary
+from ._model.unknown import NotFittedError
 from ._pca import PCA
-from ._solve.step5_project.unknown import NotFittedError
 
 __version__ = "0.3.0"
 __all__ = ["PCA", "NotFittedError", "Summary", "analysis", "convert", "plot"]

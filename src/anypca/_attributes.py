@@ -15,10 +15,10 @@ from ._model.assigning import Assigned, assembled
 from ._model.entry import entry_points
 from ._model.fit import Fit
 from ._model.stream import Stream, as_fit
+from ._model.unknown import NotFittedError, known
 from ._platform.backend import namespace
 from ._platform.context import outside_inference_mode
 from ._solve.settings import Settings
-from ._solve.step5_project.unknown import NotFittedError, known
 
 # A model's arrays are in the library of its data, which no annotation can know.
 Array: TypeAlias = Any

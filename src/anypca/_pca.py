@@ -38,8 +38,8 @@ from ._model.summary import Summary, summarise
 from ._platform.backend import is_tensor
 from ._platform.threads import ModelLock
 from ._solve.settings import Missing, Rule, Settings, Whiten
-from ._solve.step5_project import likelihood
 from ._sources.batches import unpacked, with_progress
+from ._statistics import likelihood
 
 
 class StandardArray(Protocol):

@@ -16,7 +16,7 @@ from ._pca import PCA
 from ._platform.backend import backend_named
 from ._platform.context import computing_on, outside_inference_mode
 from ._platform.host import move
-from ._solve.step1_centre.moments import Moments, WeightSums
+from ._solve.moments.moments import Moments, WeightSums
 from ._sources.ranks import Ranks
 
 __all__ = ["all_reduce"]

@@ -10,7 +10,7 @@ import torch
 import torch.fx
 
 from ._model.fit import Fit
-from ._solve.step5_project.unknown import Unknown, known
+from ._model.unknown import Unknown, known
 
 __all__ = ["Projection"]
 

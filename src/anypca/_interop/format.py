@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._platform.standard import Shape
-from .._solve.step5_project.model import DISCARDED, PER_COMPONENT
+from .._solve.model import DISCARDED, PER_COMPONENT
 from .rules import (
     ByVersion,
     ListOf,

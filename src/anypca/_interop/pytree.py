@@ -13,8 +13,8 @@ from weakref import WeakKeyDictionary
 from .._labels.features import Features
 from .._model.entry import entry_point
 from .._model.fit import Fit
-from .._solve.step5_project.model import N_SCALAR_FIELDS, Model
-from .._solve.step5_project.unknown import Unknown
+from .._model.unknown import Unknown
+from .._solve.model import N_SCALAR_FIELDS, Model
 from .saved_labels import from_features
 
 

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._model.fit import Fit
-from .._model.persistent import on_host
+from .._model.unknown import Unknown
+from .._model.without_float64 import on_host
 from .._platform.backend import NUMPY, backend_of, cast, is_array
 from .._platform.host import move, to_host
 from .._platform.tracing import stop_gradient
+from .._solve.model import Model
+from .._solve.moments.moments import Moments, WeightSums
 from .._solve.settings import Settings
-from .._solve.step1_centre.moments import Moments, WeightSums
-from .._solve.step5_project.model import Model
-from .._solve.step5_project.unknown import Unknown
 from . import npz
 from .format import (
     ARRAYS,

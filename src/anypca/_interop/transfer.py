@@ -10,13 +10,13 @@ from typing import Any
 from .._model.batch import Shortcut
 from .._model.fit import Fit, device_marker_on
 from .._model.parameters import raise_bad_parameter
-from .._model.persistent import on_host
+from .._model.unknown import Unknown
+from .._model.without_float64 import on_host
 from .._platform.backend import Backend, backend_named, cast
 from .._platform.context import computing_on, outside_inference_mode
 from .._platform.host import host_float64, move
 from .._platform.tracing import known_false
-from .._solve.step5_project.model import Model
-from .._solve.step5_project.unknown import Unknown
+from .._solve.model import Model
 
 
 def transfer(

@@ -11,11 +11,11 @@ from .._platform.backend import backend_of, cast, instance_of, namespace
 from .._platform.host import to_host
 from .._platform.standard import Array
 from .._platform.tracing import is_in_graph, known_false, known_true
+from .._solve.model import DISCARDED, PER_COMPONENT, Model, round_mean
 from .._solve.settings import Settings
-from .._solve.step5_project.model import DISCARDED, PER_COMPONENT, Model, round_mean
-from .._solve.step5_project.unknown import NotFittedError, Unknown
 from .._sources.values import as_array, float_type_on
 from .fit import Fit, require_same_device
+from .unknown import NotFittedError, Unknown
 
 
 class Assigned(NamedTuple):

@@ -11,6 +11,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from .._platform.tracing import is_in_graph
+from .._solve.moments.checked import checked_moments
+from .._solve.moments.directions import Directions, choose_directions
+from .._solve.moments.measure import MomentsRequest, measure_moments
+from .._solve.moments.moments import Moments
 from .._solve.precision import (
     accurate_precision,
     columns_to_spare,
@@ -18,14 +22,10 @@ from .._solve.precision import (
 )
 from .._solve.settings import Settings
 from .._solve.source import ROWS
-from .._solve.step1_centre.checked import checked_moments
-from .._solve.step1_centre.directions import Directions, choose_directions
-from .._solve.step1_centre.measure import MomentsRequest, measure_moments
-from .._solve.step1_centre.moments import Moments
 from .._sources.arrays import ArraySource
 from .._sources.base import BaseSource
 from .._sources.opening import with_all_ranks
-from .persistent import on_host, persistent
+from .without_float64 import on_host, persistent
 
 # These count rows for each column. With fewer in a batch, its smallest variances are
 # too far below the whole's. The directions are estimated from at least the second

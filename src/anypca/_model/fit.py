@@ -19,14 +19,14 @@ from .._platform.tracing import (
     stop_gradient,
 )
 from .._solve.arithmetic import row_sums
+from .._solve.model import Model
+from .._solve.moments.moments import Moments
 from .._solve.settings import MAX_KEPT_MOMENTS_WIDTH, Settings
 from .._solve.solve import solve
-from .._solve.step1_centre.moments import Moments
-from .._solve.step5_project.model import Model
-from .._solve.step5_project.unknown import NotFittedError
 from .batch import Shortcut
 from .parameters import checked_size, checked_whiten, require_streamable
-from .persistent import on_host
+from .unknown import NotFittedError
+from .without_float64 import on_host
 
 WHO_HAS_MOMENTS = (
     f"A stream has them. fit keeps them only for up to {MAX_KEPT_MOMENTS_WIDTH} "

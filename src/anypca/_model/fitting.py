@@ -13,19 +13,19 @@ from .._platform.context import outside_inference_mode
 from .._platform.standard import Shape
 from .._platform.tracing import is_in_graph, is_one_of_a_batch
 from .._solve.arithmetic import column_sums, indicator
+from .._solve.model import Model
+from .._solve.moments.moments import Moments
 from .._solve.precision import needs_the_host
 from .._solve.settings import MAX_KEPT_MOMENTS_WIDTH, Settings
 from .._solve.solve import solve, takes_single_pass
 from .._solve.source import COLUMNS, ROWS, Block, BlockHint
-from .._solve.step1_centre.moments import Moments
-from .._solve.step5_project.model import Model
 from .._sources import unsupported
 from .._sources.arrays import THREADED_FROM, ArraySource
 from .._sources.base import BaseSource, require_two_weighted_rows
 from .._sources.opening import with_all_ranks
 from .fit import MAX_HALVINGS, Fit, require_same_device
 from .missing import imputed_model, require_imputable, without_empty
-from .persistent import persistent
+from .without_float64 import persistent
 
 # From this many operations on, the overhead of calls is under a tenth of a fit's time.
 FIT_ALONE_FROM = 2**27
@@ -100,7 +100,7 @@ def model_of(
         return model.to(source.backend, source.dtype), moments
     sqrt_feature_weights = features.sqrt_weights_on(source.backend)
     if settings.differentiable:
-        from .._solve import gradients
+        from .._statistics import gradients
 
         whole = solve(
             constant, replace(settings, n_components=None), sqrt_feature_weights

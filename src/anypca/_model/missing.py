@@ -13,10 +13,10 @@ from .._platform.backend import cast
 from .._platform.host import to_host
 from .._platform.standard import Array, DType
 from .._platform.tracing import known_false, require_scalar
+from .._solve.model import Model
 from .._solve.route import choose_route
 from .._solve.settings import Missing, Settings
 from .._solve.source import COLUMNS, ROWS, Block, BlockHint, Source
-from .._solve.step5_project.model import Model
 from .._sources.base import BaseSource
 from .._sources.opening import with_all_ranks
 from .._sources.view import mapped
@@ -102,7 +102,7 @@ def _merged(first: Counts, second: Counts) -> Counts:
 def require_imputable(source: Source, settings: Settings) -> None:
     """Refuse data that is past the size limit, before any of it is read."""
     # EM is imported on first use, which keeps `import anypca` quick.
-    from .._solve.missing.estimate import (
+    from .._statistics.missing.estimate import (
         settings_for_filled_data,
     )
 
@@ -112,8 +112,8 @@ def require_imputable(source: Source, settings: Settings) -> None:
 
 def imputed_model(source: BaseSource, settings: Settings, features: Features) -> Model:
     """Fit by EM, which needs float64 and so may move to the host."""
-    from .._solve.missing.estimate import estimate
-    from .._solve.missing.observed import ObservedColumns
+    from .._statistics.missing.estimate import estimate
+    from .._statistics.missing.observed import ObservedColumns
 
     backend = source.backend
     if not backend.has_float64:

@@ -10,18 +10,18 @@ from .._labels.features import Features
 from .._platform.backend import backend_of, widen
 from .._platform.context import outside_inference_mode
 from .._platform.host import to_host
+from .._solve.eigensolvers.accuracy import Verdict, check_accuracy
+from .._solve.eigensolvers.dense import refine, solve_by_eigh
+from .._solve.moments.moments import Moments
+from .._solve.moments.standardise import standardise
+from .._solve.operators.covariance import ExplicitCovariance
 from .._solve.precision import precision_of_moments
+from .._solve.rank import share_to_exceed
 from .._solve.settings import Settings
-from .._solve.step1_centre.moments import Moments
-from .._solve.step1_centre.standardise import standardise
-from .._solve.step2_multiply.covariance import ExplicitCovariance
-from .._solve.step3_solve.accuracy import Verdict, check_accuracy
-from .._solve.step3_solve.dense import refine, solve_by_eigh
-from .._solve.step4_sort.rank import share_to_exceed
-from .._solve.step4_sort.spectrum import fix_signs
-from .._solve.step5_project.unknown import Unknown, known
+from .._solve.spectrum import fix_signs
 from .._sources.values import take
 from .fit import WHO_HAS_MOMENTS, Fit
+from .unknown import Unknown, known
 
 CHANGEABLE = ("n_components", "whiten", "whiten_ridge", "center", "scale")
 

@@ -17,12 +17,12 @@ from .._labels.reading import Input
 from .._platform.backend import Backend
 from .._platform.context import computing_on, outside_inference_mode
 from .._platform.tracing import known_false, known_true, tracing_error
+from .._solve.moments.measure import (
+    column_magnitudes,
+)
 from .._solve.route import require_streamable_width
 from .._solve.settings import Settings
 from .._solve.source import ROWS
-from .._solve.step1_centre.measure import (
-    column_magnitudes,
-)
 from .._sources.arrays import ArraySource
 from .._sources.base import BaseSource
 from .._sources.batches import require_not_collated

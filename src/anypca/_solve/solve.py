@@ -12,6 +12,19 @@ from typing import NamedTuple
 
 from .._platform.backend import Backend, backend_of
 from .._platform.standard import Array
+from .eigensolvers import warm_start
+from .eigensolvers.accuracy import Verdict, check_accuracy
+from .eigensolvers.deflation import solve_by_deflation
+from .eigensolvers.dense import refine, solve_by_eigh
+from .eigensolvers.eigenpairs import SolverResult
+from .eigensolvers.krylov import KrylovSearch, solve_by_krylov
+from .eigensolvers.weak_pairs import remeasure_weak_pairs
+from .moments.measure import MomentsRequest, measure_moments
+from .moments.moments import Moments
+from .moments.standardise import Standardised, standardise
+from .operators.base import Operator
+from .operators.covariance import Covariance, ExplicitCovariance
+from .operators.gram import Gram
 from .precision import (
     Precision,
     accurate_precision,
@@ -22,20 +35,7 @@ from .precision import (
 from .route import MAX_ORDER, Route, choose_route
 from .settings import Settings
 from .source import COLUMNS, ROWS, BlockHint, Source
-from .step1_centre.measure import MomentsRequest, measure_moments
-from .step1_centre.moments import Moments
-from .step1_centre.standardise import Standardised, standardise
-from .step2_multiply.covariance import Covariance, ExplicitCovariance
-from .step2_multiply.gram import Gram
-from .step2_multiply.operators import Operator
-from .step3_solve import warm_start
-from .step3_solve.accuracy import Verdict, check_accuracy
-from .step3_solve.deflation import solve_by_deflation
-from .step3_solve.dense import refine, solve_by_eigh
-from .step3_solve.eigenpairs import SolverResult
-from .step3_solve.krylov import KrylovSearch, solve_by_krylov
-from .step3_solve.weak_pairs import remeasure_weak_pairs
-from .step4_sort.spectrum import Spectrum, select_components
+from .spectrum import Spectrum, select_components
 
 
 def solve(

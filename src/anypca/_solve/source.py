@@ -16,8 +16,8 @@ from .._platform.backend import Backend, backend_of, cast, namespace, widen
 from .._platform.buffers import subtract_row
 from .._platform.standard import Array, DType, Shape
 from .arithmetic import column_maxima, column_sums
+from .moments.moments import WeightSums
 from .products import product_over_rows
-from .step1_centre.moments import WeightSums
 
 T = TypeVar("T")
 ROWS, COLUMNS = -2, -1

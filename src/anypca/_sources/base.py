@@ -17,8 +17,8 @@ from .._platform.backend import NUMPY, Backend, backend_of, namespace
 from .._platform.host import host_float64, move, to_host
 from .._platform.standard import Array, DType, Shape
 from .._platform.tracing import known_false, require_scalar, stop_gradient
+from .._solve.moments.moments import WeightSums
 from .._solve.source import COLUMNS, ROWS, Block, BlockHint, Source, T
-from .._solve.step1_centre.moments import WeightSums
 from .values import as_array, computed, float_type_on
 
 S = TypeVar("S", bound="BaseSource")

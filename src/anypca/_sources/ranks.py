@@ -16,8 +16,8 @@ from typing import Any
 from .._platform.backend import backend_of, widen
 from .._platform.standard import Array, Shape
 from .._solve.arithmetic import diagonal, power_of_two, two_sum
+from .._solve.moments.moments import Moments, WeightSums
 from .._solve.source import BlockHint, Source, T, add_in_place
-from .._solve.step1_centre.moments import Moments, WeightSums
 from .base import BaseSource
 
 _ERRORS = (ValueError, TypeError, RuntimeError)

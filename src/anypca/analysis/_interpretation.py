@@ -23,7 +23,7 @@ from .._solve.arithmetic import (
     safe_divide,
     safe_sqrt,
 )
-from .._solve.step5_project.model import Model
+from .._solve.model import Model
 from .._sources.base import require_two_weighted_rows
 from .._sources.values import computed
 from ._tables import by_feature, by_row, single_fit

@@ -13,8 +13,8 @@ from .._platform.backend import backend_of, namespace
 from .._platform.linalg import linalg
 from .._platform.standard import Array
 from .._solve.arithmetic import column_sums, safe_divide
-from .._solve.step5_project.model import Model
-from .._solve.step5_project.posterior import RowPosterior, with_missing_values
+from .._solve.model import Model
+from .._statistics.posterior import RowPosterior, with_missing_values
 from ._tables import single_fit
 
 

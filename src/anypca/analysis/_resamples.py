@@ -13,9 +13,9 @@ from .._model.fit import Fit
 from .._model.fitting import model_of
 from .._platform import threads
 from .._platform.host import to_host
+from .._solve.model import Model
+from .._solve.moments.moments import WeightSums
 from .._solve.source import ROWS
-from .._solve.step1_centre.moments import WeightSums
-from .._solve.step5_project.model import Model
 from .._sources.arrays import ArraySource
 from .._sources.base import BaseSource
 from .._sources.values import take

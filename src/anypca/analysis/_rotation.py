@@ -16,8 +16,8 @@ from .._model.parameters import one_of, raise_bad_parameter
 from .._pca import PCA
 from .._platform.backend import backend_of
 from .._platform.host import move, to_host
+from .._solve.model import Model
 from .._solve.products import matmul
-from .._solve.step5_project.model import Model
 from ._tables import by_feature, by_row, like_model, single_fit
 
 Matrix = NDArray[np.float64]

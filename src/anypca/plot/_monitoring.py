@@ -9,9 +9,9 @@ import numpy as np
 from .._labels.samples import Samples
 from .._model import apply
 from .._model.entry import entry_point
-from .._model.limits import NullDistributions
 from .._pca import PCA
 from .._platform.host import to_host
+from .._statistics.limits import NullDistributions
 from . import _canvas as canvas
 from ._canvas import Numbers
 from ._names import name_points

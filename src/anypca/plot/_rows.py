@@ -10,9 +10,9 @@ import numpy as np
 
 from .._model import apply
 from .._model.entry import entry_point
-from .._model.limits import checked_level
 from .._model.parameters import raise_bad_parameter
 from .._pca import PCA
+from .._statistics.limits import checked_level
 from . import _canvas as canvas
 from ._canvas import Numbers
 from ._names import name_points

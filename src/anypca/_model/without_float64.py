@@ -1,0 +1,52 @@
+"""Moments that are kept after their rows are gone, on a device without float64.
+
+A float32 scatter cannot resolve a standard deviation below a thousandth of the largest.
+So on the device such moments also keep a square root of the scatter, and they are
+merged on the host, in float64.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from .._platform.host import host_float64
+from .._platform.tracing import known_true
+from .._solve.arithmetic import diagonal, safe_divide, two_sum
+from .._solve.eigensolvers.dense import solve_by_eigh, square_root, too_rough_below
+from .._solve.moments.moments import Moments
+from .._solve.moments.standardise import standardise
+from .._solve.operators.covariance import Covariance
+from .._solve.precision import FLOAT32_EPSILON, REPEATED_ERROR, precision_for
+from .._solve.settings import Settings
+from .._solve.source import Source
+
+
+def persistent(source: Source, moments: Moments, settings: Settings) -> Moments:
+    """Add a square root to the moments, if the scatter alone would lose digits."""
+    backend = source.backend
+    if backend.has_float64 or moments.scatter is None:
+        return moments
+    data = standardise(moments, replace(settings, center=True, scale=True))
+    precision = precision_for(backend, source.dtype, backend.widest_float)
+    operator = Covariance(source, precision, data)
+    values, vectors = solve_by_eigh(operator).pairs
+    least = REPEATED_ERROR * FLOAT32_EPSILON / precision.rtol
+    if known_true(values > least + too_rough_below(operator, vectors)):
+        return moments
+    sqrt_scatter = safe_divide(square_root(operator, vectors), data.factor)
+    return moments._replace(
+        sqrt_scatter=sqrt_scatter, rounding_sensitivity=0 * moments.squares
+    )
+
+
+def on_host(moments: Moments) -> Moments:
+    """Move moments to the host's float64, where the scatter needs no square root."""
+    moments = moments.map(host_float64)
+    mean, mean_low = two_sum(moments.mean, moments.mean_low)
+    moments = moments._replace(mean=mean, mean_low=mean_low)
+    if moments.sqrt_scatter is None:
+        return moments
+    scatter = moments.sqrt_scatter.mT @ moments.sqrt_scatter
+    return moments._replace(
+        squares=diagonal(scatter) + 0, scatter=scatter, sqrt_scatter=None
+    )

@@ -1,0 +1,121 @@
+"""Checking a solver's result against the promised accuracy."""
+
+from __future__ import annotations
+
+from enum import Enum
+
+from ..._platform.backend import backend_of
+from ..._platform.jit import jittable
+from ..._platform.standard import Array
+from ..._platform.tracing import (
+    PassCount,
+    count_passed,
+    read_count,
+)
+from ..arithmetic import indicator, row_sums
+from ..operators.base import Operator
+from ..precision import (
+    FLOAT32_EPSILON,
+    REPEATED_ERROR,
+    SCATTERED_ERROR,
+    Precision,
+    allowed_error,
+)
+from ..rank import is_reported
+from ..settings import Settings
+from .dense import eigh_failure, is_finite, too_rough_below
+from .eigenpairs import Eigenpairs, SolverResult
+
+
+class Verdict(Enum):
+    """What `solve` must do next."""
+
+    ACCURATE = "every reported variance is within the promised error"
+    NEEDS_FLOAT64 = "float32 products were too imprecise for one of them"
+    NOT_CONVERGED = "Krylov did not reach the promised residuals"
+    NEEDS_REFINEMENT = "one may be too small for a single eigh, or may be null"
+
+
+def check_accuracy(
+    operator: Operator, result: SolverResult, settings: Settings
+) -> Verdict:
+    """Make all the checks, in one host synchronisation.
+
+    While tracing, the result is taken to be finite, and every other check counts as
+    failed, which leads to the safe path.
+    """
+    precision, data = operator.precision, operator.data
+    sensitivity = operator.rounding_sensitivity() if precision.is_mixed else None
+    rounding = operator.rounding_bound() if result.tail is None else None
+    rough = (
+        too_rough_below(operator, result.pairs.vectors) if result.tail is None else 0.0
+    )
+    arguments = (data.rank, data.variances, sensitivity, rounding, precision, settings)
+    held = read_count(_checks(result.pairs, rough, *arguments), if_traced=1)
+    if held == 0:
+        raise eigh_failure(result.pairs)
+    verdicts = [Verdict.NEEDS_FLOAT64] * precision.is_mixed
+    verdicts += [Verdict.NEEDS_REFINEMENT] * (result.tail is None)
+    verdicts += [Verdict.ACCURATE if result.converged else Verdict.NOT_CONVERGED]
+    return verdicts[held - 1]
+
+
+@jittable
+def _checks(
+    pairs: Eigenpairs,
+    rough: Array | float,
+    rank: Array,
+    variances: Array,
+    sensitivity: Array | None,
+    rounding: Array | None,
+    precision: Precision,
+    settings: Settings,
+) -> PassCount:
+    """Count how many hold, in order: finite, accurate products, resolved by `eigh`."""
+    values, checks = pairs.values, [is_finite(pairs)]
+    impossible = backend_of(values).index_column(values.shape[-2]) >= rank
+    if sensitivity is not None:
+        checks.append(
+            _within_error_bound(pairs, rank, variances, sensitivity, settings)
+        )
+    if rounding is not None:
+        share = max(precision.refine_below, precision.floor)
+        checks.append(
+            (values > share * values[..., :1, :] + rounding + rough) | impossible
+        )
+    return count_passed(*checks)
+
+
+def are_accurate(operator: Operator, pairs: Eigenpairs, settings: Settings) -> Array:
+    """Flag each pair that float32 products served well enough.
+
+    One more flag at the end is for the mean of the variances that are not reported.
+    """
+    data = operator.data
+    return _within_error_bound(
+        pairs, data.rank, data.variances, operator.rounding_sensitivity(), settings
+    )
+
+
+def _within_error_bound(
+    pairs: Eigenpairs,
+    rank: Array,
+    variances: Array,
+    sensitivity: Array,
+    settings: Settings,
+) -> Array:
+    """Compare the rounding error 54 ε Σ vⱼ²sⱼ of each variance with `allowed_error`."""
+    (values, vectors), backend = pairs, backend_of(rank)
+    xp, possible = backend.xp, backend.index_column(values.shape[-2]) < rank
+    kept = is_reported(values, settings) & possible
+    # The table's columns are the variance, its sensitivity and a count. It has a row
+    # for each reported pair, and a last row with the totals of all others.
+    own = [values, (vectors * vectors) @ sensitivity.mT, xp.ones_like(values)]
+    each = xp.concat(own, axis=-1) * indicator(kept)
+    whole = xp.concat([row_sums(variances), row_sums(sensitivity), rank], axis=-1)
+    table = xp.concat([each, whole - xp.sum(each, axis=-2, keepdims=True)], axis=-2)
+    sums, sensitivities, counts = (table[..., i : i + 1] for i in range(3))
+    errors = (SCATTERED_ERROR + REPEATED_ERROR) * FLOAT32_EPSILON * sensitivities
+    # Exact products pass whatever the variance, even a null that came out negative.
+    allowed = allowed_error(xp.clip(sums, min=0.0), counts * values[..., :1, :])
+    return (errors <= allowed) | (counts == 0)

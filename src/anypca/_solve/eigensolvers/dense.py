@@ -1,0 +1,212 @@
+"""Solving by one `eigh`, and refining the variances that are too small for it."""
+
+from __future__ import annotations
+
+from ..._platform.backend import backend_of, namespace
+from ..._platform.jit import jittable
+from ..._platform.linalg import linalg
+from ..._platform.standard import Array
+from ..._platform.tracing import (
+    PassCount,
+    count_passed,
+    known_false,
+    read_count,
+    read_scalar,
+)
+from ..arithmetic import column_sums, diagonal, indicator, safe_divide, safe_sqrt
+from ..operators.base import Operator
+from ..precision import (
+    ALLOWED_SHARE,
+    FLOAT32_EPSILON,
+    REPEATED_ERROR,
+    SCATTERED_ERROR,
+    Precision,
+)
+from ..rank import is_reported
+from ..settings import Settings
+from .eigenpairs import Eigenpairs, SolverResult, eigh
+from .graded import graded_pairs
+
+
+def solve_by_eigh(operator: Operator) -> SolverResult:
+    return SolverResult(
+        _possible_pairs(operator.matrix, operator.data.rank), operator.name
+    )
+
+
+@jittable
+def _possible_pairs(matrix: Array, rank: Array) -> Eigenpairs:
+    """Call `eigh`, and set the eigenvalues beyond the data's rank to 0."""
+    backend, (values, vectors) = backend_of(matrix), eigh(matrix)
+    possible = backend.index_column(matrix.shape[-1]) < rank
+    return Eigenpairs(backend.xp.where(possible, values, 0.0), vectors)
+
+
+@jittable
+def is_finite(pairs: Eigenpairs) -> Array:
+    """Flag the finite pairs. Some libraries report a failed `eigh` only through NaN."""
+    return namespace(pairs.values).isfinite(pairs.vectors[..., :1] + pairs.values)
+
+
+def eigh_failure(pairs: Eigenpairs) -> ValueError:
+    return ValueError(
+        f"{backend_of(pairs.values).library}'s eigh did not converge on a matrix of "
+        f"order {pairs.vectors.shape[-1]}. Try float64 data, scale=True or another "
+        "library."
+    )
+
+
+def too_rough_below(operator: Operator, vectors: Array) -> Array | float:
+    """Return the variance along each vector that the matrix's rounding would spoil.
+
+    This is for a device without float64, which cannot form the matrix more precisely.
+    """
+    if backend_of(vectors).has_float64:
+        return 0.0
+    return _too_rough_below(vectors, operator.rounding_sensitivity())
+
+
+@jittable
+def _too_rough_below(vectors: Array, sensitivity: Array) -> Array:
+    error = (SCATTERED_ERROR + REPEATED_ERROR) * FLOAT32_EPSILON
+    # Twice the error is promised on such a device.
+    return (vectors * vectors) @ sensitivity.mT * (error / (2 * ALLOWED_SHARE))
+
+
+def refine(
+    operator: Operator, result: SolverResult, settings: Settings
+) -> SolverResult:
+    """Recompute the small variances, which suffer from the squared condition number.
+
+    `eigh` errs by ε times its largest eigenvalue. Projecting the data on the vectors of
+    the small eigenvalues gives a matrix whose largest eigenvalue is small too, and that
+    is solved in turn (Rayleigh-Ritz). This repeats until every variance is resolved.
+    """
+    pairs, start, precision = result.pairs, 0, operator.precision
+    floor, arguments = precision.floor, (precision, settings)
+    while start < operator.order:
+        rough = 0.0 if start else too_rough_below(operator, pairs.vectors)
+        first = _first_to_refine(
+            pairs.values, rough, operator.data.rank, start, *arguments
+        )
+        # While tracing it is -1, and one SVD takes the place of the loop.
+        start = int(read_scalar(first, -1))
+        if start < operator.order and precision.scatter_only:
+            pairs, start = graded_pairs(operator.matrix), operator.order
+        elif start < 0:
+            pairs, start = singular_pairs(operator, pairs.vectors), operator.order
+            floor = max(floor, precision.svd_floor)
+        elif start < operator.order:
+            pairs = _solve_again_from(operator, pairs, start)
+    return result._replace(pairs=zero_null_variances(operator, pairs, floor))
+
+
+@jittable
+def _first_to_refine(
+    values: Array,
+    rough: Array | float,
+    rank: Array,
+    start: int,
+    precision: Precision,
+    settings: Settings,
+) -> Array:
+    """Find the first value that the last `eigh`, which began at `start`, left rough.
+
+    If there is none, return the order of the matrix.
+    """
+    backend, order = backend_of(values), values.shape[-2]
+    position = backend.index_column(order)
+    top = values[..., start : start + 1, :]
+    limit = precision.refine_below * top + rough
+    possible, kept = position < rank, is_reported(values, settings)
+    # Discarded variances are reported only through their mean.
+    discarded = indicator(possible & ~kept)
+    mean = safe_divide(column_sums(values * discarded), column_sums(discarded))
+    unresolved = (
+        (values < limit) & (kept | (mean < limit)) & possible & (position > start)
+    )
+    error = 16 * backend.epsilon(backend.widest_float) * top
+    unresolved = unresolved & (error > precision.floor * values[..., :1, :])
+    return backend.xp.min(backend.xp.where(unresolved, position, order))
+
+
+def _solve_again_from(operator: Operator, pairs: Eigenpairs, start: int) -> Eigenpairs:
+    pairs = _resolved(pairs, *operator.projected(pairs.vectors[..., start:, :]))
+    if known_false(is_finite(pairs)):
+        raise eigh_failure(pairs)
+    return pairs
+
+
+@jittable
+def _resolved(pairs: Eigenpairs, image: Array, inner: Array) -> Eigenpairs:
+    """Replace the last pairs, given their `Operator.projected` products."""
+    backend, order = backend_of(image), image.shape[-1]
+    start = order - image.shape[-2]
+    (large_values, large), small = pairs.leading(start), pairs.vectors[..., start:, :]
+    # Each small vector leans toward the large ones by a few ε, which would pass for
+    # variance. A first-order rotation removes that. A larger angle can only be between
+    # two nulls, and is left alone.
+    coupling = image @ large.mT
+    angles = safe_divide(coupling, large_values.mT)
+    slight = 8 * (backend.epsilon(backend.widest_float) / order) ** 0.5
+    angles = backend.xp.where(backend.xp.abs(angles) < slight, angles, 0.0)
+    small, large = small - angles @ large, large + angles.mT @ small
+    values, rotation = eigh(inner - angles @ coupling.mT)
+    return Eigenpairs(large_values, large).followed_by(
+        Eigenpairs(values, rotation @ small)
+    )
+
+
+def zero_null_variances(
+    operator: Operator, pairs: Eigenpairs, floor: float
+) -> Eigenpairs:
+    """Set each variance that is only rounding error to 0, and move it to the end.
+
+    The cheap bound on the rounding is tried first, and the exact one only if it
+    matters.
+    """
+    rank, highest = operator.data.rank, operator.rounding_bound()
+    arguments = (pairs, rank, floor, operator.precision.is_mixed)
+    cleared, clear = _zeroed_below(*arguments, 0.0 * rank, highest)
+    if read_count(clear, if_traced=0):
+        return cleared
+    return _zeroed_below(*arguments, operator.rounding_along(pairs.vectors), highest)[0]
+
+
+@jittable
+def _zeroed_below(
+    pairs: Eigenpairs,
+    rank: Array,
+    floor: float,
+    is_mixed: bool,
+    rounding: Array,
+    highest: Array,
+) -> tuple[Eigenpairs, PassCount]:
+    """Zero the null variances. Also count whether all others are above `highest`."""
+    (values, vectors), backend = pairs, backend_of(rank)
+    # Float32 products scatter the nulls to both sides of 0. Zeroing only the negative
+    # ones would bias the noise variance upward.
+    sizes = backend.xp.abs(values) if is_mixed else values
+    null = sizes <= backend.xp.maximum(floor * values[..., :1, :], rounding)
+    null = null | (backend.index_column(values.shape[-2]) >= rank)
+    cleared = Eigenpairs(backend.xp.where(null, 0.0, values), vectors).sorted()
+    return cleared, count_passed(null | (sizes > highest))
+
+
+def square_root(operator: Operator, vectors: Array) -> Array:
+    """Return R such that RᵀR is the matrix, given the vectors from one `eigh` of it.
+
+    R does not square the condition number, and finding it reads no value, so it works
+    while tracing. The data's scores on the vectors differ in size but are nearly
+    orthogonal. Scaled to length 1, their products are therefore well conditioned.
+    """
+    _, inner = operator.projected(vectors)
+    lengths = safe_sqrt(diagonal(inner))
+    values, rotation = eigh(safe_divide(safe_divide(inner, lengths), lengths.mT))
+    return (safe_sqrt(values) * rotation * lengths) @ vectors
+
+
+def singular_pairs(operator: Operator, vectors: Array) -> Eigenpairs:
+    """Find all eigenpairs from an SVD of the matrix's square root."""
+    _, deviations, axes = linalg.svd(square_root(operator, vectors))
+    return Eigenpairs(namespace(axes).abs(deviations[..., None]) ** 2, axes)

@@ -1,0 +1,90 @@
+"""Choosing the directions that a stream's float32 products should treat apart.
+
+A float32 product errs in every direction by a few ε of the columns' variance. Splitting
+off the strong directions lowers that level, and a direction that is still too weak for
+it gets products of its own. The choice affects only the time, since each batch is
+checked.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from ..._platform.backend import backend_of, cast, widen
+from ..._platform.host import read_scalars
+from ..._platform.linalg import linalg
+from ..._platform.standard import Array
+from ..arithmetic import diagonal, indicator, safe_divide
+from ..eigensolvers.eigenpairs import eigh
+from ..precision import ALLOWED_SHARE, FLOAT32_EPSILON, REPEATED_ERROR, SCATTERED_ERROR
+from .moments import Moments
+from .sampling import MARGIN
+
+# With a column of ones and the dither, these make products of a fast width. Many more
+# would round the remainder by enough to hide a null.
+STRONG_COUNTS = (6, 14, 30, 62)
+
+# These are measured costs, in columns of the large product: of the split's passes over
+# a block, and of each strong and each weak direction.
+SPLIT_COST, STRONG_COST, WEAK_COST = 180, 6, 6
+
+
+class Directions(NamedTuple):
+    """Eigenvectors of the rows' correlation matrix, from both ends of its spectrum."""
+
+    deviations: Array  # (1, d)
+    strong: (
+        Array  # These are orthonormal columns, (d, s). With none, there is no split.
+    )
+    # Rows times this give their scores on the weak directions, (d, w). It holds float32
+    # values, so that the scores are on exactly these axes.
+    weak: Array
+    weak_back: Array  # (w, d), with `weak_back @ weak` the identity.
+
+
+def choose_directions(
+    estimate: Moments, rows: int, most_columns: float
+) -> Directions | None:
+    """Pick the cheapest directions for batches of this many rows.
+
+    Returns None if they would add more than `most_columns` to the cost of the product.
+    """
+    if estimate.scatter is None or estimate.unit is not None:
+        return None
+    backend, d = backend_of(estimate.mean), estimate.width
+    xp, deviations = backend.xp, backend.xp.sqrt(diagonal(estimate.scatter))
+    correlations = safe_divide(safe_divide(estimate.scatter, deviations), deviations.mT)
+    # A constant column has no rounding error, so it must not count as weak.
+    correlations += backend.identity(d) * indicator(~(deviations > 0))
+    values, vectors = eigh(correlations)
+    if not (found := read_scalars(values.mT)):  # They are traced.
+        return None
+
+    # A batch's smallest variance falls short of the whole's (Marchenko and Pastur).
+    shortfall = (1 - math.sqrt(d / rows)) ** 2
+    cost, s, w = _cheapest(found, shortfall)
+    if cost > most_columns:
+        return None
+    weak = safe_divide(vectors[d - w :, :], deviations).mT
+    weak = widen(cast(weak, xp.float32))
+    back = weak.mT * deviations**2
+    back = linalg.solve(back @ weak, back) if w else back
+    # The copy lets go of the other vectors.
+    return Directions(deviations, vectors[:s, :].mT * 1, weak, back)
+
+
+def _cheapest(values: list[float], shortfall: float) -> tuple[float, int, int]:
+    """Return the least cost, and the numbers of strong and weak directions for it."""
+    d = len(values)
+
+    def count_weak(strong: int, multiple: float) -> int:
+        error = MARGIN * multiple * FLOAT32_EPSILON * sum(values[strong:]) / d
+        least = error / (ALLOWED_SHARE * shortfall)
+        return sum(value < least for value in values[strong:])
+
+    if count_weak(0, SCATTERED_ERROR + REPEATED_ERROR) == 0:
+        return 0, 0, 0
+    counts = {min(count, d // 2) for count in STRONG_COUNTS}
+    options = [(s, count_weak(s, SCATTERED_ERROR)) for s in counts]
+    return min((SPLIT_COST + STRONG_COST * s + WEAK_COST * w, s, w) for s, w in options)

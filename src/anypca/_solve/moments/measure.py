@@ -1,0 +1,250 @@
+"""Measuring the moments of a source, in one pass.
+
+The rows are shifted by a guess at the mean before they are multiplied, which avoids the
+cancellation in E[x²] - E[x]². A slab is read again only if the guess was far off, or if
+its squares overflow or underflow.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+from ..._platform.backend import backend_of, cast, namespace, widen
+from ..._platform.jit import jittable
+from ..._platform.standard import Array, DType
+from ..._platform.tracing import (
+    PassCount,
+    count_passed,
+    known_false,
+    known_true,
+    read_count,
+)
+from ..arithmetic import column_sums, diagonal, power_of_two, row_sums, two_sum
+from ..precision import Precision, float64_cost, prefers_slices
+from ..products import matmul
+from ..settings import Settings
+from ..source import FEW_VALUES, ROWS, Block, BlockHint, Source
+from .moments import Moments, WeightSums
+from .sampling import ProductMethod, choose_method, summarise_sample
+from .scatter import Sums, exact_sums, plain_sums, sliced_sums
+from .split import low_rank_split_sums, rebuilt
+
+# A block needs this many rows for each column, for its product to outweigh the cost of
+# adding a d×d matrix to the total.
+ROWS_PER_COLUMN = 8
+
+# Below this many operations, choosing the precision from a sample costs more than
+# repeating the product would.
+WORTH_SAMPLING = 2**26
+
+REMEDY_IN_A_FIT = (
+    "Drop or fill those values, or have `fit` estimate the NaN ones with "
+    'missing="impute". missing="skip" leaves out only rows and features that are NaN '
+    "throughout."
+)
+
+
+class MomentsRequest(NamedTuple):
+    """What to measure, and in which float type."""
+
+    product_dtype: DType
+    scatter: bool  # Whether to form the d×d scatter matrix, or only its diagonal.
+    settings: Settings
+    in_slices: bool = False
+
+    @classmethod
+    def of(
+        cls, source: Source, precision: Precision, scatter: bool, settings: Settings
+    ) -> MomentsRequest:
+        if scatter and precision.in_slices:
+            return cls(source.dtype, scatter, settings, in_slices=True)
+        # Sparse sums are too long for float32.
+        dense = source.density is None
+        dtype = precision.product_dtype if dense else source.backend.widest_float
+        return cls(dtype, scatter, settings)
+
+    def hint(self, source: Source, axis: int = ROWS) -> BlockHint:
+        *stack, n, d = source.shape
+        min_lines = ROWS_PER_COLUMN * d if self.scatter else min(32, n // 16)
+        size = math.prod(stack) * d * (d if self.scatter else 1)
+        return BlockHint(axis, self.product_dtype, min_lines, size)
+
+
+def measure_moments(
+    source: Source, request: MomentsRequest, axis: int = ROWS
+) -> Moments:
+    """Measure each slab along the axis, and merge them.
+
+    NaN and infinity are refused.
+    """
+    merge = Moments.merge if axis == ROWS else Moments.concat_columns
+    kernel = partial(_measure_slab, request)
+    return source.fold_slabs(kernel, merge, request.hint(source, axis))
+
+
+def column_magnitudes(
+    source: Source, *, allow_nan: bool = False, remedy: str = REMEDY_IN_A_FIT
+) -> Array:
+    """Return each column's largest magnitude, and raise if one is not finite."""
+
+    kernel = partial(_magnitudes, source.dtype, allow_nan)
+    largest = source.backend.xp.maximum
+    sizes = widen(source.fold(kernel, largest, BlockHint(ROWS, source.dtype)))
+    source.require_finite(sizes, remedy)
+    return sizes
+
+
+def _magnitudes(dtype: DType, allow_nan: bool, block: Block) -> Array:
+    # An empty block has no maximum, and its sum is the 0 that is needed.
+    if block.values.shape[ROWS] == 0:
+        return column_sums(block.dense(dtype))
+    return block.magnitudes(dtype, allow_nan)
+
+
+def _measure_slab(request: MomentsRequest, slab: Source) -> Moments:
+    """Measure one slab, and repeat that if the first pass fails its checks."""
+    slab = slab.without_ignored_rows()
+    backend, d, epsilons = slab.backend, slab.shape[-1], slab.epsilons()
+    weight_sums, bits = slab.weight_sums(), 8 * backend.itemsize(slab.dtype)
+    if weight_sums.rows == 0:
+        zeros = backend.full((1, d), 0.0)
+        return Moments(weight_sums, bits, zeros, zeros, zeros, zeros, epsilons)
+
+    def about(origin: Array, unit: Array | None) -> Moments:
+        origin = cast(origin, request.product_dtype)
+        if request.in_slices:
+            sums = sliced_sums(slab, hint, weight_sums, origin, unit)
+        else:
+            sums = plain_sums(slab, hint, weight_sums, origin, unit, request.scatter)
+        return moments_from_sums(sums, weight_sums, bits, epsilons, unit, request)[0]
+
+    sample, hint = slab.sample(), request.hint(slab)
+    with slab.repeated_passes(hint):
+        sums = _cheapest_sums(slab, sample, weight_sums, request, hint)
+    moments, checks = moments_from_sums(
+        sums, weight_sums, bits, epsilons, None, request
+    )
+    # The count is 1 if the squares are in range, and 2 if the guess was near as well.
+    held = read_count(checks, if_traced=0)
+    if held == 0:
+        sizes = column_magnitudes(slab)
+        # Tiny weights can take a column's squares out of float32's range too.
+        if request.in_slices and known_false(
+            in_range(moments.magnitudes(), request) | (sizes == 0)
+        ):
+            wide = MomentsRequest(backend.widest_float, True, request.settings)
+            return _measure_slab(wide, slab)
+        if not known_true(in_range(sizes, request) | (sizes == 0)):
+            # Dividing each column by a power of two brings its squares into range.
+            unit = power_of_two(sizes)
+            moments = about(
+                rough_mean(sample, weight_sums, unit, request.product_dtype), unit
+            )
+        held = 2 * known_true(is_near(moments, sums.origin))
+    if held < 2:  # The guess was far off, so centre on the mean that was just measured.
+        moments = about(moments.mean, moments.unit)
+    return moments
+
+
+def _cheapest_sums(
+    slab: Source,
+    sample: Block,
+    weight_sums: WeightSums,
+    request: MomentsRequest,
+    hint: BlockHint,
+) -> Sums:
+    """Pick among the kinds of pass in `scatter` and `split`, and run it."""
+    backend, (*stack, n, d) = slab.backend, slab.shape
+    xp, kind = backend.xp, sample.values.dtype
+    large = (
+        request.scatter and not stack and slab.density is None and n * d > FEW_VALUES
+    )
+    in_bytes = large and sample.weights is None and kind in (xp.uint8, xp.int8, xp.bool)
+    if in_bytes and 1 < float64_cost(backend) < math.inf:
+        return exact_sums(slab, hint, n, middle=128 * (kind == xp.uint8))
+
+    origin = rough_mean(sample, weight_sums, None, request.product_dtype)
+    if request.in_slices:
+        return sliced_sums(slab, hint, weight_sums, origin, None)
+    if large and origin.dtype != backend.widest_float and n * d * d > WORTH_SAMPLING:
+        row_sample, strengths = summarise_sample(sample.shifted(origin))
+        match choose_method(strengths, n, d, request.settings.n_components):
+            case ProductMethod.LOW_RANK_SPLIT:
+                split = low_rank_split_sums(slab, hint, weight_sums, origin, row_sample)
+                return rebuilt(split, weight_sums.rows)
+            case ProductMethod.FLOAT64 if prefers_slices(backend):
+                return sliced_sums(slab, hint, weight_sums, origin, None)
+            case ProductMethod.FLOAT64:
+                origin = widen(origin)
+                hint = hint._replace(dtype=backend.widest_float)
+    return plain_sums(slab, hint, weight_sums, origin, None, request.scatter)
+
+
+@jittable
+def rough_mean(
+    sample: Block, weight_sums: WeightSums, unit: Array | None, dtype: DType
+) -> Array:
+    """Average a sample about its first row, which is exact for a constant column."""
+    first = sample.first_row().dense(dtype if unit is None else unit.dtype)
+    first = first if unit is None else cast(first / unit, dtype)
+    count = sample.values.shape[ROWS]
+    if sample.weights is None:
+        shares = backend_of(first).full((1, count), 1 / count, dtype)
+    else:
+        # The small term is for a sample whose weights are all 0.
+        weights = weight_sums.normalised(sample.weights) + 1e-30
+        shares = cast(weights / column_sums(weights), dtype).mT
+    return first + matmul(shares, sample.shifted(first, unit))
+
+
+@jittable
+def moments_from_sums(
+    sums: Sums,
+    weight_sums: WeightSums,
+    bits: int,
+    epsilons: Array,
+    unit: Array | None,
+    request: MomentsRequest,
+) -> tuple[Moments, PassCount]:
+    """Turn the sums about an origin into moments about the mean.
+
+    With m = E[x - origin], the scatter is E[(x - origin)(x - origin)ᵀ] - m mᵀ. Also
+    counts two checks: the squares are in range, and m² is no larger than the variance.
+    """
+    origin, offset, second, sensitivity = sums
+    xp = namespace(offset)
+    offset /= weight_sums.rows
+    second /= weight_sums.rows
+    excess = offset * offset
+    second -= offset.mT * offset if request.scatter else excess
+    squares = xp.abs(diagonal(second) if request.scatter else second)
+    if sensitivity is not None:
+        sensitivity = sensitivity / weight_sums.rows
+    else:
+        sensitivity = squares if origin.dtype == xp.float32 else 0 * squares
+    mean, mean_low = two_sum(widen(origin), offset)
+    scatter = second if request.scatter else None
+    moments = Moments(
+        weight_sums, bits, mean, mean_low, squares, sensitivity, epsilons, unit, scatter
+    )
+
+    sizes = xp.abs(mean) + xp.sqrt(squares)
+    sound = in_range(sizes, request)
+    if not (request.settings.scale or request.in_slices):
+        # A size of 0 may be an underflow. Unscaled, that matters only if all columns
+        # are 0, but the moments from slices must serve any later scaling.
+        sound = sound | ((sizes == 0) & (row_sums(sizes) > 0))
+    return moments, count_passed(sound, excess <= squares)
+
+
+def is_near(moments: Moments, origin: Array) -> Array:
+    """Tell whether the origin was within one standard deviation of the mean."""
+    return ((moments.mean - origin) ** 2 <= moments.squares) & (moments.unit is None)
+
+
+def in_range(sizes: Array, request: MomentsRequest) -> Array:
+    """Tell whether even the last digit of each column can be squared and summed."""
+    limit = 1e12 if request.product_dtype == namespace(sizes).float32 else 1e135
+    return (sizes < limit) & (sizes > 1 / limit)

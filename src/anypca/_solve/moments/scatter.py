@@ -1,0 +1,153 @@
+"""Three ways to sum a slab's shifted rows and their outer products, in one pass.
+
+`plain_sums` is the usual one. `sliced_sums` gets float64's digits from float32
+products, and `exact_sums` is for 8-bit integers.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import NamedTuple
+
+from ..._platform.backend import backend_of, cast, widen
+from ..._platform.jit import jittable
+from ..._platform.standard import Array
+from ..arithmetic import column_sums, diagonal
+from ..products import product_over_rows, square_in_slices
+from ..source import ROWS, Block, BlockHint, Source, sum_over_blocks
+from .dither import (
+    OFFSET_SHARE,
+    ColumnSpread,
+    dither_offsets,
+    rounding_multiplicity,
+)
+from .moments import WeightSums
+
+# Products of bytes add up exactly in float32 over this many rows.
+EXACT_RUN = 2**24 // 128**2
+
+
+class Sums(NamedTuple):
+    """Weighted sums of the rows, and of their outer products, about an origin."""
+
+    origin: Array  # The rows were shifted by this.
+    first: Array  # (..., 1, d)
+    second: Array  # This is (..., d, d), or only its diagonal as a row.
+    # This is each column's rounding sensitivity. None means the diagonal of `second`.
+    sensitivity: Array | None = None
+
+
+def plain_sums(
+    slab: Source,
+    hint: BlockHint,
+    weight_sums: WeightSums,
+    origin: Array,
+    unit: Array | None,
+    scatter: bool,
+) -> Sums:
+    """Shift each block before its product, which keeps the digits whatever the mean."""
+    spread = None
+    if scatter and origin.dtype == slab.backend.xp.float32:
+        origin, spread = _dithered(slab.sample(), weight_sums, origin, unit)
+    first, second = sum_over_blocks(
+        slab, partial(_plain, weight_sums, origin, unit, scatter), hint
+    )
+    sensitivity = (
+        None
+        if spread is None
+        else _rounding_sensitivity(second, weight_sums, spread, origin)
+    )
+    return Sums(origin, first, second, sensitivity)
+
+
+@jittable
+def _dithered(
+    sample: Block, weight_sums: WeightSums, origin: Array, unit: Array | None
+) -> tuple[Array, ColumnSpread]:
+    """Dither the origin.
+
+    A column that is constant in the sample keeps its exact one.
+    """
+    sqrt_weights, rows = weighted_rows(sample, weight_sums, origin, unit)
+    spread = ColumnSpread.of(rows, sqrt_weights)
+    return origin + cast(dither_offsets(spread.mean_magnitude), origin.dtype), spread
+
+
+@jittable
+def _rounding_sensitivity(
+    second: Array, weight_sums: WeightSums, spread: ColumnSpread, origin: Array
+) -> Array:
+    dither_range = 2 * OFFSET_SHARE * spread.mean_magnitude
+    arguments = (weight_sums.rows, spread, dither_range, origin)
+    return diagonal(second) * rounding_multiplicity(second, *arguments)
+
+
+def weighted_rows(
+    block: Block, weight_sums: WeightSums, origin: Array, unit: Array | None = None
+) -> tuple[Array, Array]:
+    """Return the weights' square roots, and the shifted rows times those."""
+    backend, shifted = backend_of(origin), block.shifted(origin, unit)
+    if block.weights is None:
+        return backend.full((block.values.shape[ROWS], 1), 1.0, origin.dtype), shifted
+    sqrt_weights = cast(
+        backend.xp.sqrt(weight_sums.normalised(block.weights)), origin.dtype
+    )
+    return sqrt_weights, shifted * sqrt_weights
+
+
+@jittable
+def _plain(
+    weight_sums: WeightSums,
+    origin: Array,
+    unit: Array | None,
+    scatter: bool,
+    block: Block,
+) -> list[Array]:
+    sqrt_weights, rows = weighted_rows(block, weight_sums, origin, unit)
+    if scatter:
+        return [block.product(sqrt_weights, rows), block.product(rows, rows)]
+    ones = sqrt_weights if block.weights is None else sqrt_weights**0
+    return [block.product(sqrt_weights, rows), block.column_squares(rows, ones)]
+
+
+def sliced_sums(
+    slab: Source,
+    hint: BlockHint,
+    weight_sums: WeightSums,
+    origin: Array,
+    unit: Array | None,
+) -> Sums:
+    """Shift each block in float32, and multiply it with no further rounding."""
+    kernel = partial(_sliced, weight_sums, origin, unit)
+    first, second = sum_over_blocks(slab, kernel, hint)
+    return Sums(widen(origin), first, second)
+
+
+@jittable
+def _sliced(
+    weight_sums: WeightSums, origin: Array, unit: Array | None, block: Block
+) -> list[Array]:
+    sqrt_weights, rows = weighted_rows(block, weight_sums, origin, unit)
+    terms = widen(rows) if block.weights is None else widen(rows) * widen(sqrt_weights)
+    return [column_sums(terms), square_in_slices(rows)]
+
+
+def exact_sums(slab: Source, hint: BlockHint, n: int, middle: int) -> Sums:
+    """Sum 8-bit integers, which lie within 128 of `middle`, with no rounding at all."""
+    backend = slab.backend
+    origin = backend.full((1, slab.shape[-1]), middle, backend.xp.float32)
+    first, second = sum_over_blocks(
+        slab, partial(_exact, origin), hint._replace(dtype=origin.dtype)
+    )
+    # Move the origin to the whole number nearest each mean, which is exact too.
+    step = backend.xp.round(first / n)
+    half = step.mT * (first - n / 2 * step)
+    return Sums(widen(origin) + step, first - n * step, second - (half + half.mT))
+
+
+@jittable
+def _exact(origin: Array, block: Block) -> list[Array]:
+    rows = block.dense(origin.dtype)
+    rows -= origin
+    ones = backend_of(rows).full((rows.shape[ROWS], 1), 1.0, rows.dtype)
+    return [product_over_rows(ones, rows), product_over_rows(rows, rows, EXACT_RUN)]

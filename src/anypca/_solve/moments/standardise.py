@@ -1,0 +1,132 @@
+"""How each column is centred and scaled, and how much of its variance is rounding."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..._platform.backend import backend_of, cast, namespace, widen
+from ..._platform.jit import jittable
+from ..._platform.standard import Array, DType
+from ..arithmetic import indicator, row_maxima, row_sums, safe_divide
+from ..settings import Settings
+from .dither import dither_offsets
+from .moments import Moments
+
+# A stored value is off by up to ε/2 of its size. A value that was computed from others,
+# such as a total, collects a few such errors.
+SPREAD_ROUNDINGS = 4.0
+
+# A column counts as constant if its deviation is at most this many spacings of the
+# floats at its mean. Rounding a constant up or down gives at most a half.
+CONSTANT_BELOW = 0.5**0.5
+
+# Weights, such as those of a half-life, can shrink the variance of a column of mostly
+# zeros without limit. It is scaled only while its scale is a normal float32, or in
+# float64 while its variance is a normal number.
+MIN_FLOAT32_SCALE, MIN_FLOAT64_SPREAD = 2.0**-126, 2.0**-511
+
+
+class Standardised(NamedTuple):
+    """Describes A = (X / moments.unit - mean) * factor.
+
+    The factors give A's widest column a variance of 1.
+
+    A is never formed. Blocks of X are shifted by a rounded mean, and the rest of the
+    formula is applied to the vectors that multiply them, which are smaller. The
+    covariance is the weighted mean of the outer products of A's rows.
+    """
+
+    moments: Moments
+    centred: bool
+    mean: Array  # It is in the moments' units, and 0 without centring.
+    mean_low: Array
+    factor: Array  # It includes Bessel's correction, and is 0 for a constant column.
+    variances: Array  # These are the variances of A's columns.
+    # Storage rounding alone can give a column of A this standard deviation.
+    rounding: Array
+    # The model divides by this: each column's scale, over the square root of its
+    # feature weight. It is None if there is neither.
+    scale: Array | None
+    own_scale: Array | None  # With feature weights, this is the scale without them.
+    # Multiply a standard deviation of A by this to get the model's.
+    working_unit: Array
+    rank: Array  # At most this many directions have any variance, (..., 1, 1).
+    dof: Array | float  # This is n - 1, or its equivalent under weights.
+
+    def origin(self, dtype: DType, dithered: bool = True) -> tuple[Array, Array]:
+        """Return a point near the mean in `dtype`, and the mean's offset from it."""
+        backend, near = backend_of(self.mean), self.mean
+        if dithered and dtype == backend.xp.float32:
+            near = near + dither_offsets(backend.xp.sqrt(self.moments.squares))
+        rounded = cast(near, dtype)
+        return rounded, (self.mean - widen(rounded)) + self.mean_low
+
+    def sqrt_covariance(self) -> Array:
+        """Return R such that RᵀR is the covariance."""
+        assert self.moments.sqrt_scatter is not None
+        rows = [self.moments.sqrt_scatter] + [self.moments.mean] * (not self.centred)
+        return namespace(self.mean).concat(rows, axis=-2) * self.factor
+
+    @jittable
+    def covariance(self) -> Array:
+        scatter, mean = self.moments.scatter, self.moments.mean
+        assert scatter is not None
+        matrix = (scatter if self.centred else scatter + mean.mT * mean) * self.factor
+        matrix *= self.factor.mT
+        return matrix
+
+
+@jittable
+def standardise(
+    moments: Moments, settings: Settings, sqrt_feature_weights: Array | None = None
+) -> Standardised:
+    """Apply `center`, `scale` and the feature weights to the moments."""
+    xp = namespace(moments.mean)
+    mean, mean_low, squares = moments.mean, moments.mean_low, moments.squares
+    if not settings.center:
+        squares = squares + mean * mean
+        mean = mean_low = xp.zeros_like(mean)
+    dof, spread = moments.weight_sums.dof, xp.sqrt(squares)
+    # The small term is for a single row, which has no degrees of freedom.
+    deviation = spread * (1 + 1 / (dof + 1e-30)) ** 0.5
+    deviation = deviation if moments.unit is None else deviation * moments.unit
+    spacing = moments.epsilon * 2.0 ** xp.floor(xp.log2(xp.abs(mean)))
+    varies = spread > CONSTANT_BELOW * spacing
+
+    scale = own_scale = None
+    if settings.scale:
+        varies = varies & (
+            deviation >= MIN_FLOAT32_SCALE
+            if moments.result_bits == 32
+            else spread >= MIN_FLOAT64_SPREAD
+        )
+        scale = xp.where(varies, deviation, 1.0)
+        deviation = indicator(varies)
+    if sqrt_feature_weights is not None:
+        own_scale = xp.ones_like(deviation) if scale is None else scale
+        scale = own_scale / sqrt_feature_weights
+        deviation = deviation * sqrt_feature_weights
+    working_unit = row_maxima(deviation)
+    relative = safe_divide(deviation, working_unit)
+    factor = safe_divide(relative, spread)
+
+    rounding = moments.epsilon * (xp.abs(mean) + SPREAD_ROUNDINGS * spread)
+    # All the variance of a constant column is rounding. For any other column the
+    # rounding is capped, so that the column itself is never taken for null.
+    rounding = xp.where(varies, xp.minimum(rounding, spread / 2), 2 * spread) * factor
+    live = row_sums(indicator(relative > 0))
+    most = moments.weight_sums.rows - float(settings.center)
+    return Standardised(
+        moments,
+        settings.center,
+        mean,
+        mean_low,
+        factor,
+        relative * relative,
+        rounding,
+        scale,
+        own_scale,
+        working_unit,
+        xp.where(live > most, most, live),
+        dof,
+    )

@@ -1,0 +1,98 @@
+"""The matrix whose eigenvalues are the variances, as the eigensolvers see it.
+
+For the standardised data A, it is the covariance AᵀA or the Gram matrix AAᵀ, after
+each row of A is multiplied by the square root of its share of the weight.
+"""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from ..._platform.jit import jittable
+from ..._platform.standard import Array
+from ..arithmetic import row_sums
+from ..eigensolvers.eigenpairs import Eigenpairs
+from ..moments.standardise import Standardised
+from ..precision import Precision
+
+# A block needs this many lines of data for each vector, for its product to outweigh the
+# cost of adding it to the total.
+LINES_PER_VECTOR = 4
+
+
+class LinearOperator(Protocol):
+    """A symmetric matrix that is known only through its products, as Krylov needs."""
+
+    @property
+    def precision(self) -> Precision: ...
+    @property
+    def order(self) -> int: ...
+    def times(self, vectors: Array) -> Array:
+        """Return `vectors @ matrix`."""
+
+    def projected(self, vectors: Array) -> tuple[Array, Array]:
+        """Return `vectors @ matrix` and `vectors @ matrix @ vectors.mT`.
+
+        Both are computed in the widest float from the data's scores on the vectors,
+        which keeps the digits of small variances.
+        """
+
+    def repeated_products(self, vectors: int) -> AbstractContextManager[None]:
+        """Set up the threads for many calls of `times` with this many vectors."""
+
+
+class Operator(LinearOperator, Protocol):
+    """A linear operator that also knows its data, and its rounding errors."""
+
+    @property
+    def name(self) -> str:
+        """The name of the dense route on this matrix, for `solver_`."""
+
+    @property
+    def data(self) -> Standardised: ...
+    @property
+    def matrix(self) -> Array:
+        """The whole matrix, in the widest float."""
+
+    def diagonal(self) -> Array:
+        """Return the diagonal as a row.
+
+        If that would take a pass, only its sum is right.
+        """
+
+    def rounding_sensitivity(self) -> Array:
+        """Return s, where float32 products err by a multiple of ε Σ vⱼ²sⱼ along v."""
+
+    def residual(self, vectors: Array) -> Array:
+        """Return the variance that these orthonormal vectors leave unexplained.
+
+        It is summed from the residuals, which avoids a difference of large traces.
+        """
+
+    def rounding_along(self, vectors: Array) -> Array:
+        """Return the largest variance that rounding could put along each vector."""
+
+    def rounding_bound(self) -> Array:
+        """Bound `rounding_along` for all vectors, without a pass over the data."""
+
+    def axes(self, pairs: Eigenpairs) -> Array:
+        """Turn eigenpairs into orthonormal components in the space of the features."""
+
+
+def rounding_variance(typical: Array, aligned: Array, rows: int) -> Array:
+    """Bound the variance along v that comes from independent errors of sizes s.
+
+    `typical` is ‖s·v‖₂, their standard deviation along a fixed v. An eigensolver is
+    free to align v with the errors, which adds up to `aligned` / √n, where that is
+    ‖s·v‖₁.
+    """
+    sqrt_n: float = rows**0.5
+    return (typical + aligned / sqrt_n) ** 2
+
+
+@jittable
+def storage_rounding_bound(data: Standardised) -> Array:
+    """Bound `rounding_variance` for any unit vector: neither norm exceeds ‖s‖₂."""
+    sqrt_n: float = data.moments.weight_sums.rows**0.5
+    return row_sums(data.rounding**2) * (1 + 1 / sqrt_n) ** 2

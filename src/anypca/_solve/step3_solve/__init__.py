@@ -1,6 +1,0 @@
-"""Step 3: find the operator's eigenpairs, and check their accuracy.
-
-`dense` calls `eigh`, and `graded` takes its place for columns of very different sizes.
-`krylov` finds a few leading pairs, with help from `warm_start` and `deflation`.
-`accuracy` decides whether a result stands or needs more work.
-"""

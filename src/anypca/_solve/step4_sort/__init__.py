@@ -1,1 +1,0 @@
-"""Step 4: keep the leading components (`rank`), and fix their signs (`spectrum`)."""

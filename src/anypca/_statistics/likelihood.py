@@ -1,0 +1,142 @@
+"""The model as a Gaussian distribution, and distances from its centre.
+
+This is probabilistic PCA (Tipping and Bishop). With components V, variances Λ and noise
+variance s², the covariance is VᵀΛV + s² (I - VᵀV). Directions of variance 0 are left
+out, which gives the pseudo-inverse and the pseudo-determinant.
+"""
+
+from __future__ import annotations
+
+import math
+
+from .._platform.backend import backend_of, namespace
+from .._platform.linalg import linalg
+from .._platform.standard import Array
+from .._platform.tracing import known_true, stop_gradient
+from .._solve.arithmetic import column_sums, diagonal, indicator, row_sums, safe_divide
+from .._solve.model import Model
+from .._solve.products import matmul
+
+
+def _split(model: Model, X: Array) -> tuple[Array, Array]:
+    """Return each row's scores, and the residual that they leave."""
+    standardised = model.standardise(X)
+    scores = matmul(standardised, model.components.mT)
+    return scores, standardised - matmul(scores, model.components)
+
+
+def hotelling_t2(model: Model, X: Array) -> Array:
+    """Return T² = Σ scoreᵢ² / λᵢ for each row."""
+    return row_sums(
+        model.whitened(matmul(model.standardise(X), model.components.mT)) ** 2
+    )
+
+
+def q_residuals(model: Model, X: Array) -> Array:
+    """Return Q, the squared length of each row's residual."""
+    return row_sums(_split(model, X)[1] ** 2)
+
+
+def distances(model: Model, X: Array) -> Array:
+    """Return two columns that have no units: T², and Q over the noise variance."""
+    scores, residuals = _split(model, X)
+    within = model.whitened(scores)
+    beyond = safe_divide(residuals, model.noise_deviation[..., None, None])
+    parts = [row_sums(part**2) for part in (within, beyond)]
+    return namespace(X).concat(parts, axis=-1)
+
+
+def covariance(model: Model) -> Array:
+    noise, scale = model.noise_variance[..., None, None], model.scale[..., None, :]
+    axes = model.components
+    loadings = model.components.mT * model.deviations[..., None, :]
+    matrix = model.correlated(loadings, 1.0) @ loadings.mT - noise * axes.mT @ axes
+    return (
+        (matrix + noise * backend_of(noise).identity(scale.shape[-1]))
+        * scale
+        * scale.mT
+    )
+
+
+def _qr_of_scaled_axes(model: Model) -> tuple[Array, Array]:
+    """Factor the axes in the data's units, however much those units differ."""
+    backend, axes = backend_of(model.mean), model.components
+    xp = backend.xp
+    # Rounding at a constant column, whose scale is 1, could outweigh a column in tiny
+    # units. It was measured at up to 7 ε.
+    is_rounding = xp.abs(axes) < 64 * backend.epsilon(axes.dtype)
+    axes = axes - stop_gradient(xp.where(is_rounding, axes, 0.0))
+    # Householder's QR keeps the digits of small rows only if they come last (Cox and
+    # Higham).
+    rows = (axes * model.scale[..., None, :]).mT
+    sizes = row_sums(xp.abs(rows) * indicator(model.deviations[..., None, :] > 0))
+    order = xp.argsort(-stop_gradient(sizes), axis=-2, stable=True)
+
+    def permuted(x: Array, places: Array) -> Array:
+        return xp.take_along_axis(x, xp.broadcast_to(places, x.shape), axis=-2)
+
+    q, r = linalg.qr(permuted(rows, order))
+    return permuted(q, xp.argsort(order, axis=-2, stable=True)), r
+
+
+class Gaussian:
+    """A model's density in the data's own units.
+
+    The model must be in the widest float.
+    """
+
+    def __init__(self, model: Model) -> None:
+        model.require_orthonormal()
+        self.model, backend = model, backend_of(model.mean)
+        xp, (k, d) = backend.xp, model.components.shape[-2:]
+        deviations, scale = model.deviations[..., None, :], model.scale[..., None, :]
+        noise = model.noise_deviation[..., None, None]
+
+        def log_sum(sizes: Array) -> Array:
+            return row_sums(xp.log(xp.where(sizes > 0, sizes, 1.0)))
+
+        live = row_sums(indicator(deviations > 0))
+        dimensions = xp.where(noise > 0, float(d), live)
+        log_volume = log_sum(scale)
+        # Centred rows times `whitener.mT` are the whitened scores.
+        self.whitener = safe_divide(
+            model.divided_by_scale(model.components), deviations.mT
+        )
+
+        if model.scaled and k and not known_true(dimensions == d):
+            # A singular Gaussian lies in a subspace, which scaling shears. The
+            # pseudo-inverse projects on the sheared subspace at right angles, which
+            # takes a QR.
+            q, r = _qr_of_scaled_axes(model)
+            r = xp.where((deviations > 0) & (deviations.mT > 0), r, backend.identity(k))
+            sheared = safe_divide(linalg.solve(r, q.mT), deviations.mT)
+            self.whitener = xp.where(dimensions < d, sheared, self.whitener)
+            sheared_volume = log_sum(xp.abs(diagonal(r)))
+            log_volume = xp.where(dimensions < d, sheared_volume, log_volume)
+
+        self.whitener = model.correlated(self.whitener.mT, -0.5).mT
+        # For K with a zero diagonal, log det(I + K) is -tr(K²) / 2 to second order.
+        if model.correlations is not None:
+            change = model.correlated(backend.identity(k), 1.0) - backend.identity(k)
+            log_volume = log_volume - column_sums(row_sums(change * change)) / 4
+        log_volume = log_volume + log_sum(deviations) + (d - k) * log_sum(noise)
+        self.log_peak = -log_volume - dimensions * math.log(2 * math.pi) / 2
+
+    def log_density(self, X: Array) -> Array:
+        model = self.model
+        centred = (X - model.mean[..., None, :]) - model.mean_low[..., None, :]
+        noise = model.noise_deviation[..., None, None]
+        beyond = safe_divide(_split(model, X)[1], noise)
+        squares = row_sums(matmul(centred, self.whitener.mT) ** 2)
+        return self.log_peak - (squares + row_sums(beyond**2)) / 2
+
+
+def precision(model: Model) -> Array:
+    """Return the pseudo-inverse of `covariance`."""
+    whitener, scale = Gaussian(model).whitener, model.scale[..., None, :]
+    others = (
+        backend_of(scale).identity(scale.shape[-1])
+        - model.components.mT @ model.components
+    )
+    others = safe_divide(others / scale, model.noise_deviation[..., None, None])
+    return whitener.mT @ whitener + others.mT @ others

@@ -1,0 +1,150 @@
+"""New rows with missing values, under the model's Gaussian given their other values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .._platform.backend import backend_of, cast, namespace
+from .._platform.linalg import linalg
+from .._platform.standard import Array
+from .._platform.tracing import known_true
+from .._solve.arithmetic import (
+    column_sums,
+    diagonal,
+    indicator,
+    row_sums,
+    safe_sqrt,
+)
+from .._solve.model import Model
+from .._solve.source import ROWS, spans
+
+# Each row needs a (k, d) matrix of its own, so rows are taken a few at a time.
+VALUES_AT_ONCE = 2**21
+
+
+def with_missing_values(
+    complete: Callable[[Array], Array],
+    model: Model,
+    partial: Callable[[RowPosterior], Array],
+) -> Callable[[Array], Array]:
+    """Combine a function of complete rows with one of incomplete rows' posteriors."""
+    k, d = model.components.shape[-2:]
+    step = max(VALUES_AT_ONCE // (k * d + d), 1)
+
+    def of_rows(X: Array) -> Array:
+        xp = namespace(X)
+        incomplete = xp.any(xp.isnan(X), axis=-1, keepdims=True)
+        if known_true(~incomplete):
+            return complete(X)
+        model.require_orthonormal()
+        parts = [
+            partial(RowPosterior(model, X[..., s, :]))
+            for s in spans(X.shape[ROWS], step)
+        ]
+        whole = complete(xp.where(incomplete, model.mean[..., None, :], X))
+        return xp.where(incomplete, xp.concat(parts, axis=ROWS), whole)
+
+    return of_rows
+
+
+class Distances(NamedTuple):
+    """T² and Q of incomplete rows."""
+
+    t2: Array
+    q: Array  # This is in units of `RowPosterior.unit` squared.
+    # The components span this many dimensions among the observed values.
+    dimensions: Array
+
+
+class RowPosterior:
+    """The posterior of each row's latent variables, given its observed values.
+
+    In units of the noise, probabilistic PCA says that x = Vᵀ G z + e, where z and e are
+    standard normal and G = diag(√(λ / s² - 1)) holds the `gains`. With Vₒ the observed
+    columns of V, z has the precision P = I + G VₒVₒᵀ G and the mean P⁻¹ G Vₒ x.
+    `overlaps` is VₒVₒᵀ, and `rhs` is Vₒ x.
+    """
+
+    def __init__(self, model: Model, X: Array) -> None:
+        backend, (k, d) = backend_of(X), model.components.shape[-2:]
+        xp, self.model, self.X = backend.xp, model, X
+        self.epsilon = backend.epsilon(X.dtype)
+        identity = backend.identity(k)
+        deviations = model.deviations[..., None]
+        self.noise = model.noise_deviation[..., None, None]
+        self.whole = (column_sums(indicator(deviations > 0)) == d) & (self.noise == 0)
+        self.unit = xp.where(
+            self.noise > 0, self.noise, self._unit_without_noise(deviations)
+        )
+
+        self.observed = ~xp.isnan(X)
+        self.values = xp.where(self.observed, model.standardise(X), 0.0) / self.unit
+        self.axes = model.components * indicator(deviations > 0)
+        self.overlaps = self.own_axes() @ self.axes.mT[..., None, :, :]
+        self.rhs = (self.values @ self.axes.mT)[..., None]
+
+        self.gains = gains = safe_sqrt((deviations / self.unit) ** 2 - 1)[
+            ..., None, :, :
+        ]
+        precision = gains * self.overlaps * gains.mT
+        self.precision = precision * (1 + 8 * k * self.epsilon * identity) + identity
+        self.scores = linalg.solve(self.precision, gains * self.rhs) if k else self.rhs
+        self.expected = (gains * self.scores)[..., 0] @ self.axes
+
+    def _unit_without_noise(self, deviations: Array) -> Array:
+        """Choose a small noise level for a model that has none.
+
+        If all d components are kept, the smallest standard deviation gives exact
+        results.
+        """
+        xp = namespace(deviations)
+        live = xp.where(deviations > 0, deviations, math.inf)
+        least = xp.min(
+            xp.concat([live, self.noise + math.inf], axis=-2), axis=-2, keepdims=True
+        )
+        least = xp.where(self.whole, least, least * self.epsilon ** (1 / 3))
+        return xp.where(xp.isfinite(least), least, 1.0)
+
+    def own_axes(self) -> Array:
+        """Return the components for each row, with 0 at that row's missing values."""
+        return (
+            self.axes[..., None, :, :] * cast(self.observed, self.X.dtype)[..., None, :]
+        )
+
+    def least_squares(self, sides: Array) -> Array:
+        """Solve with `overlaps`. The ridge is for rows with too few observed values."""
+        k = self.axes.shape[-2]
+        ridge = self.epsilon**0.7 * backend_of(sides).identity(k)
+        return linalg.solve(self.overlaps + ridge, sides) if k else sides
+
+    def filled(self) -> Array:
+        """Replace each missing value by its conditional mean."""
+        guesses = self.model.unstandardise(self.expected * self.unit)
+        return namespace(self.X).where(self.observed, self.X, guesses)
+
+    def distances(self) -> Distances:
+        """Split the Mahalanobis distance into Q, the least-squares residual, and T²."""
+        xp = namespace(self.X)
+        solved = self.least_squares(xp.concat([self.rhs, self.overlaps], axis=-1))
+        fitted = solved[..., 0] @ self.axes
+        spanned = xp.round(row_sums(diagonal(solved[..., 1:]))[..., 0])
+        q = row_sums(xp.where(self.observed, self.values - fitted, 0.0) ** 2)
+        return Distances(self._mahalanobis(fitted), q, spanned)
+
+    def _mahalanobis(self, values: Array) -> Array:
+        left = namespace(values).where(self.observed, values - self.expected, 0.0)
+        return row_sums(self.scores[..., 0] ** 2) + row_sums(left**2)
+
+    def log_density(self) -> Array:
+        """Return the marginal log-likelihood of each row's observed values."""
+        xp, (t2, _, spanned) = namespace(self.X), self.distances()
+        regular = (self.noise > 0) | self.whole
+        dimensions = xp.where(regular, row_sums(indicator(self.observed)), spanned)
+        scales = xp.where(self.observed, xp.log(self.model.scale[..., None, :]), 0.0)
+        volume = row_sums(scales) + dimensions * xp.log(self.unit * math.tau**0.5)
+        if self.axes.shape[-2]:
+            lengths = diagonal(linalg.cholesky(self.precision))
+            volume = volume + row_sums(xp.log(lengths))[..., 0]
+        return -volume - xp.where(regular, self._mahalanobis(self.values), t2) / 2
