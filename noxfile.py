@@ -97,9 +97,7 @@ def cuda_release(session):
 
 
 def cupy_for_this_gpu(session):
-    return PROJECT["project"]["optional-dependencies"][f"cuda{cuda_release(session)}"][
-        0
-    ]
+    return PROJECT["project"]["optional-dependencies"][f"cuda{cuda_release(session)}"][0]
 
 
 @check
@@ -190,8 +188,7 @@ def jax(session, x64):
 # On its "no_x64" device, array-api-strict 2.6's own argsort and argmax raise.
 @check
 @nox.parametrize(
-    "device",
-    [nox.param(d, id=d) for d in ["no_float64", "CPU_DEVICE", "device1", "device2"]],
+    "device", [nox.param(d, id=d) for d in ["no_float64", "CPU_DEVICE", "device1", "device2"]]
 )
 def strict(session, device):
     """array-api-strict. With float64 only the main path, unless asked by name."""
@@ -233,9 +230,7 @@ def oldest(session):
     """The main path and the integrations on the lower bounds in pyproject.toml."""
     extras = PROJECT["project"]["optional-dependencies"]
     bounds = [*PROJECT["project"]["dependencies"]]
-    bounds += [
-        x for name in extras if not name.startswith("cuda") for x in extras[name]
-    ]
+    bounds += [x for name in extras if not name.startswith("cuda") for x in extras[name]]
     pins = {bound.replace(">=", "==") for bound in bounds}
     # The first pandas for numpy 2, since an old Dask does not know the newest.
     others = [*group("conformance"), STRICT, "pandas==2.2.2", "polars", "pyarrow"]

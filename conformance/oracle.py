@@ -61,9 +61,7 @@ class SVD:
     def by_jacobi(self):
         """Variances and axes whose errors scale with each column's own size."""
         padded = np.pad(self.A, [(0, max(self.shape[1] - self.shape[0], 0)), (0, 0)])
-        sizes, _, axes, scaling, _, status = dgejsv(
-            padded, joba=0, jobu=0, jobv=0, jobr=0, jobp=0
-        )
+        sizes, _, axes, scaling, _, status = dgejsv(padded, joba=0, jobu=0, jobv=0, jobr=0, jobp=0)
         assert status == 0
         count, sizes = min(self.shape), sizes * scaling[1] / scaling[0]
         return (sizes[:count] * self.unit) ** 2, axes.T[:count]
@@ -83,9 +81,7 @@ def assert_accurate(pca, X, weights=None, *, lib=None):
     rounding = 4 * np.finfo(X.dtype).eps * np.linalg.norm(svd.cell_sizes)
     allowed = relative * expected + absolute * top
     allowed = np.where(found == 0, np.maximum(allowed, rounding), allowed)
-    assert np.all(abs(found - expected) <= allowed), max(
-        abs(found - expected) / allowed
-    )
+    assert np.all(abs(found - expected) <= allowed), max(abs(found - expected) / allowed)
 
     residuals = np.linalg.norm(V @ svd.A.T @ svd.A - found[:, None] ** 2 * V, axis=1)
     allowed = bounds.residual[0] * expected**2 + bounds.residual[1] * top**2
@@ -128,10 +124,7 @@ def assert_one_read_accurate(pca, X, weights=None, *, lib=None):
     may_be_null = variances <= np.maximum(floors, rounding)
     unmatched = list(found[found > 0])
     for variance, own_floor, null in zip(variances, floors, may_be_null, strict=True):
-        near = (
-            unmatched
-            and abs(unmatched[0] - variance) <= relative * variance + own_floor
-        )
+        near = unmatched and abs(unmatched[0] - variance) <= relative * variance + own_floor
         # The cut must lie a little under the floor, or a null would miss the bound.
         if near and unmatched[0] > 0.9 * own_floor:
             del unmatched[0]
@@ -151,9 +144,7 @@ def assert_one_read_accurate(pca, X, weights=None, *, lib=None):
     discarded = np.argsort(may_be_null, kind="stable")[k:]
     noise = variances[discarded].sum() / max(d - k, 1)
     slack = np.where(may_be_null, np.maximum(floors, variances), floors)[discarded]
-    assert_close(
-        host(pca.noise_variance_), noise, rtol=relative, atol=max(slack, default=0)
-    )
+    assert_close(host(pca.noise_variance_), noise, rtol=relative, atol=max(slack, default=0))
     assert_close(host(pca.mean_), svd.mean, rtol=4 * epsilon, atol=1e-12 * svd.unit)
     assert_close(host(pca.scale_), svd.scale, rtol=relative)
     return svd

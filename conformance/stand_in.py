@@ -159,10 +159,7 @@ class Work(TorchDispatchMode):
         return self.flops[torch.float64] / self.flops.total()
 
     def __torch_dispatch__(self, operator, types, arguments=(), options=None):
-        result, name = (
-            operator(*arguments, **options or {}),
-            operator.overloadpacket.__name__,
-        )
+        result, name = (operator(*arguments, **options or {}), operator.overloadpacket.__name__)
         if name in self.READS:
             self.scalar_reads += 1
         elif not (operator.is_view or name.startswith(self.FREE)):
@@ -179,7 +176,6 @@ class Work(TorchDispatchMode):
 def _bytes(tensor):
     """A broadcast axis is read once."""
     lengths = (
-        n if step else min(n, 1)
-        for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+        n if step else min(n, 1) for n, step in zip(tensor.shape, tensor.stride(), strict=True)
     )
     return math.prod(lengths) * tensor.element_size()

@@ -20,13 +20,7 @@ def test_scaled_loadings_are_correlations(lib, dtype):
 
 def test_summary(lib, dtype):
     text = str(PCA(2).fit(lib.array(load_iris().data, dtype)).summary())
-    assert text.splitlines()[1].split()[:5] == [
-        "PC1",
-        "2.0563",
-        "92.46%",
-        "92.46%",
-        "x2",
-    ]
+    assert text.splitlines()[1].split()[:5] == ["PC1", "2.0563", "92.46%", "92.46%", "x2"]
     assert "97.77%" in text.splitlines()[2]
 
 
@@ -57,9 +51,7 @@ SPECTRA = {
 @pytest.mark.parametrize("route", ["covariance_eigh", "krylov", "truncate"])
 def test_outliers_flags_alpha_of_new_rows(lib, spectrum, route):
     deviations, k = SPECTRA[spectrum]
-    X = datasets.spread(45_000, max(len(deviations), 100), deviations).astype(
-        np.float32
-    )
+    X = datasets.spread(45_000, max(len(deviations), 100), deviations).astype(np.float32)
     training, new = lib.array(X[:5000]), lib.array(X[5000:])
     if route == "truncate":
         pca = PCA().fit(training).truncate(k)
@@ -80,9 +72,7 @@ def test_outliers_finds_both_kinds_of_odd_row(lib, dtype, unit):
     X = datasets.spread(500, 20, [5, 4, 3]) + 0.3 * datasets.noise(500, 20, seed=7)
     pca = PCA(3).fit(lib.array(X * unit, dtype))
     axes = SVD(X).axes
-    rows = lib.array(
-        np.array([X.mean(axis=0), 40 * axes[0], 4 * axes[9]]) * unit, dtype
-    )
+    rows = lib.array(np.array([X.mean(axis=0), 40 * axes[0], 4 * axes[9]]) * unit, dtype)
     assert list(lib.host(pca.outliers(rows))) == [False, True, True]
     with lib.current():
         far = rows * 1e3
@@ -91,9 +81,7 @@ def test_outliers_finds_both_kinds_of_odd_row(lib, dtype, unit):
         pca.outliers(rows, alpha=5)
 
 
-@pytest.mark.parametrize(
-    ("n", "d", "k"), [(30, 700, 3), (30, 700, 8), (60, 200, 3), (25, 12, 3)]
-)
+@pytest.mark.parametrize(("n", "d", "k"), [(30, 700, 3), (30, 700, 8), (60, 200, 3), (25, 12, 3)])
 def test_outliers_keeps_its_level_with_few_rows(lib, n, d, k):
     shares = []
     for seed in range(12):

@@ -133,9 +133,7 @@ def test_one_model_serves_many_threads(lib, request):
 
 
 @pytest.mark.main_path
-@pytest.mark.parametrize(
-    "twin", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
-)
+@pytest.mark.parametrize("twin", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_copies_work_and_go_on(lib, dtype, twin):
     X = lib.array(DATA, dtype)
     pca = PCA(3, whiten=True, scale=True).fit(X)

@@ -77,18 +77,11 @@ def test_what_is_unknown_is_said_and_the_rest_works(lib):
         lambda X: pca.set_params(whiten=True).transform(X),
     ]:
         with pytest.raises(ValueError, match="This needs the"):
-            call(
-                lib.array(datasets.with_holes(DATA, 0.1), np.float32)
-                if call == pca.impute
-                else X
-            )
+            call(lib.array(datasets.with_holes(DATA, 0.1), np.float32) if call == pca.impute else X)
 
 
 def test_arrays_that_disagree(lib):
-    components, short = (
-        lib.array(AXES[:3], np.float32),
-        lib.array(np.ones(2), np.float32),
-    )
+    components, short = (lib.array(AXES[:3], np.float32), lib.array(np.ones(2), np.float32))
     for options, message in [
         ({"mean": short}, r"mean_ has shape \(2,\).*\(8,\)"),
         ({"explained_variance": short}, r"\(2,\).*\(3,\)"),

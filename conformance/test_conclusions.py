@@ -17,11 +17,7 @@ DATA = datasets.decaying(60, 8) * np.arange(1, 9)
 @pytest.mark.parametrize("spectrum", ["planted", "decaying"])
 def test_pvalues_of_gaussian_rows_are_uniform(lib, spectrum, holes):
     planted = spectrum == "planted"
-    X = (
-        datasets.planted(12_000, 30, 3, 0.5)
-        if planted
-        else datasets.decaying(12_000, 30)
-    )
+    X = datasets.planted(12_000, 30, 3, 0.5) if planted else datasets.decaying(12_000, 30)
     pca = PCA(3, missing="impute").fit(lib.array(X[:8000], np.float32))
     new = lib.array(datasets.with_holes(X[8000:], holes), np.float32)
     found = analysis.Monitoring(*map(lib.host, analysis.monitor(pca, new, 0.05)))
@@ -62,9 +58,7 @@ def test_blame_is_the_fall_from_correcting_one_feature(lib, dtype, holes):
             for j, step in zip(seen, np.eye(len(seen)), strict=True):
                 best = x[seen] - step * (step @ M @ x[seen]) / (step @ M @ step)
                 table[index, j] = x[seen] @ M @ x[seen] - best @ M @ best
-    np.testing.assert_allclose(
-        [*map(lib.host, found)], expected, atol=100 * slack(dtype)
-    )
+    np.testing.assert_allclose([*map(lib.host, found)], expected, atol=100 * slack(dtype))
 
 
 @pytest.mark.main_path
@@ -72,9 +66,7 @@ def test_a_step_in_one_sensor_is_blamed_on_that_sensor(lib):
     X = datasets.planted(60 + 8, 8, 3, 0.2).astype(np.float32)
     pca, faulty = PCA(3).fit(lib.array(X[:60])), lib.array(X[60:] + 8 * np.eye(8), "f4")
     assert lib.host(analysis.monitor(pca, faulty).flagged).all()
-    assert list(lib.host(analysis.blame(pca, faulty).q).argmax(axis=1)) == list(
-        range(8)
-    )
+    assert list(lib.host(analysis.blame(pca, faulty).q).argmax(axis=1)) == list(range(8))
 
 
 @pytest.mark.main_path
@@ -91,9 +83,7 @@ def test_interpretation(lib, dtype, scale):
     expected = np.r_[np.corrcoef(extra[:, :2].T, scores.T)[:2, 2:], np.zeros((1, 3))]
     found = analysis.correlations(pca, X, lib.array(extra, dtype))
     assert_close(lib.host(found), expected, **close)
-    assert_close(
-        lib.host(analysis.correlations(pca, X, extra[:, 0])), expected[:1], **close
-    )
+    assert_close(lib.host(analysis.correlations(pca, X, extra[:, 0])), expected[:1], **close)
 
 
 def varimax_by_search(loadings, normalize):
@@ -177,9 +167,7 @@ def test_bootstrap_intervals_cover_the_truth(lib):
     deviations, covered = np.array([3, 2, 1.3, 0.8, 0.5, 0.5]), []
     axes = datasets.rotation(6, 6)
     for seed in range(40):
-        X = lib.array(
-            datasets.noise(200, 6, seed=seed) * deviations @ axes.T, np.float32
-        )
+        X = lib.array(datasets.noise(200, 6, seed=seed) * deviations @ axes.T, np.float32)
         pca = PCA(3).fit(X)
         signs = np.sign(np.sum(lib.host(pca.components_).T * axes[:, :3], axis=0))
         variances = deviations[:3] ** 2
@@ -187,12 +175,7 @@ def test_bootstrap_intervals_cover_the_truth(lib):
         truths += [axes[:, :3] * deviations[:3] * signs]
         found = analysis.bootstrap(pca, X, 200, 0.8, random_state=seed)
         ends = [map(lib.host, interval) for interval in found]
-        covered += [
-            [
-                np.mean(~((x < a) | (b < x)))
-                for (a, b), x in zip(ends, truths, strict=True)
-            ]
-        ]
+        covered += [[np.mean(~((x < a) | (b < x))) for (a, b), x in zip(ends, truths, strict=True)]]
     assert_close(np.mean(covered, axis=0), 0.8, atol=0.08)
 
 
@@ -203,9 +186,7 @@ def test_a_bootstrap_with_a_surveys_weights_keeps_its_level(lib, mean_weight):
         X = lib.array(datasets.noise(200, 4, seed=seed) * variances**0.5, np.float32)
         weights = mean_weight * np.exp(datasets.noise(200, seed=seed + 100) - 0.5)
         pca = PCA(3).fit(X, sample_weight=weights)
-        found = analysis.bootstrap(
-            pca, X, 200, random_state=seed, sample_weight=weights
-        )
+        found = analysis.bootstrap(pca, X, 200, random_state=seed, sample_weight=weights)
         low, high = map(lib.host, found.explained_variance)
         covered.append((low < variances[:3]) & (variances[:3] < high))
     assert 0.88 <= np.mean(covered) < 0.99
@@ -265,12 +246,8 @@ def test_a_bootstrap_is_seeded_and_follows_flips(lib, dtype):
         pca.components_ *= -1
     flipped = analysis.bootstrap(pca, X, 30, random_state=1)
     assert lib.host(first.loadings.low).dtype == dtype
-    assert np.array_equal(
-        lib.host(flipped.loadings.low), -lib.host(first.loadings.high)
-    )
-    assert not np.array_equal(
-        lib.host(other.loadings.low), lib.host(first.loadings.low)
-    )
+    assert np.array_equal(lib.host(flipped.loadings.low), -lib.host(first.loadings.high))
+    assert not np.array_equal(lib.host(other.loadings.low), lib.host(first.loadings.low))
 
 
 @pytest.mark.parametrize("shape", [(500, 20), (40, 300)])
@@ -284,9 +261,7 @@ def test_parallel_analysis_finds_a_planted_rank(lib, shape, scale, how):
 def test_parallel_analysis_finds_something_in_a_twentieth_of_noise(lib):
     noise = datasets.noise(120, 30, 5) * [1, 10, 100, 1, 1]
     found = [
-        PCA("parallel", scale=True, random_state=seed)
-        .fit(lib.array(X, "f4"))
-        .n_components_
+        PCA("parallel", scale=True, random_state=seed).fit(lib.array(X, "f4")).n_components_
         for seed, X in enumerate(noise)
     ]
     assert 0.01 < np.mean(np.array(found) > 0) < 0.11

@@ -55,9 +55,7 @@ def test_columns_that_are_seldom_seen(lib, dtype, seen_where):
 def test_columns_that_are_never_seen_together(lib):
     """They are taken to be independent given the others, as they are here."""
     rng = np.random.default_rng(0)
-    complete = rng.normal(size=(20_000, 1)) + [0, 0.3, 0.3] * rng.normal(
-        size=(20_000, 3)
-    )
+    complete = rng.normal(size=(20_000, 1)) + [0, 0.3, 0.3] * rng.normal(size=(20_000, 3))
     X = complete.copy()
     X[:10_000, 1] = X[10_000:, 2] = np.nan
     assert_close(variances(lib, X, 3), SVD(complete).variances, rtol=0.03)

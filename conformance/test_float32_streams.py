@@ -49,9 +49,7 @@ def test_a_short_stream_of_activations(lib):
 
 @pytest.mark.arithmetic
 @pytest.mark.parametrize(
-    "later",
-    [{}, {"scale": True}, {"center": False}, {"n_components": 5}],
-    ids=str,
+    "later", [{}, {"scale": True}, {"center": False}, {"n_components": 5}], ids=str
 )
 def test_activations_after_a_merge_and_a_refit(lib, activations, halves, later):
     halves[0].save(file := io.BytesIO())

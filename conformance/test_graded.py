@@ -21,9 +21,7 @@ def with_timestamps(n, seconds=1.0):
     return np.c_[times, rng.normal(size=n), rng.normal(size=n) / 2]
 
 
-@pytest.mark.parametrize(
-    "seconds", [pytest.param(1, marks=pytest.mark.main_path), 1e-9, 1e-60]
-)
+@pytest.mark.parametrize("seconds", [pytest.param(1, marks=pytest.mark.main_path), 1e-9, 1e-60])
 @pytest.mark.parametrize("how", ["stream", "merge", "refit"])
 def test_columns_beside_a_timestamp_keep_their_variance(lib, float64, seconds, how):
     X = with_timestamps(5000, seconds)
@@ -69,9 +67,7 @@ def test_krylov_on_moments_leaves_quiet_columns_to_the_dense_route(lib, float64)
     shape=st.sampled_from([(60, 8), (200, 40), (8, 60)]),
     center=st.booleans(),
 )
-def test_columns_in_any_units_keep_the_promise(
-    lib, float64, seed, decades, shape, center
-):
+def test_columns_in_any_units_keep_the_promise(lib, float64, seed, decades, shape, center):
     rng = np.random.default_rng(seed)
     X = datasets.decaying(*shape, mean=0.1, seed=seed)
     X = X * 10 ** rng.uniform(-decades / 2, decades / 2, shape[1])

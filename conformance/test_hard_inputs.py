@@ -9,15 +9,7 @@ from sklearn.datasets import load_breast_cancer, load_iris
 from anypca import PCA
 
 from . import datasets
-from .oracle import (
-    SVD,
-    assert_accurate,
-    assert_close,
-    assert_route,
-    bounds_for,
-    signed,
-    slack,
-)
+from .oracle import SVD, assert_accurate, assert_close, assert_route, bounds_for, signed, slack
 
 TALL_AND_WIDE = [(1500, 100), (100, 1500)]
 
@@ -215,9 +207,7 @@ def test_a_flat_spectrum(lib, dtype, solver):
     pca = PCA(5, svd_solver=solver).fit(lib.array(X))
     assert_route(pca, may_hand_over=True)
     svd = assert_accurate(pca, X, lib=lib)
-    assert_close(
-        lib.host(pca.components_), signed(svd.axes[:5]), atol=10 * slack(dtype)
-    )
+    assert_close(lib.host(pca.components_), signed(svd.axes[:5]), atol=10 * slack(dtype))
 
 
 @pytest.mark.parametrize("tied", [3, 40, 299])
@@ -240,8 +230,7 @@ def test_tied_loadings_get_one_sign(lib, dtype, by_hand):
 
 
 @pytest.mark.parametrize(
-    ("shape", "solver"),
-    [((60, 8), "auto"), *((shape, "krylov") for shape in TALL_AND_WIDE)],
+    ("shape", "solver"), [((60, 8), "auto"), *((shape, "krylov") for shape in TALL_AND_WIDE)]
 )
 @pytest.mark.parametrize("value", [0.0, 0.1])
 @pytest.mark.parametrize("scale", [False, True])
@@ -354,10 +343,6 @@ def test_steep_data_that_a_sample_of_rows_misjudges(lib, kind):
 @pytest.mark.parametrize("kind", ["uint8", "int8", "bool"])
 def test_many_bytes_meet_the_float64_bound(lib, float64, kind):
     X = np.clip(128 + 300 * (steep(2, 5000, 40) - 5), 0, 255).round()
-    X[:, 0], X[:, 1], X[7, 1] = (
-        0,
-        255,
-        254,
-    )  # the largest products, and the least spread
+    X[:, 0], X[:, 1], X[7, 1] = (0, 255, 254)  # the largest products, and the least spread
     X = {"uint8": X, "int8": X - 128, "bool": X > 128}[kind]
     assert_accurate(PCA().fit(lib.array(X, kind)), X.astype(float), lib=lib)

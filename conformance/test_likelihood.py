@@ -21,13 +21,7 @@ def model_covariance(X, k, scale):
 
 @pytest.mark.parametrize(
     ("shape", "rank", "k"),
-    [
-        ((60, 8), 8, 3),
-        ((60, 8), 8, 8),
-        ((60, 8), 8, 0),
-        ((60, 8), 2, 3),
-        ((8, 60), 7, 8),
-    ],
+    [((60, 8), 8, 3), ((60, 8), 8, 8), ((60, 8), 8, 0), ((60, 8), 2, 3), ((8, 60), 7, 8)],
 )
 @pytest.mark.parametrize("scale", [False, True])
 def test_likelihood_matches_the_dense_gaussian(lib, dtype, shape, rank, k, scale):
@@ -37,20 +31,13 @@ def test_likelihood_matches_the_dense_gaussian(lib, dtype, shape, rank, k, scale
     precision = np.linalg.pinv(covariance, rtol=1e-9, hermitian=True)
     variances = np.linalg.eigvalsh(covariance)
     log_determinant = np.log(2 * np.pi * variances[variances > 1e-9]).sum()
-    expected = (
-        -(np.sum((new - mean) @ precision * (new - mean), 1) + log_determinant) / 2
-    )
+    expected = -(np.sum((new - mean) @ precision * (new - mean), 1) + log_determinant) / 2
 
     pca = PCA(k, scale=scale, whiten=True).fit(lib.array(X))
-    for found, matrix in [
-        (pca.get_covariance(), covariance),
-        (pca.get_precision(), precision),
-    ]:
+    for found, matrix in [(pca.get_covariance(), covariance), (pca.get_precision(), precision)]:
         assert lib.host(found).dtype == dtype
         assert_close(lib.host(found), matrix, atol=slack(dtype) * abs(matrix).max())
-    assert_close(
-        lib.host(pca.score_samples(lib.array(new))), expected, rtol=slack(dtype)
-    )
+    assert_close(lib.host(pca.score_samples(lib.array(new))), expected, rtol=slack(dtype))
     assert type(pca.score(lib.array(new))) is float
     assert_close(pca.score(lib.array(new)), expected.mean(), rtol=slack(dtype))
 
@@ -64,9 +51,7 @@ def test_units_only_shift_the_score(lib):
 
 
 @pytest.mark.parametrize("constant", [0, 2, 4])
-def test_a_constant_column_beside_tiny_units_does_not_change_the_score(
-    lib, dtype, constant
-):
+def test_a_constant_column_beside_tiny_units_does_not_change_the_score(lib, dtype, constant):
     rows = datasets.noise(200, 4) @ (np.eye(4) + 0.3)
     covariance = np.cov(rows.T)
     log_det = np.linalg.slogdet(2 * np.pi * covariance)[1]
@@ -90,9 +75,7 @@ def test_a_planted_rank_is_found_in_any_units(lib, dtype, rule, unit, dead_colum
 
 
 @pytest.mark.parametrize("rule", ["mle", "gavish-donoho"])
-@pytest.mark.parametrize(
-    "deviations", [[9, 6, 4] + [1] * 17, [6, 6, 6] + [1] * 17, [9, 6, 4]]
-)
+@pytest.mark.parametrize("deviations", [[9, 6, 4] + [1] * 17, [6, 6, 6] + [1] * 17, [9, 6, 4]])
 def test_a_planted_rank_among_ties_or_without_noise(lib, dtype, rule, deviations):
     X = lib.array(datasets.exact(500, 20, deviations), dtype)
     assert PCA(rule).fit(X).n_components_ == 3

@@ -36,9 +36,7 @@ def assert_as_complete(lib, pca, complete, rtol, count=3):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize(
-    ("center", "scale"), [(True, False), (True, True), (False, True)]
-)
+@pytest.mark.parametrize(("center", "scale"), [(True, False), (True, True), (False, True)])
 def test_the_estimate_is_of_the_complete_data(lib, dtype, shape, center, scale):
     complete = planted(*SHAPES[shape], 3, 0.5) + 2
     X = with_holes(complete, 0.3)
@@ -65,9 +63,7 @@ def test_real_columns_in_unlike_units(lib, dtype):
     """A few wild cells decide the third variance, so one draw of holes says little."""
     complete = load_breast_cancer().data
     fits = [imputed(lib, with_holes(complete, 0.2, i), 3, dtype) for i in range(5)]
-    found = [
-        [*lib.host(x.explained_variance_), lib.host(x.noise_variance_)] for x in fits
-    ]
+    found = [[*lib.host(x.explained_variance_), lib.host(x.noise_variance_)] for x in fits]
     variances = SVD(complete).variances
     expected = [*variances[:3], variances[3:].mean()]
     assert_close(np.mean(found, axis=0), expected, rtol=0.05)
@@ -172,9 +168,7 @@ def test_impute_without_holes_is_the_plain_fit(lib, dtype):
 def test_the_likelihood_is_that_of_the_seen_cells(lib, dtype, k, scale):
     complete = datasets.decaying(100, 8) * np.arange(1, 9)
     svd = SVD(complete, scale=scale)
-    variances = np.r_[
-        svd.variances[:k], [svd.variances[k:].sum() / max(8 - k, 1)] * (8 - k)
-    ]
+    variances = np.r_[svd.variances[:k], [svd.variances[k:].sum() / max(8 - k, 1)] * (8 - k)]
     covariance = svd.axes.T * variances @ svd.axes * np.outer(svd.scale, svd.scale)
     X = with_holes(complete[:20], np.linspace(0, 0.8, 20)[:, None])
     X[-1] = np.nan
@@ -183,9 +177,7 @@ def test_the_likelihood_is_that_of_the_seen_cells(lib, dtype, k, scale):
         if (seen := ~np.isnan(row)).any():
             own = covariance[np.ix_(seen, seen)]
             expected[index] = multivariate_normal(svd.mean[seen], own).logpdf(row[seen])
-            means[index] += covariance[:, seen] @ np.linalg.solve(
-                own, (row - svd.mean)[seen]
-            )
+            means[index] += covariance[:, seen] @ np.linalg.solve(own, (row - svd.mean)[seen])
 
     pca, rows = imputed(lib, complete, k, dtype, scale=scale), lib.array(X, dtype)
     assert_close(lib.host(pca.score_samples(rows)), expected, atol=100 * slack(dtype))
@@ -252,9 +244,7 @@ def test_outliers_keeps_its_level_when_k_is_not_the_rank(lib, n, d, rank, k, hol
 @pytest.mark.main_path  # the one there that imputes by factors
 def test_the_noise_of_few_rows(lib):
     complete = planted(20, 500, 1, 0.1)
-    assert_as_complete(
-        lib, imputed(lib, with_holes(complete, 0.5), 1), complete, 0.15, 1
-    )
+    assert_as_complete(lib, imputed(lib, with_holes(complete, 0.5), 1), complete, 0.15, 1)
 
 
 def test_heavy_weights_on_few_rows_converge(lib):

@@ -101,9 +101,7 @@ def test_affine_is_finite_on_null_components(lib, dtype, whiten):
     pca = PCA(4, whiten=whiten, scale=True).fit(lib.array(X))
     weight, bias = map(lib.host, pca.affine())
     scores = X @ weight.T + bias
-    assert_close(
-        np.linalg.eigvalsh(np.cov(scores.T))[-3:], [0, 1, 1], atol=slack(dtype)
-    )
+    assert_close(np.linalg.eigvalsh(np.cov(scores.T))[-3:], [0, 1, 1], atol=slack(dtype))
 
 
 def test_a_stream_goes_through_a_file_object(lib, dtype):

@@ -66,9 +66,7 @@ def test_outliers_that_swallow_the_terms_after_them(lib, transposed, seed):
     flips=st.booleans(),
     scale=st.booleans(),
 )
-def test_equal_columns_keep_the_promise(
-    lib, seed, copies, share_changed, discrete, flips, scale
-):
+def test_equal_columns_keep_the_promise(lib, seed, copies, share_changed, discrete, flips, scale):
     rng = np.random.default_rng(seed)
     X = linked(rng, 3000, copies, 400 - 2 * copies, share_changed, discrete)
     # A sign or a power of two does not change how a column rounds.
@@ -108,9 +106,7 @@ def test_rows_are_projected_with_all_the_digits_of_float32(lib, mean, whiten):
     V, sizes = lib.host(pca.components_).astype(float), np.sqrt(svd.variances[:4])
     expected = svd.standardised @ V.T
     rebuilt, close = expected @ V, {"atol": 1e-5 * sizes[0]}
-    assert_close(
-        lib.host(pca.residuals(lib.array(X))), svd.standardised - rebuilt, **close
-    )
+    assert_close(lib.host(pca.residuals(lib.array(X))), svd.standardised - rebuilt, **close)
     found = lib.host(pca.inverse_transform(scores))
     assert_close(found, rebuilt + svd.mean, rtol=2**-23, **close)
     if whiten:

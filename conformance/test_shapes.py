@@ -40,10 +40,7 @@ def test_any_layout_is_its_flat_rows(lib, dtype, layout):
     expected = svd.standardised @ V.T
     left = svd.standardised - expected @ V
     assert_close(lib.host(scores), expected.reshape(*samples, 3), **close)
-    for found, flat in [
-        (pca.inverse_transform(scores), rows - left),
-        (pca.residuals(X), left),
-    ]:
+    for found, flat in [(pca.inverse_transform(scores), rows - left), (pca.residuals(X), left)]:
         assert_close(lib.host(found), laid_out(flat, shape, axes)[0], **close)
     q = np.sum(left**2, axis=1).reshape(samples)
     assert_close(lib.host(pca.q_residuals(X)), q, **close)
@@ -54,11 +51,7 @@ def test_any_layout_is_its_flat_rows(lib, dtype, layout):
 
 @pytest.mark.parametrize(
     ("shape", "axes"),
-    [
-        ((2, 24, 150, 160), (0, 2, 3)),
-        ((150, 30, 250), 1),
-        ((1, 600, 30, 64), (0, 2, 3)),
-    ],
+    [((2, 24, 150, 160), (0, 2, 3)), ((150, 30, 250), 1), ((1, 600, 30, 64), (0, 2, 3))],
 )
 @pytest.mark.parametrize("k", [3, 0.5])
 def test_large_input_is_flattened_in_slabs(lib, shape, axes, k):
@@ -121,17 +114,13 @@ def test_feature_weights_multiply_the_variances(lib, dtype, shape, scale, how):
     getattr(pca, how)(X := lib.array(X))
     V, close = signed(svd.axes[:3]), {"atol": 50 * slack(dtype)}
     scores = svd.standardised @ V.T
-    assert_close(
-        lib.host(pca.explained_variance_), svd.variances[:3], rtol=50 * slack(dtype)
-    )
+    assert_close(lib.host(pca.explained_variance_), svd.variances[:3], rtol=50 * slack(dtype))
     assert_close(lib.host(pca.components_), V, **close)
     assert_close(lib.host(pca.scale_), plain.scale, rtol=slack(dtype))
     assert_close(lib.host(pca.transform(X)), scores, **close)
     q = np.sum((svd.standardised - scores @ V) ** 2, axis=1)
     assert_close(lib.host(pca.q_residuals(X)), q, rtol=50 * slack(dtype))
-    loadings = (
-        plain.standardised.T @ scores / (len(scores) - 1) / scores.std(axis=0, ddof=1)
-    )
+    loadings = plain.standardised.T @ scores / (len(scores) - 1) / scores.std(axis=0, ddof=1)
     assert_close(lib.host(pca.loadings_), loadings, **close)
 
 
@@ -150,10 +139,7 @@ LAND = np.array([[0, 1, 0, 0, 0], [0, 0, 0, 1, 0]], bool)
 
 
 def ocean(dtype):
-    rows, field = (
-        datasets.decaying(60, 8).astype(dtype),
-        np.full((60, 2, 5), np.nan, dtype),
-    )
+    rows, field = (datasets.decaying(60, 8).astype(dtype), np.full((60, 2, 5), np.nan, dtype))
     field[:, ~LAND] = rows
     return rows, field
 
@@ -185,9 +171,7 @@ def test_skipped_features(lib, dtype, way):
     assert_close(flat @ weight.T + bias, lib.host(scores), **close)
     with lib.current():
         pca.components_ *= -1
-    assert_close(
-        lib.host(pca.truncate(2).transform(X)), -lib.host(scores)[:, :2], **close
-    )
+    assert_close(lib.host(pca.truncate(2).transform(X)), -lib.host(scores)[:, :2], **close)
 
 
 def test_a_lost_day_is_skipped_and_scores_nan(lib, dtype):
@@ -217,9 +201,7 @@ def test_imputing_leaves_out_the_empty_features(lib, land_weight):
     assert np.all(np.isnan(lib.host(pca.impute(X))) == LAND)
 
 
-@pytest.mark.parametrize(
-    "parameters", [{"missing": "skip"}, {"feature_weight": [1, 0, 1]}]
-)
+@pytest.mark.parametrize("parameters", [{"missing": "skip"}, {"feature_weight": [1, 0, 1]}])
 def test_impute_keeps_the_values_of_a_skipped_feature(lib, dtype, parameters):
     line = np.array([[0, np.nan, 0], [3, np.nan, 4], [6, np.nan, 8]], dtype)
     pca = PCA(1, **parameters).fit(lib.array(line))

@@ -12,9 +12,7 @@ from .oracle import assert_accurate, assert_close, signed, slack
 @pytest.mark.parametrize("shape", [(900, 400), (400, 900)])
 @pytest.mark.parametrize("solver", ["full", "krylov"])
 @pytest.mark.parametrize("layout", ["coo", "csr", "csc"])
-def test_a_sparse_tensor_is_its_dense_matrix(
-    lib, request, dtype, shape, solver, layout
-):
+def test_a_sparse_tensor_is_its_dense_matrix(lib, request, dtype, shape, solver, layout):
     if lib.module.__name__ != "torch" or request.config.getoption("--stand-in"):
         pytest.skip("it takes torch on a real device")
     X = np.maximum(datasets.spread(*shape, 0.9 ** np.arange(40)) - 0.15, 0)

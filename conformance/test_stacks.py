@@ -36,21 +36,14 @@ def test_a_stack_equals_a_loop(lib, dtype, shape, scale, weighted):
         one = PCA(4, scale=scale, whiten=True)
         own_weights = weights[index] if weighted else None
         expected = lib.host(one.fit_transform(lib.array(X[index]), None, own_weights))
-        assert_close(
-            scores[index], expected, atol=1e-2 if dtype == np.float32 else 1e-6
-        )
+        assert_close(scores[index], expected, atol=1e-2 if dtype == np.float32 else 1e-6)
         live = lib.host(one.singular_values_) > 0
         for name in SHAPES:
-            found, alone = (
-                lib.host(getattr(stack, name))[index],
-                lib.host(getattr(one, name)),
-            )
+            found, alone = (lib.host(getattr(stack, name))[index], lib.host(getattr(one, name)))
             if name == "components_":
                 assert_close(found @ found.T, np.eye(4), atol=1e-5)
                 found, alone = found[live], alone[live]
-            assert_close(
-                found, alone, atol=10 * slack(dtype) * abs(alone).max(initial=0)
-            )
+            assert_close(found, alone, atol=10 * slack(dtype) * abs(alone).max(initial=0))
 
 
 def test_a_stack_scores_and_rebuilds_each_member(lib, dtype):
@@ -64,9 +57,7 @@ def test_a_stack_scores_and_rebuilds_each_member(lib, dtype):
         lambda pca, x: pca.outliers(x, 0.2),
     ):
         found = 1.0 * lib.host(result(stack, lib.array(X)))[1, 2]
-        assert_close(
-            found, lib.host(result(one, lib.array(X[1, 2]))), atol=slack(dtype)
-        )
+        assert_close(found, lib.host(result(one, lib.array(X[1, 2]))), atol=slack(dtype))
 
 
 def test_what_a_stack_refuses(lib):
@@ -85,9 +76,7 @@ def test_a_stack_longer_than_a_gpu_solves_at_once(lib):
     pca = PCA(batched=True).fit(lib.array(X))
     expected = sizes[..., 0] ** 2 * [8 / 3, 2 / 3]
     assert_close(lib.host(pca.explained_variance_), expected, rtol=1e-5)
-    assert_close(
-        lib.host(pca.components_), np.tile(np.eye(2), (2, 20_000, 1, 1)), atol=1e-5
-    )
+    assert_close(lib.host(pca.components_), np.tile(np.eye(2), (2, 20_000, 1, 1)), atol=1e-5)
 
 
 @pytest.mark.arithmetic
@@ -98,6 +87,4 @@ def test_a_long_stack_keeps_the_promise_in_every_matrix(lib, power):
     found = lib.host(PCA(batched=True).fit(lib.array(X)).singular_values_)
     expected = np.linalg.svd(X - X.mean(axis=1, keepdims=True, dtype=float))[1]
     relative, absolute = bounds_for(X.dtype, lib.has_float64).deviation
-    assert np.all(
-        abs(found - expected) <= relative * expected + absolute * expected[:, :1]
-    )
+    assert np.all(abs(found - expected) <= relative * expected + absolute * expected[:, :1])

@@ -12,13 +12,7 @@ from hypothesis import strategies as st
 from anypca import PCA, NotFittedError
 
 from . import datasets
-from .oracle import (
-    assert_accurate,
-    assert_close,
-    assert_one_read_accurate,
-    assert_route,
-    slack,
-)
+from .oracle import assert_accurate, assert_close, assert_one_read_accurate, assert_route, slack
 
 DATA = datasets.decaying(60, 8)
 
@@ -226,10 +220,7 @@ def test_a_list_of_tables_of_unequal_length_is_no_pair_of_inputs_and_labels(lib)
 def test_a_merge_takes_the_first_models_count_and_whitening(lib):
     data = datasets.decaying(120, 8).astype(np.float32)
     a, b = lib.array(data[:60]), lib.array(data[60:])
-    for first, rows in [
-        (PCA(3, whiten=True).fit(a), data),
-        (PCA(3, whiten=True), data[60:]),
-    ]:
+    for first, rows in [(PCA(3, whiten=True).fit(a), data), (PCA(3, whiten=True), data[60:])]:
         merged = first.merge(PCA(1).fit(b))
         scores = lib.host(merged.transform(lib.array(rows)))
         assert_close(np.cov(scores.T), np.eye(3), atol=1e-4)

@@ -21,17 +21,12 @@ def halved(weights, half_life):
 @pytest.mark.parametrize("edges", [None, [60], [1, 2, 60, 119], "read"])
 @pytest.mark.parametrize("weighted", [False, True])
 def test_a_half_life_equals_explicit_weights(lib, edges, weighted):
-    weights, pca = (
-        np.arange(120) % 4 if weighted else np.ones(120),
-        PCA(3, half_life=25),
-    )
+    weights, pca = (np.arange(120) % 4 if weighted else np.ones(120), PCA(3, half_life=25))
     if edges is None:
         pca.fit(lib.array(DATA), sample_weight=weights if weighted else None)
     else:
         cuts = [40, 80] if edges == "read" else edges
-        for rows, own in zip(
-            np.split(DATA, cuts), np.split(weights, cuts), strict=True
-        ):
+        for rows, own in zip(np.split(DATA, cuts), np.split(weights, cuts), strict=True):
             pca.partial_fit(lib.array(rows), sample_weight=own if weighted else None)
             assert edges != "read" or pca.n_components_ == 3
     svd = SVD(DATA, halved(weights, 25))
@@ -88,9 +83,7 @@ def test_signs_stay_steady_while_a_component_turns(lib, through):
         pca.partial_fit(lib.array(datasets.noise(60, 1, seed=step) * axis, np.float32))
         if through != "nothing":
             pca = (
-                reloaded(pca, lib)
-                if through == "save"
-                else PCA().load_state_dict(pca.state_dict())
+                reloaded(pca, lib) if through == "save" else PCA().load_state_dict(pca.state_dict())
             )
         now = lib.host(pca.components_)[0]
         assert now @ last > 0.8
@@ -125,9 +118,7 @@ def test_a_half_life_must_be_a_positive_number(lib, half_life):
 @pytest.mark.parametrize("how", ["fit", "partial_fit"])
 def test_a_state_dict_holds_a_model_or_a_stream(lib, how):
     weights = np.r_[0, np.ones(7)]
-    pca = getattr(PCA(3, whiten=True, feature_weight=weights), how)(
-        lib.array(DATA[:60])
-    )
+    pca = getattr(PCA(3, whiten=True, feature_weight=weights), how)(lib.array(DATA[:60]))
     state = pca.state_dict()
     assert not any(isinstance(x, dict | list) for x in state.values())
     assert how != "fit" or lib.host(state["model.components"]).shape == (3, 8)
@@ -154,10 +145,7 @@ def test_a_state_dict_holds_a_model_or_a_stream(lib, how):
     ],
 )
 def test_a_damaged_state_dict_changes_nothing(lib, change, message):
-    pca, state = (
-        PCA(3).fit(lib.array(DATA)),
-        PCA(2).fit(lib.array(DATA[:60])).state_dict(),
-    )
+    pca, state = (PCA(3).fit(lib.array(DATA)), PCA(2).fit(lib.array(DATA[:60])).state_dict())
     change(state, lambda values: lib.array(values, np.float32))
     with pytest.raises(ValueError, match=message):
         pca.load_state_dict(state)

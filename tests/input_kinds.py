@@ -69,9 +69,7 @@ KINDS = {
     "backed csr": lambda X, folder: backed(sparse.csr_matrix(X), folder),
     "backed csc": lambda X, folder: backed(sparse.csc_matrix(X), folder),
     "dask": lambda X, _: da.from_array(X, (X.shape[0] // 2 + 1, X.shape[1] // 3)),
-    "sparse dask": lambda X, _: da.from_array(
-        sparse.csr_matrix(X), (70, -1), asarray=False
-    ),
+    "sparse dask": lambda X, _: da.from_array(sparse.csr_matrix(X), (70, -1), asarray=False),
     "empty dask block": lambda X, _: da.from_array(X, ((5, 0, len(X) - 5), -1)),
     "dask frame": lambda X, _: dd.from_pandas(frame(X), npartitions=2),
     "pandas": lambda X, _: frame(X),
@@ -87,9 +85,7 @@ KINDS = {
     "polars array": lambda X, _: pl.Series(X),
     "polars list": lambda X, _: pl.Series(X.tolist()),
     "table with vectors": lambda X, _: pa.table({"a": X[:, 0], "b": vectors(X[:, 1:])}),
-    "lazy vectors": lambda X, folder: pl.scan_parquet(
-        parquet({"a": X.tolist()}, folder)
-    ),
+    "lazy vectors": lambda X, folder: pl.scan_parquet(parquet({"a": X.tolist()}, folder)),
     "data array": lambda X, _: xr.DataArray(X, dims=("row", "x")),
     "named data array": lambda X, _: xr.DataArray(X, dims=("row", "x")),
     "named dask": lambda X, _: xr.DataArray(X, dims=("row", "x")).chunk(row=70, x=5),

@@ -34,14 +34,7 @@ def never_gathered(monkeypatch):
     """Fail if any operation, or the host, is given the sharded array itself."""
 
     def guard(rows):
-        for name in (
-            "__getitem__",
-            "__array__",
-            "__sub__",
-            "__matmul__",
-            "astype",
-            "reshape",
-        ):
+        for name in ("__getitem__", "__array__", "__sub__", "__matmul__", "astype", "reshape"):
             original = getattr(type(rows), name)
 
             def guarded(self, *arguments, original=original, **options):
@@ -59,17 +52,12 @@ def never_gathered(monkeypatch):
 @pytest.mark.parametrize("weighted", [False, True])
 def test_sharded_rows_stay_where_they_are(never_gathered, mesh, how, weighted):
     weights = np.arange(240.0) // 60 if weighted else None  # One shard weighs nothing.
-    rows, given = (
-        never_gathered(sharded(X, mesh)),
-        sharded(weights, mesh) if weighted else None,
-    )
+    rows, given = (never_gathered(sharded(X, mesh)), sharded(weights, mesh) if weighted else None)
     pca = getattr(PCA(3), how)(rows, sample_weight=given)
     scores = pca.transform(rows)
     assert scores.sharding.is_equivalent_to(rows.sharding, 2)
     assert_scores(scores, X, weights)
-    rebuilt = np.asarray(pca.inverse_transform(scores)) + np.asarray(
-        pca.residuals(rows)
-    )
+    rebuilt = np.asarray(pca.inverse_transform(scores)) + np.asarray(pca.residuals(rows))
     assert_close(rebuilt, X, atol=1e-4)
     assert_close(pca.score(rows), pca.to(np).score(X), rtol=1e-4)
     assert pca.outliers(rows).shape == (240,)
@@ -102,11 +90,7 @@ def test_nan_in_one_shard():
 @pytest.mark.parametrize("place", [None, "one device", "replicated", "by rows"])
 def test_a_model_from_elsewhere(mesh, place):
     rows, everywhere = sharded(X, mesh), NamedSharding(MESHES[mesh], P())
-    devices = {
-        "one device": jax.devices()[2],
-        "replicated": everywhere,
-        "by rows": rows.sharding,
-    }
+    devices = {"one device": jax.devices()[2], "replicated": everywhere, "by rows": rows.sharding}
     pca = PCA(3).fit(X).to(jnp, device=devices.get(place))
     assert_scores(pca.transform(rows), X)
     if place in ("replicated", "by rows"):

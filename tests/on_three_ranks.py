@@ -11,12 +11,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from anypca import PCA, analysis
 from anypca.distributed import all_reduce
 from conformance import datasets
-from conformance.oracle import (
-    SVD,
-    assert_accurate,
-    assert_close,
-    assert_one_read_accurate,
-)
+from conformance.oracle import SVD, assert_accurate, assert_close, assert_one_read_accurate
 
 from .processes import join_group
 
@@ -98,19 +93,11 @@ def test_a_group_of_some_ranks():
         (lambda odd: PCA(3).fit(own(X[:, odd:])), "equal width"),
         (lambda odd: PCA(3, scale=odd).fit(own(X)), "scale=False and True"),
         (lambda odd: PCA(3 + odd).fit_batches([own(X)] * (not odd)), "n_components"),
-        (
-            lambda odd: PCA(3).fit(own(X)).truncate() if odd else PCA(3).fit(own(X)),
-            "no moments",
-        ),
+        (lambda odd: PCA(3).fit(own(X)).truncate() if odd else PCA(3).fit(own(X)), "no moments"),
         (lambda odd: None if odd else PCA(3), "takes a PCA"),
+        (lambda odd: PCA(3, feature_weight=2) if odd else PCA(3).fit(own(X)), "feature_weight"),
         (
-            lambda odd: PCA(3, feature_weight=2) if odd else PCA(3).fit(own(X)),
-            "feature_weight",
-        ),
-        (
-            lambda odd: PCA(3).fit(
-                pd.DataFrame(X).iloc[:, :: -1 if odd else 1] if RANK else X
-            ),
+            lambda odd: PCA(3).fit(pd.DataFrame(X).iloc[:, :: -1 if odd else 1] if RANK else X),
             "another order",
         ),
     ],
@@ -128,9 +115,7 @@ def test_a_dtensor_is_fitted_where_it_lies(split, how, weights_as):
     given = sharded(weights, SPLITS[split]) if weights_as == "sharded" else weights
     rows = sharded(X, SPLITS[split])
     pca = getattr(PCA(3), how)(rows, sample_weight=given)
-    (assert_accurate if how == "fit" else assert_one_read_accurate)(
-        pca.to(np), X, weights
-    )
+    (assert_accurate if how == "fit" else assert_one_read_accurate)(pca.to(np), X, weights)
     assert_same_on_all_ranks(pca)
     scores = pca.transform(rows)
     assert (scores.shape, scores.placements) == ((300, 3), rows.placements)
@@ -155,9 +140,7 @@ def test_krylov_and_wide_data(shape, dtype):
 @pytest.mark.parametrize("option", ["skip", "impute", "impute by factors", "half_life"])
 def test_options_over_ranks(option):
     data = datasets.planted(300, 100 if "factors" in option else 12, 3, 0.3)
-    parameters = (
-        {"half_life": 50} if option == "half_life" else {"missing": option.split()[0]}
-    )
+    parameters = {"half_life": 50} if option == "half_life" else {"missing": option.split()[0]}
     if option != "half_life":
         data = datasets.with_holes(data, 0.1 * ("impute" in option))
         data[:, 2] = data[250] = np.nan
@@ -175,15 +158,10 @@ def test_options_over_ranks(option):
 @pytest.mark.parametrize("fault", ["nan", "weight", "parameter", "bad parameter"])
 def test_an_error_in_one_ranks_shard_is_raised_on_all(how, fault):
     pca, data, weights = PCA(3).partial_fit(sharded(X)), X.copy(), np.ones(300)
-    data[180, 4], weights[250] = (
-        np.nan if fault == "nan" else 0,
-        -1 if fault == "weight" else 1,
-    )
+    data[180, 4], weights[250] = (np.nan if fault == "nan" else 0, -1 if fault == "weight" else 1)
     if "parameter" in fault:
         pca = PCA(3, scale=RANK == 1 and (fault == "parameter" or "yes"))
-    message = {"nan": "NaN or infinity in column 4", "weight": "negative"}.get(
-        fault, "scale"
-    )
+    message = {"nan": "NaN or infinity in column 4", "weight": "negative"}.get(fault, "scale")
     with pytest.raises(ValueError, match=message):
         getattr(pca, how)(sharded(data), sample_weight=sharded(weights))
     assert "parameter" in fault or pca.n_samples_ == 300
@@ -214,9 +192,7 @@ def test_other_placements_and_what_they_advise():
         analysis.correlations(pca, by_rows, by_rows)
     found = analysis.correlations(pca, whole := by_rows.full_tensor(), whole)
     assert_close(
-        abs(found[0, 0].item()),
-        abs(np.corrcoef(X[:, 0], X @ SVD(X).axes[0])[0, 1]),
-        rtol=1e-9,
+        abs(found[0, 0].item()), abs(np.corrcoef(X[:, 0], X @ SVD(X).axes[0])[0, 1]), rtol=1e-9
     )
 
 

@@ -69,10 +69,7 @@ def test_fields_keep_their_coordinates():
     assert analysis.blame(pca, FIELD).q.isnull().equals(FIELD.isnull())
     shares = analysis.feature_contributions(pca)
     assert_close(shares.sum(["lat", "lon"]).values, 1, rtol=1e-9)
-    for table in (
-        analysis.rotate(pca).loadings,
-        analysis.bootstrap(pca, FIELD, 9).loadings.low,
-    ):
+    for table in (analysis.rotate(pca).loadings, analysis.bootstrap(pca, FIELD, 9).loadings.low):
         assert table.dims == ("lat", "lon", "component")
     maps = analysis.correlations(pca, FIELD, FIELD.transpose("lon", "lat", "time"))
     expected = np.corrcoef(FIELD.values[:, 0, 3], SERIES.T)[0, 1:]
@@ -113,9 +110,7 @@ def test_a_bootstrap_holds_only_the_tails_and_can_show_a_bar(capsys):
     with allocating_less_than(2000 * pca.loadings_.nbytes * 0.7):
         found = analysis.bootstrap(pca, X, 2000, 0.98, progress=True)
     assert "2000/2000" in capsys.readouterr().err
-    inside = (found.loadings.low < pca.loadings_) & (
-        pca.loadings_ < found.loadings.high
-    )
+    inside = (found.loadings.low < pca.loadings_) & (pca.loadings_ < found.loadings.high)
     assert inside.mean() > 0.99
 
 

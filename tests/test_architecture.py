@@ -14,9 +14,7 @@ SOURCE = Path(anypca.__file__).parent
 LAYERS = ["_platform", "_solve", "_sources", "_labels", "_model", "_interop"]
 
 
-@pytest.mark.parametrize(
-    "path", sorted(SOURCE.glob("_solve/**/*.py")), ids=lambda p: p.name
-)
+@pytest.mark.parametrize("path", sorted(SOURCE.glob("_solve/**/*.py")), ids=lambda p: p.name)
 def test_the_core_names_no_array_library(path):
     names = r"numpy|\bnp\b|torch|cupy|jax|dask|scipy|array_api"
     assert not re.findall(names, path.read_text(encoding="utf-8").lower())
@@ -28,17 +26,14 @@ def test_imports_point_down(layer):
         node.module.split(".")[0]
         for path in SOURCE.glob(f"{layer}/**/*.py")
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
-        if isinstance(node, ast.ImportFrom)
-        and node.level == len(path.relative_to(SOURCE).parts)
+        if isinstance(node, ast.ImportFrom) and node.level == len(path.relative_to(SOURCE).parts)
     }
     assert imported <= set(LAYERS[: LAYERS.index(layer)])
 
 
 def test_importing_and_fitting_load_no_framework():
     program = "import anypca, sys; anypca.PCA().fit_transform([[1, 2], [3, 5]]); "
-    output = subprocess.check_output(
-        [sys.executable, "-c", program + "print(*sys.modules)"]
-    )
+    output = subprocess.check_output([sys.executable, "-c", program + "print(*sys.modules)"])
     heavy = "torch jax cupy scipy sklearn pandas polars narwhals matplotlib dask tqdm"
     assert not set(heavy.split()) & set(output.decode().split())
 

@@ -81,9 +81,7 @@ def share_of_the_bounds(scatter, rows, place):
     found, exact, one = np.asarray(scatter) / sizes, exact / sizes, np.eye(len(exact))
     a, b = bounds_for(np.float32, place != "mps").deviation
     # The promise allows 2 a λ + 2 b σ + b², and 2 σ is the least of λ / t + t.
-    promises = (
-        (2 * a + b / t) * exact + (b * t + b * b) * one for t in 0.1 ** np.arange(7)
-    )
+    promises = ((2 * a + b / t) * exact + (b * t + b * b) * one for t in 0.1 ** np.arange(7))
     worst = max(abs(eigvalsh(found - exact, promise)).max() for promise in promises)
     # A variance is null up to the storage rounding of (4 ε)², or the floor of moments.
     before, after = eigvalsh(exact), eigvalsh(found)

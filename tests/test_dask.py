@@ -16,12 +16,7 @@ from scipy import sparse
 
 from anypca import PCA
 from conformance import datasets
-from conformance.oracle import (
-    SVD,
-    assert_accurate,
-    assert_close,
-    assert_one_read_accurate,
-)
+from conformance.oracle import SVD, assert_accurate, assert_close, assert_one_read_accurate
 
 from .counting import allocating_less_than, counting_dask
 
@@ -207,10 +202,7 @@ def test_errors():
 @contextmanager
 def local_cluster():
     local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-    with (
-        LocalCluster(n_workers=2, threads_per_worker=1, **local) as cluster,
-        Client(cluster),
-    ):
+    with LocalCluster(n_workers=2, threads_per_worker=1, **local) as cluster, Client(cluster):
         yield
 
 
@@ -229,9 +221,7 @@ def test_on_a_cluster(tmp_path, lose_a_worker):
     blocks, marker = [dask.delayed(part) for part in np.split(X, 12)], tmp_path / "lost"
     if lose_a_worker:
         blocks[7] = dask.delayed(block_or_die)(blocks[7], marker)
-    lazy = da.concatenate(
-        [da.from_delayed(block, (250, 20), float) for block in blocks]
-    )
+    lazy = da.concatenate([da.from_delayed(block, (250, 20), float) for block in blocks])
     with local_cluster():
         pca = PCA(3).fit(lazy)
         scores = pca.transform(lazy).compute()
@@ -252,9 +242,7 @@ def test_wide_data_and_frames_on_a_cluster():
             assert pca.solver_ == solver
             assert_accurate(pca, data, weights)
         frame = dd.from_pandas(FRAME, npartitions=3)
-        scores = np.asarray(
-            pca.set_params(svd_solver="auto").fit_transform(frame).compute()
-        )
+        scores = np.asarray(pca.set_params(svd_solver="auto").fit_transform(frame).compute())
     assert_one_read_accurate(pca, X[:, :4])
     assert_close(scores, pca.transform(FRAME), atol=1e-9)
 

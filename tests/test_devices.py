@@ -117,9 +117,7 @@ def test_bfloat16_counts_as_float32_where_isdtype_does_not_know_it(monkeypatch):
         raise TypeError(dtype)
 
     monkeypatch.setattr(namespace(torch.ones(1)), "isdtype", unknown)
-    assert (
-        PCA(1).fit_transform(torch.eye(3, dtype=torch.bfloat16)).dtype == torch.float32
-    )
+    assert PCA(1).fit_transform(torch.eye(3, dtype=torch.bfloat16)).dtype == torch.float32
 
 
 def test_advice_for_what_is_on_a_gpu_in_the_wrong_form():

@@ -25,13 +25,8 @@ def test_three_ranks_on_gloo(tmp_path):
 
 
 def test_four_devices_in_jax():
-    flags = (
-        os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=4"
-    )
-    command, env = (
-        [*PYTEST, HERE / "on_four_devices.py"],
-        os.environ | {"XLA_FLAGS": flags},
-    )
+    flags = os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=4"
+    command, env = ([*PYTEST, HERE / "on_four_devices.py"], os.environ | {"XLA_FLAGS": flags})
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
 
@@ -46,9 +41,7 @@ def test_four_devices_in_jax():
         ("cpu:gloo,cuda:nccl", "cuda", "cuda:3", "cpu"),
     ],
 )
-def test_a_rank_without_rows_sends_from_its_groups_device(
-    monkeypatch, name, kind, bound, expected
-):
+def test_a_rank_without_rows_sends_from_its_groups_device(monkeypatch, name, kind, bound, expected):
     group = SimpleNamespace(bound_device_id=bound and torch.device(bound))
     devices, tensor = set(), torch.tensor
 
@@ -56,12 +49,7 @@ def test_a_rank_without_rows_sends_from_its_groups_device(
         devices.add(str(device))
         return tensor(values, dtype=dtype)
 
-    answers = {
-        "get_backend": name,
-        "get_rank": 0,
-        "get_world_size": 1,
-        "all_reduce": None,
-    }
+    answers = {"get_backend": name, "get_rank": 0, "get_world_size": 1, "all_reduce": None}
     for function, answer in answers.items():
         monkeypatch.setattr(torch.distributed, function, Mock(return_value=answer))
     monkeypatch.setattr(getattr(torch, kind), "current_device", lambda: 1)

@@ -49,10 +49,7 @@ def run(monkeypatch, capsys):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_on_a_page(page):
     """Blocks share one namespace, and `pycon` blocks must print what they show."""
-    variables, runner = (
-        {},
-        doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE),
-    )
+    variables, runner = ({}, doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE))
     for kind, code in BLOCK.findall(page.read_text(encoding="utf-8")):
         if kind == "python":
             exec(code, variables)
@@ -89,8 +86,7 @@ def test_whitening_embeddings(run, backend):
     xp, loud = importlib.import_module(backend), np.r_[[30] * 3, np.zeros(29)]
     meaning = datasets.noise(300, 32)
     corpus, queries = (
-        (meaning + loud * datasets.noise(300, 32, seed=seed)).astype("f4")
-        for seed in (1, 2)
+        (meaning + loud * datasets.noise(300, 32, seed=seed)).astype("f4") for seed in (1, 2)
     )
     nearest = run("whiten_embeddings.py")[0]["nearest"]
     found = nearest(xp.asarray(corpus), xp.asarray(queries), 32)
@@ -127,9 +123,7 @@ def test_the_distributed_example_resumes_and_counts_each_token_once(run, tmp_pat
 def test_whitening_activations(run):
     variables, printed = run("whiten_activations.py")
     assert printed.endswith("tokens of 32 features\n")
-    embedding, layer, whiten = (
-        variables[x] for x in ("embedding", "layer", "exported")
-    )
+    embedding, layer, whiten = (variables[x] for x in ("embedding", "layer", "exported"))
     rows = []
     with torch.no_grad():
         for tokens, mask in variables["sentences"](100):

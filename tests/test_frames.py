@@ -80,9 +80,7 @@ def test_columns_that_are_not_numbers_are_named(frame):
         pd.DataFrame(COLUMNS).astype({"a": "Int64", "b": "f4", "c": "u1", "d": object}),
         pd.DataFrame(COLUMNS).astype({"a": pd.SparseDtype(float, 0)}),
         pd.DataFrame(COLUMNS).assign(a=[Decimal(x) for x in COLUMNS["a"]]),
-        pl.DataFrame(COLUMNS).cast(
-            {"a": pl.Int16, "b": pl.Decimal(9, 2), "c": pl.Float32}
-        ),
+        pl.DataFrame(COLUMNS).cast({"a": pl.Int16, "b": pl.Decimal(9, 2), "c": pl.Float32}),
     ],
 )
 def test_nullable_and_mixed_types_equal_clean_floats(frame):
@@ -94,20 +92,11 @@ def test_float32_stays_float32_and_booleans_count(frame):
     narrow = frame({name: x.astype("f4") for name, x in COLUMNS.items()})
     assert PCA(2).fit_transform(narrow).dtype == np.float32
     flags = frame({name: x > 50 for name, x in COLUMNS.items()})
-    assert_close(
-        PCA(2).fit_transform(flags), PCA(2).fit_transform(DATA > 50), atol=1e-12
-    )
+    assert_close(PCA(2).fit_transform(flags), PCA(2).fit_transform(DATA > 50), atol=1e-12)
 
 
 @pytest.mark.parametrize(
-    "kind",
-    [
-        "Int64",
-        "Float64",
-        "polars",
-        "int64[pyarrow]",
-        "double[pyarrow]",
-    ],
+    "kind", ["Int64", "Float64", "polars", "int64[pyarrow]", "double[pyarrow]"]
 )
 def test_nulls_are_missing_cells(kind):
     holes = DATA.copy()
@@ -191,9 +180,7 @@ def test_names_stay_text_in_a_summary():
 @pytest.mark.parametrize("names", [["PC1", "PC2"], [0, 1]])
 def test_swapped_scores_are_refused(names):
     pca, scores = PCA(2).fit(DATA), pd.DataFrame(SCORES, columns=names)
-    assert_close(
-        pca.inverse_transform(scores), pca.inverse_transform(SCORES), atol=1e-12
-    )
+    assert_close(pca.inverse_transform(scores), pca.inverse_transform(SCORES), atol=1e-12)
     with pytest.raises(ValueError, match="another order"):
         pca.inverse_transform(scores[names[::-1]])
 
@@ -204,9 +191,7 @@ def test_label_gives_a_frame_of_the_fitted_library(frame):
     components, loadings = pca.label(pca.components_), pca.label(pca.loadings_)
     assert type(components) is type(loadings) is frame
     assert list(components.columns) == list("abcd")
-    assert list(
-        loadings.index if frame is pd.DataFrame else loadings["feature"]
-    ) == list("abcd")
+    assert list(loadings.index if frame is pd.DataFrame else loadings["feature"]) == list("abcd")
     assert_close(loadings["pca1"].to_numpy()[[0, 1, 3]], pca.loadings_[[0, 1, 3], 1])
     assert np.isnan(components["c"].to_numpy()).all()
     assert_close(np.ravel(pca.label(pca.mean_)["d"]), DATA[:, 3].mean(), rtol=1e-12)

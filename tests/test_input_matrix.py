@@ -31,13 +31,7 @@ OPTIONS = {
     "impute": ["impute"],
     "transposed": ["transposed"],
     "all with skip": ["scale", "sample_weight", "feature_weight", "skip", "transposed"],
-    "all with impute": [
-        "scale",
-        "sample_weight",
-        "feature_weight",
-        "impute",
-        "transposed",
-    ],
+    "all with impute": ["scale", "sample_weight", "feature_weight", "impute", "transposed"],
 }
 
 
@@ -121,9 +115,7 @@ def results(pca, X, scores):
 def test_the_result_is_that_of_the_dense_matrix(tmp_path, kind, shape, option):
     X, parameters, weights = problem(shape, option)
     # Variables have no order of axes to turn, and some of them are turned anyway.
-    transposed = "transposed" in OPTIONS[option] and not re.match(
-        "named.*dataset", kind
-    )
+    transposed = "transposed" in OPTIONS[option] and not re.match("named.*dataset", kind)
     given = KINDS[kind](np.ascontiguousarray(X.T) if transposed else X, tmp_path)
     names, numbers = ("row", "x"), (None, 1)
     axes = (names if kind.startswith("named") else numbers)[transposed]
@@ -137,9 +129,7 @@ def test_the_result_is_that_of_the_dense_matrix(tmp_path, kind, shape, option):
         in_layout = name in ("inverse_transform", "residuals", "impute")
         result = as_matrix(result)
         assert_same(
-            result.T if in_layout and transposed else result,
-            expected(shape, option)[name],
-            name,
+            result.T if in_layout and transposed else result, expected(shape, option)[name], name
         )
 
 
@@ -149,13 +139,9 @@ def assert_same(found, wanted, name=""):
 
 STACKS = {
     "numpy": lambda X, _: X,
-    "h5py": lambda X, folder: h5py.File(folder / "X.h5", "w").create_dataset(
-        "X", data=X
-    ),
+    "h5py": lambda X, folder: h5py.File(folder / "X.h5", "w").create_dataset("X", data=X),
     "dask": lambda X, _: da.from_array(X, (1, 2, 25, 3)),
-    "named": lambda X, _: xr.DataArray(X, dims=("level", "y", "row", "x")).chunk(
-        row=25
-    ),
+    "named": lambda X, _: xr.DataArray(X, dims=("level", "y", "row", "x")).chunk(row=25),
     "named dataset": lambda X, _: xr.Dataset({"a": (("level", "y", "row", "x"), X)}),
 }
 
@@ -243,18 +229,12 @@ ADVICE = {
         lambda: PCA(K).fit(KINDS["named dataset"](X, None)),
         lambda: PCA(K, sample_axes="row").fit(KINDS["named dataset"](X, None)),
     ),
-    "ANNDATA": (
-        lambda: PCA(K).fit(anndata.AnnData(X)),
-        lambda: PCA(K).fit(anndata.AnnData(X).X),
-    ),
+    "ANNDATA": (lambda: PCA(K).fit(anndata.AnnData(X)), lambda: PCA(K).fit(anndata.AnnData(X).X)),
     "NESTED_TENSOR": (
         lambda: PCA(K).fit(nested()),
         lambda: PCA(K).fit(torch.cat(nested().unbind())),
     ),
-    "SPARSE_CUPY": (
-        lambda: PCA(K).fit(SparseOnGpu()),
-        lambda: PCA(K).fit(SparseOnGpu().get()),
-    ),
+    "SPARSE_CUPY": (lambda: PCA(K).fit(SparseOnGpu()), lambda: PCA(K).fit(SparseOnGpu().get())),
     "ITERATOR": (
         lambda: PCA(K).fit(KINDS["arrow table"](X, None).to_reader(50)),
         lambda: PCA(K).fit_batches(KINDS["arrow table"](X, None).to_reader(50)),
@@ -305,18 +285,14 @@ COLUMNS = [
 @pytest.mark.parametrize("row", KINDS_OF_ROW)
 def test_the_manuals_table_of_options_is_true(tmp_path, row):
     page = (Path(__file__).parents[1] / "docs" / "inputs.md").read_text("utf-8")
-    answers = re.search(rf"^\| {re.escape(row)} \| (.*) \|$", page, re.M)[1].split(
-        " | "
-    )
+    answers = re.search(rf"^\| {re.escape(row)} \| (.*) \|$", page, re.M)[1].split(" | ")
     for kind in KINDS_OF_ROW[row]:
         given = KINDS[kind](X, tmp_path)
         for answer, parameters in zip(answers, COLUMNS, strict=True):
             pca = PCA(K, **parameters)
             fit = pca.partial_fit if "partial_fit" in row else pca.fit
             if answer == "no":
-                with pytest.raises(
-                    (TypeError, ValueError), match=next(iter(parameters))
-                ):
+                with pytest.raises((TypeError, ValueError), match=next(iter(parameters))):
                     fit(given)
             else:
                 found = np.asarray(fit(given).explained_variance_)

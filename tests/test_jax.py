@@ -37,29 +37,21 @@ def test_jit(shape, x64):
 
 
 def test_vmap_with_traced_weights():
-    X, weights = (
-        datasets.noise(4, 60, 8).astype("f4"),
-        np.arange(240).reshape(4, 60) % 7,
-    )
+    X, weights = (datasets.noise(4, 60, 8).astype("f4"), np.arange(240).reshape(4, 60) % 7)
     found = jax.jit(jax.vmap(scores))(jnp.asarray(X), jnp.asarray(weights))
     assert_close(np.asarray(found), scores(X, weights, batched=True), atol=2e-4)
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
 def test_grad_matches_finite_differences(wrap):
-    X, step = (
-        datasets.noise(12, 5) * [3, 2, 1, 0, 0],
-        1e-6 * datasets.noise(12, 5, seed=1),
-    )
+    X, step = (datasets.noise(12, 5) * [3, 2, 1, 0, 0], 1e-6 * datasets.noise(12, 5, seed=1))
 
     def loss(X):
         return (scores(X, differentiable=True, whiten=True)[0] ** 3).sum()
 
     with jax.enable_x64(True):
         gradient = np.asarray(wrap(jax.grad(loss))(jnp.asarray(X)))
-    assert_close(
-        np.sum(gradient * step), (loss(X + step) - loss(X - step)) / 2, rtol=1e-6
-    )
+    assert_close(np.sum(gradient * step), (loss(X + step) - loss(X - step)) / 2, rtol=1e-6)
 
 
 def test_a_python_float_has_no_silent_gradient():
@@ -71,9 +63,7 @@ def test_a_python_float_has_no_silent_gradient():
 def test_a_plain_fit_is_a_constant():
     X = jnp.asarray(datasets.decaying(60, 8))
     gradient = jax.grad(lambda X: scores(X)[0, 0])(X)
-    assert_close(
-        np.asarray(gradient[0]), np.asarray(PCA(1).fit(X).components_[0]), atol=1e-5
-    )
+    assert_close(np.asarray(gradient[0]), np.asarray(PCA(1).fit(X).components_[0]), atol=1e-5)
     assert not gradient[1:].any()
 
 
@@ -224,6 +214,4 @@ def test_vmap_over_single_rows():
     pca = PCA().fit(X)
     scores = jax.vmap(pca.transform)(X)
     assert_close(np.asarray(scores), np.asarray(pca.transform(X)), atol=1e-5)
-    assert_close(
-        np.asarray(jax.vmap(pca.inverse_transform)(scores)), np.asarray(X), atol=1e-4
-    )
+    assert_close(np.asarray(jax.vmap(pca.inverse_transform)(scores)), np.asarray(X), atol=1e-4)

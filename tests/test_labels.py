@@ -84,10 +84,7 @@ NAMED = {
 @pytest.mark.parametrize("later", NAMED)
 @pytest.mark.parametrize("first", NAMED)
 def test_whatever_names_its_features_is_checked(first, later):
-    pca, reordered = (
-        PCA().partial_fit(NAMED[first](list("abcd"))),
-        NAMED[later](list("bacd")),
-    )
+    pca, reordered = (PCA().partial_fit(NAMED[first](list("abcd"))), NAMED[later](list("bacd")))
     assert_close(pca.transform(NAMED[later](list("abcd"))), SCORES, atol=1e-9)
     for call in (pca.transform, pca.partial_fit, reloaded(pca).score):
         with pytest.raises(ValueError, match="order"):
@@ -107,9 +104,7 @@ def test_a_square_data_array_that_was_transposed():
 def test_our_own_scores_are_matched_by_label(kind, chosen):
     pca = PCA(3, sample_axes="row" if kind == "named array" else None).fit(TABLE)
     if "array" in kind:
-        scores = xr.DataArray(
-            SCORES[:, chosen], {"row": TABLE.row, "component": chosen}
-        )
+        scores = xr.DataArray(SCORES[:, chosen], {"row": TABLE.row, "component": chosen})
         scores = scores.T if kind == "named array" else scores
     else:
         columns = {f"pca{i}": SCORES[:, i] for i in chosen}
@@ -172,9 +167,7 @@ def test_coordinates_names_and_attributes_outlast_saving(kind):
         )
         field = grid.stack(x=("lat", "lon"))
     elif kind == "calendar":
-        days = xr.date_range(
-            "2000-02-29", periods=4, calendar="360_day", use_cftime=True
-        )
+        days = xr.date_range("2000-02-29", periods=4, calendar="360_day", use_cftime=True)
         field = field.assign_coords(x=days, also=("x", days.values))
     else:
         field = field.assign_coords(x=COLUMNS[kind].rename(None))
@@ -188,15 +181,11 @@ def test_coordinates_names_and_attributes_outlast_saving(kind):
 @pytest.mark.parametrize("frame", [pl.from_pandas(FRAME), pa.table(FRAME)])
 def test_a_loaded_model_labels_in_the_library_of_its_fit(frame):
     pca = reloaded(PCA(2).fit(frame))
-    assert (
-        type(pca.label(pca.loadings_)) is type(pca.summary().to_frame()) is type(frame)
-    )
+    assert type(pca.label(pca.loadings_)) is type(pca.summary().to_frame()) is type(frame)
 
 
 def test_labels_that_an_older_file_holds_as_text_still_match(tmp_path):
-    (path := tmp_path / "model.npz").write_bytes(
-        (FIXTURES / "version_1.npz").read_bytes()
-    )
+    (path := tmp_path / "model.npz").write_bytes((FIXTURES / "version_1.npz").read_bytes())
     rewrite(path, lambda header, _: header.update(names=list(map(str, DAYS))))
     pca, frame = PCA.load(path), pd.DataFrame(X, columns=DAYS)
     assert_close(pca.transform(frame), pca.transform(X))
@@ -215,9 +204,7 @@ def test_labels_that_an_older_file_holds_as_text_still_match(tmp_path):
     ids=json.dumps,
 )
 def test_corrupt_labels_are_refused_on_loading(tmp_path, change):
-    PCA(2).fit(pd.DataFrame(X, columns=COLUMNS["zoned"])).save(
-        path := tmp_path / "a.npz"
-    )
+    PCA(2).fit(pd.DataFrame(X, columns=COLUMNS["zoned"])).save(path := tmp_path / "a.npz")
     rewrite(path, lambda header, _: header["encoded_names"].update(change))
     with pytest.raises(ValueError, match="is corrupt"):
         PCA.load(path)
@@ -275,17 +262,12 @@ def test_a_dataset_gives_datasets(saved):
     weights = xr.Dataset({"index": 9.0, "wind": 1 + abs(WEATHER.lat) / 30})
     pca = PCA(sample_axes="time", feature_weight=weights).fit(WEATHER)
     pca = reloaded(pca) if saved else pca
-    assert_close(
-        pca.explained_variance_, SVD(X * np.sqrt([2, 1, 3, 9])).variances, rtol=1e-5
-    )
+    assert_close(pca.explained_variance_, SVD(X * np.sqrt([2, 1, 3, 9])).variances, rtol=1e-5)
     rebuilt = pca.inverse_transform(pca.transform(WEATHER[["index", "wind"]]))
     xr.testing.assert_allclose(rebuilt, WEATHER)
     assert (rebuilt.attrs, rebuilt.wind.attrs) == (WEATHER.attrs, {"units": "m/s"})
     maps = pca.label(pca.components_, axis=1)
-    assert (maps.wind.dims, maps["index"].dims) == (
-        ("component", "lat"),
-        ("component",),
-    )
+    assert (maps.wind.dims, maps["index"].dims) == (("component", "lat"), ("component",))
     assert_close(maps.wind.values, pca.components_[:, :3])
     assert "wind, lat=60" in str(pca.summary())
     assert_close(pca.fit(WEATHER).components_[:, :3], maps.wind.values, atol=1e-12)
@@ -303,19 +285,14 @@ def test_a_dataset_that_does_not_match():
         (lambda: pca.fit(WEATHER.assign(when=WEATHER.time)), "'when' holds datetime"),
         (lambda: pca.fit(WEATHER.where(WEATHER.lat < 60)), "feature wind, lat=60"),
         (lambda: PCA(feature_weight=WEATHER.lat**2, **options).fit(WEATHER), "'index'"),
-        (
-            lambda: pca.merge(PCA(2, **options).fit(WEATHER[["index", "wind"]])),
-            "equal features",
-        ),
+        (lambda: pca.merge(PCA(2, **options).fit(WEATHER[["index", "wind"]])), "equal features"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             call()
 
 
 def test_the_levels_of_a_stack_are_named_and_checked():
-    field = xr.DataArray(
-        X.reshape(2, 20, 4), {"level": [850, 500]}, ("level", "time", "x")
-    )
+    field = xr.DataArray(X.reshape(2, 20, 4), {"level": [850, 500]}, ("level", "time", "x"))
     pca = reloaded(PCA(2, batched=True, sample_axes="time").fit(field))
     maps = pca.label(pca.components_)
     assert maps.dims == ("level", "component", "x")
@@ -353,11 +330,7 @@ def test_a_stored_pandas_index_is_no_feature(tmp_path, name):
         path := tmp_path / "a.parquet"
     )
     dataset = pyarrow.dataset.dataset(path)
-    for given in [
-        dataset,
-        dataset.to_table(),
-        *[pl.scan_parquet(path)] * (name is None),
-    ]:
+    for given in [dataset, dataset.to_table(), *[pl.scan_parquet(path)] * (name is None)]:
         pca = PCA().fit(given)
         assert list(pca.feature_names_in_) == list("abcd")
         assert_close(pca.transform(given), SCORES, atol=1e-9)
@@ -374,9 +347,7 @@ def test_the_same_labels_in_another_type():
     days, waves = pd.date_range("2020", periods=40), [400.1, 400.2, 400.3, 400.4]
     weights = pd.Series(1.0, days.as_unit("s"))
     pca = PCA().fit(pd.DataFrame(X, days, waves), sample_weight=weights)
-    assert_close(
-        pca.transform(pd.DataFrame(X, None, np.float32(waves))), SCORES, atol=1e-9
-    )
+    assert_close(pca.transform(pd.DataFrame(X, None, np.float32(waves))), SCORES, atol=1e-9)
     scores = xr.DataArray(SCORES[:, ::-1], {"row": days, "component": [3.0, 2, 1, 0]})
     assert_close(pca.inverse_transform(scores), X, atol=1e-9)
 
@@ -397,9 +368,7 @@ def test_a_batch_that_shows_no_vector():
 def test_extra_variables_from_a_lazy_frame():
     lazy = pl.from_pandas(FRAME).lazy()
     found = analysis.correlations(PCA().fit(lazy), lazy, lazy.select("b"))
-    assert_close(
-        found[:, 1:].to_numpy()[0], np.corrcoef(X[:, 1], SCORES.T)[0, 1:], atol=1e-9
-    )
+    assert_close(found[:, 1:].to_numpy()[0], np.corrcoef(X[:, 1], SCORES.T)[0, 1:], atol=1e-9)
 
 
 def test_the_labels_of_assigned_arrays_are_checked_and_kept():

@@ -74,17 +74,13 @@ def test_fitted_arrays_own_their_memory(X):
     for pca in (PCA(3).fit(X), PCA().fit(X).truncate(3)):
         names = [name for name in dir(PCA) if name.endswith("_") and name[0] != "_"]
         arrays = [getattr(pca, name, None) for name in names]
-        owners = [
-            array.base is None for array in arrays if isinstance(array, np.ndarray)
-        ]
+        owners = [array.base is None for array in arrays if isinstance(array, np.ndarray)]
         assert owners == [True] * 7
 
 
 def test_numpy_scalars_serve_as_parameters():
     assert PCA(np.int64(3), whiten=np.True_).fit(DATA).n_components_ == 3
-    assert (
-        PCA(np.float32(0.5)).fit(DATA).n_components_ == PCA(0.5).fit(DATA).n_components_
-    )
+    assert PCA(np.float32(0.5)).fit(DATA).n_components_ == PCA(0.5).fit(DATA).n_components_
 
 
 def test_strict_floating_point_settings_are_not_tripped():

@@ -123,9 +123,7 @@ def test_a_flipped_sign(spoiled):
 
 
 @pytest.mark.parametrize(
-    "data",
-    [datasets.exact(60, 8, [3, 2, 1, 1, 0.5]), LOW_RANK],
-    ids=["tied", "null"],
+    "data", [datasets.exact(60, 8, [3, 2, 1, 1, 0.5]), LOW_RANK], ids=["tied", "null"]
 )
 def test_a_repeated_component(spoiled, data):
     with spoiled(data, 4) as model:

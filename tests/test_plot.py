@@ -40,9 +40,7 @@ def close_figures():
     [
         pd.DataFrame,
         lambda X: torch.asarray(X, requires_grad=True),
-        lambda X: array_api_strict.asarray(
-            X, device=array_api_strict.Device("device1")
-        ),
+        lambda X: array_api_strict.asarray(X, device=array_api_strict.Device("device1")),
     ],
 )
 def test_each_figure_draws_on_the_given_axes(name, put):
@@ -76,15 +74,9 @@ def test_the_figures_show_the_models_numbers():
 
 def test_names_of_200_features_do_not_overlap():
     pca = PCA(3).fit(DATA)
-    for ax in (
-        plot.biplot(pca, DATA),
-        plot.loadings(pca),
-        plot.correlation_circle(pca, DATA),
-    ):
+    for ax in (plot.biplot(pca, DATA), plot.loadings(pca), plot.correlation_circle(pca, DATA)):
         ax.figure.canvas.draw()
-        names = [
-            t for t in [*ax.texts, *ax.get_yticklabels()] if t.get_text()[:1] == "x"
-        ]
+        names = [t for t in [*ax.texts, *ax.get_yticklabels()] if t.get_text()[:1] == "x"]
         boxes = [plt.Text.get_window_extent(name) for name in names]
         assert len(boxes) >= 8
         assert not any(a.overlaps(b) for a, b in combinations(boxes, 2))
@@ -147,9 +139,7 @@ def test_the_biplot_says_what_it_leaves_out_and_has_a_scale():
     name = next(text for text in ax.texts if text.get_text().startswith("x"))
     scales = zip(ax.child_axes, ("get_xlim", "get_ylim"), strict=True)
     units = [getattr(edge, end)()[1] / getattr(ax, end)()[1] for edge, end in scales]
-    assert_close(
-        np.multiply(name.xy, units), pca.loadings_[int(name.get_text()[1:])], rtol=1e-9
-    )
+    assert_close(np.multiply(name.xy, units), pca.loadings_[int(name.get_text()[1:])], rtol=1e-9)
 
 
 @pytest.mark.parametrize("scale", [False, True])
@@ -190,10 +180,7 @@ LEVELS = ["low", "middle", "high"]
     ("labels", "legend"),
     [
         (pd.Categorical(["high", "low", None, "middle"] * 10, LEVELS, True), LEVELS),
-        (
-            pl.Series(["high", "low", None, "middle"] * 10, dtype=pl.Enum(LEVELS)),
-            LEVELS,
-        ),
+        (pl.Series(["high", "low", None, "middle"] * 10, dtype=pl.Enum(LEVELS)), LEVELS),
         (["b", "a", np.nan, "b"] * 10, ["a", "b"]),
         (np.array([10, 2, np.nan, 2] * 10), ["2.0", "10.0"]),
         (pd.Series(["b", "a", pd.NA, "b"] * 10, FRAME.index, "string"), ["a", "b"]),
@@ -209,10 +196,7 @@ def test_groups_keep_their_order_and_a_missing_label_is_no_group(labels, legend)
 def test_the_control_chart_runs_over_a_frames_times(zone):
     frame = FRAME.set_axis(pd.date_range("2020", periods=40, tz=zone))
     pca = PCA(2).fit(frame)
-    ax, found = (
-        plot.control_chart(pca, frame, alpha=0.2),
-        analysis.monitor(pca, frame, 0.2),
-    )
+    ax, found = (plot.control_chart(pca, frame, alpha=0.2), analysis.monitor(pca, frame, 0.2))
     ax.figure.canvas.draw()
     assert ax.lines[0].get_xdata()[1] == np.datetime64("2020-01-02")
     assert_close(ax.lines[0].get_ydata(), found.t2 / found.t2_limit, rtol=1e-9)
@@ -224,9 +208,7 @@ def test_intervals_on_the_scree_plot():
     pca = PCA(3).fit(FRAME)
     intervals = analysis.bootstrap(pca, FRAME, 50)
     lines = np.array(plot.scree(pca, intervals=intervals).collections[0].get_segments())
-    assert_close(
-        lines[..., 1].T / 100, np.array(intervals.explained_variance_ratio), rtol=1e-12
-    )
+    assert_close(lines[..., 1].T / 100, np.array(intervals.explained_variance_ratio), rtol=1e-12)
     with pytest.raises(ValueError, match="number of intervals"):
         plot.scree(pca.truncate(2), intervals=intervals)
 

@@ -162,24 +162,18 @@ def test_the_imitation_rounds_as_it_claims():
     assert gpu_arithmetic.product(left, np.eye(2, dtype="f4"), True).tolist() == [
         [1 + 2**-10, 2**-12 + 2**-22]
     ]
-    truncated = gpu_arithmetic.product(
-        np.float32([[2**24, 3]]), np.ones((2, 1), "f4"), True
-    )
+    truncated = gpu_arithmetic.product(np.float32([[2**24, 3]]), np.ones((2, 1), "f4"), True)
     assert truncated == 2**24 + 2
 
 
 def test_a_fit_inside_jit_where_casts_are_folded():
     X = (8 * datasets.decaying(60, 8, mean=0) + 1e5).astype(np.float32)
     with jax.enable_x64(True), folding_casts():
-        rounding = jax.jit(
-            lambda x: x - jax.jit(lambda x: x.astype("f4"))(x).astype("f8")
-        )
+        rounding = jax.jit(lambda x: x - jax.jit(lambda x: x.astype("f4"))(x).astype("f8"))
         assert rounding(jax.numpy.float64(0.1)) == 0, "the imitation does not fold"
         scores = jax.jit(lambda x: PCA(3).fit_transform(x))(jax.numpy.asarray(X))
     svd = SVD(X)
-    assert_close(
-        abs(np.asarray(scores)), abs(svd.standardised @ svd.axes[:3].T), atol=1e-5
-    )
+    assert_close(abs(np.asarray(scores)), abs(svd.standardised @ svd.axes[:3].T), atol=1e-5)
 
 
 def test_traced_jax_arrays_count_as_being_on_its_gpu(monkeypatch):
@@ -229,19 +223,14 @@ def test_a_float32_eigh_that_gives_up_is_repeated_on_the_host(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("release", "order", "calls"),
-    [("2.11.0", 32, 2), ("2.11.0", 33, 0), ("2.12.0", 33, 2)],
+    ("release", "order", "calls"), [("2.11.0", 32, 2), ("2.11.0", 33, 0), ("2.12.0", 33, 2)]
 )
-def test_a_stack_goes_to_the_host_where_torch_would_loop(
-    monkeypatch, release, order, calls
-):
+def test_a_stack_goes_to_the_host_where_torch_would_loop(monkeypatch, release, order, calls):
     monkeypatch.setattr(torch, "__version__", TorchVersion(release))
     stack = datasets.noise(1000, 40, order)
     with counted(stack) as (X, work):
         found = PCA(2, batched=True).fit(X).singular_values_
         assert found.device.type == "cuda"
     assert work.operations["_linalg_eigh"] == calls  # The workspace takes two chunks.
-    expected = np.linalg.svd(
-        stack - stack.mean(axis=1, keepdims=True), compute_uv=False
-    )
+    expected = np.linalg.svd(stack - stack.mean(axis=1, keepdims=True), compute_uv=False)
     assert_close(found.numpy(), expected[:, :2], rtol=1e-9)

@@ -57,10 +57,7 @@ def test_krylov_on_the_data(shape, dtype, kind):
         X = datasets.spread(*shape, [5, 4, 3, 2, 1]) + 0.002 * datasets.noise(*shape)
     X = (X + 1e3 * (kind == "offset")).astype(dtype)
     weights = np.arange(len(X)) % 12 if kind == "weighted" else None
-    pca, source = (
-        PCA(5, scale=kind == "weighted", svd_solver="krylov"),
-        counting_source(X),
-    )
+    pca, source = (PCA(5, scale=kind == "weighted", svd_solver="krylov"), counting_source(X))
     pca.fit(source, sample_weight=weights)
     assert len(source.floats) > 3  # an explicit matrix would take two passes at most
     svd = assert_accurate(pca, X, weights)
@@ -95,9 +92,7 @@ def test_tol_loosens_the_residual():
     assert 1e-8 < max(residuals / variances) <= 1e-3
 
 
-@pytest.mark.parametrize(
-    "seed", [7, np.random.RandomState(1), np.random.default_rng(2)]
-)
+@pytest.mark.parametrize("seed", [7, np.random.RandomState(1), np.random.default_rng(2)])
 def test_random_state_changes_only_the_last_digits(seed):
     X = datasets.decaying(900, 600)
     pca = PCA(5, random_state=seed, n_oversamples=30, svd_solver="krylov").fit(X)
@@ -147,9 +142,7 @@ HARD_FOR_KRYLOV = {
     "constant": lambda *shape: np.zeros(shape),
     "graded": lambda *shape: datasets.spread(*shape, np.geomspace(1, 1e-11, 8)),
     "small tail": lambda *shape: datasets.planted(*shape, 5, 1e-6),
-    "dominant column": lambda n, d: (
-        datasets.decaying(n, d) * np.r_[1e9, np.ones(d - 1)]
-    ),
+    "dominant column": lambda n, d: datasets.decaying(n, d) * np.r_[1e9, np.ones(d - 1)],
 }
 
 

@@ -15,13 +15,7 @@ from sklearn.datasets import load_iris
 
 from anypca import PCA, NotFittedError
 from anypca._interop.format import PARAMETERS
-from conformance.oracle import (
-    SVD,
-    assert_accurate,
-    assert_close,
-    assert_one_read_accurate,
-    signed,
-)
+from conformance.oracle import SVD, assert_accurate, assert_close, assert_one_read_accurate, signed
 
 from .counting import allocating_less_than
 
@@ -133,9 +127,7 @@ def test_saving_a_loaded_file_loses_nothing(old, path):
         old, new = (json.loads(file["anypca"].item()) for file in (before, after))
         if old["version"] == new["version"]:
             assert old == new
-            assert all(
-                np.array_equal(before[name], after[name]) for name in old["arrays"]
-            )
+            assert all(np.array_equal(before[name], after[name]) for name in old["arrays"])
             return
         if old.pop("version") == 1 and (moments := old["moments"]):
             was, now = moments.pop("mass"), new["moments"].pop("mass")
@@ -144,10 +136,7 @@ def test_saving_a_loaded_file_loses_nothing(old, path):
             assert_close([now["rows"], total, typical], list(was.values()), rtol=1e-15)
         old["parameters"]["whiten"] = old["settings"]["whiten"]
         if grid := old.get("layout", {}).pop("grid", None):
-            now, weights = (
-                new["layout"]["grid"],
-                old["parameters"].pop("feature_weight"),
-            )
+            now, weights = (new["layout"]["grid"], old["parameters"].pop("feature_weight"))
             assert now["variables"][0]["dims"] == grid["dims"]
             for was, kept in zip(grid["coordinates"], now["coordinates"], strict=True):
                 assert was.items() <= kept.items()
@@ -155,11 +144,7 @@ def test_saving_a_loaded_file_loses_nothing(old, path):
             assert saved_weights == np.ravel(weights["data"]).tolist()
         del old["arrays"]  # compared above
         for key, held in old.items():
-            kept = (
-                {name: new[key][name] for name in held}
-                if type(held) is dict
-                else new[key]
-            )
+            kept = {name: new[key][name] for name in held} if type(held) is dict else new[key]
             assert kept == held
         for name in set(before) - {"anypca"}:
             np.testing.assert_array_equal(after[name], before[name], strict=True)
@@ -279,9 +264,7 @@ def test_no_changed_byte_gives_a_wrong_model(path):
             messages.append(str(error))
         else:  # a byte that zip does not use
             assert np.array_equal(loaded.transform(X), scores)
-    assert (
-        sum(" is corrupt" in message for message in messages) > 0.95 * len(messages) > 0
-    )
+    assert sum(" is corrupt" in message for message in messages) > 0.95 * len(messages) > 0
 
 
 @pytest.mark.parametrize(
@@ -426,10 +409,7 @@ def with_tail(path, cells, content, compression=zipfile.ZIP_STORED):
     start = io.BytesIO()
     layout = {"descr": "<f8", "fortran_order": False, "shape": (cells,)}
     np.lib.format.write_array_header_1_0(start, layout)
-    with (
-        zipfile.ZipFile(io.BytesIO(path.read_bytes())) as old,
-        zipfile.ZipFile(path, "w") as new,
-    ):
+    with zipfile.ZipFile(io.BytesIO(path.read_bytes())) as old, zipfile.ZipFile(path, "w") as new:
         for name in old.namelist():
             if name.startswith("model.tail_"):
                 new.writestr(name, start.getvalue() + content, compression)
@@ -460,9 +440,7 @@ def test_shapes_are_compared_before_any_array_is_read(path):
     assert_refused_in_little_memory(path, r"is corrupt .*model\.mean\w* has shape")
 
 
-@pytest.mark.parametrize(
-    ("start", "message"), [(b"", "foreign"), (b"PK\3\4", "cut short")]
-)
+@pytest.mark.parametrize(("start", "message"), [(b"", "foreign"), (b"PK\3\4", "cut short")])
 def test_a_large_file_that_is_no_zip(path, start, message):
     path.write_bytes(start)
     os.truncate(path, 2**26)
@@ -521,10 +499,7 @@ def loaded_as_a_state_dict(path):
 class TestVersion3OpensWhole:
     def test_a_weighted_dataset(self, load):
         """Three of iris's columns, as two variables."""
-        pca, svd = (
-            load(FIXTURES / "version_3.npz"),
-            SVD(X[:, :3], np.arange(150) % 3, scale=True),
-        )
+        pca, svd = (load(FIXTURES / "version_3.npz"), SVD(X[:, :3], np.arange(150) % 3, scale=True))
         assert_close(pca.components_, signed(svd.axes[:2]), atol=1e-10)
         assert_close(pca.explained_variance_, svd.variances[:2], rtol=1e-10)
         mean = pca.label(pca.mean_)
@@ -551,12 +526,8 @@ class TestVersion3OpensWhole:
         lambda header, entries: header["layout"].update(shape=[3, 3]),
         lambda header, entries: header["layout"].update(sample_axes=[7]),
         lambda header, entries: header["layout"]["grid"].update(features=["a", "b"]),
-        lambda header, entries: header["layout"]["grid"]["coordinates"][0].update(
-            type="O"
-        ),
-        lambda header, entries: header["layout"]["grid"]["coordinates"][0][
-            "values"
-        ].pop(),
+        lambda header, entries: header["layout"]["grid"]["coordinates"][0].update(type="O"),
+        lambda header, entries: header["layout"]["grid"]["coordinates"][0]["values"].pop(),
         lambda header, entries: header["settings"].update(whiten_ridge=-1.0),
         lambda header, entries: entries.update({"layout.empty": np.zeros(6)}),
         lambda header, entries: entries.update({"layout.weights": -np.ones(6)}),

@@ -53,13 +53,9 @@ def test_long_float32_sums_of_one_value_are_checked():
     """Each column adds up 100,000 equal terms, which float32 gets 0.1% wrong."""
     counts = np.r_[100_000 - 9000 * np.arange(8), np.ones(24_992, int)]
     columns = np.arange(25_000).repeat(counts)
-    X = sparse.csr_array(
-        (np.full(len(columns), 0.1, "f4"), columns, np.arange(len(columns) + 1))
-    )
+    X = sparse.csr_array((np.full(len(columns), 0.1, "f4"), columns, np.arange(len(columns) + 1)))
     shares = counts[:500] / len(columns)  # The others move the result by 1e-10.
-    covariance = (np.diag(shares) - np.outer(shares, shares)) * float(
-        np.float32(0.1)
-    ) ** 2
+    covariance = (np.diag(shares) - np.outer(shares, shares)) * float(np.float32(0.1)) ** 2
     expected = np.linalg.eigvalsh(covariance)[:-4:-1] * (1 + 1 / (len(columns) - 1))
     found = PCA(3, svd_solver="krylov").fit(X)
     assert_close(found.explained_variance_, expected, rtol=5e-5)
@@ -75,11 +71,7 @@ def test_a_tall_sparse_dask_array_forms_no_square_matrix():
 
 @pytest.fixture
 def small_samples(monkeypatch):
-    for name, size in [
-        ("SAMPLE_ROWS", 400),
-        ("MIN_ROWS", 4000),
-        ("MIN_COLUMNS", 300),
-    ]:
+    for name, size in [("SAMPLE_ROWS", 400), ("MIN_ROWS", 4000), ("MIN_COLUMNS", 300)]:
         monkeypatch.setattr(warm_start, name, size)
 
 
@@ -119,9 +111,7 @@ def weak_directions():
 def test_a_few_weak_directions_take_only_a_thin_second_pass(make, nulls):
     source, results = counting_source(X := make()), []
     fold = source.fold
-    source.fold = lambda kernel, merge, hint: (
-        results.append(hint) or fold(kernel, merge, hint)
-    )
+    source.fold = lambda kernel, merge, hint: results.append(hint) or fold(kernel, merge, hint)
     pca = PCA().fit(source)
     assert_accurate(pca, X)
     assert np.count_nonzero(pca.explained_variance_ == 0) == nulls
@@ -157,9 +147,5 @@ def test_large_matrices_of_a_stack_each_take_their_own_route():
     X = np.stack([datasets.decaying(700, 900), datasets.noise(700, 900)]).astype("f4")
     pca = PCA(4, batched=True).fit(X)
     for index, matrix in enumerate(X):
-        assert_close(
-            pca.explained_variance_[index], SVD(matrix).variances[:4], rtol=1e-4
-        )
-        assert np.array_equal(
-            pca.outliers(X, 0.5)[index], PCA(4).fit(matrix).outliers(matrix, 0.5)
-        )
+        assert_close(pca.explained_variance_[index], SVD(matrix).variances[:4], rtol=1e-4)
+        assert np.array_equal(pca.outliers(X, 0.5)[index], PCA(4).fit(matrix).outliers(matrix, 0.5))

@@ -80,10 +80,7 @@ def test_frames_and_names_through_meta_estimators():
 
 def test_clone_is_unfitted():
     twin = clone(PCA(2, scale=True).fit(X))
-    assert (repr(twin), hasattr(twin, "mean_")) == (
-        "PCA(n_components=2, scale=True)",
-        False,
-    )
+    assert (repr(twin), hasattr(twin, "mean_")) == ("PCA(n_components=2, scale=True)", False)
     with pytest.raises(ValueError, match=r"n_components.*got 'k'"):
         twin.set_params(k=2)
 
@@ -150,25 +147,15 @@ def test_from_sklearn(kind, whiten):
 
 @pytest.mark.parametrize(
     "options",
-    [
-        {},
-        {"whiten": True},
-        {"center": False},
-        {"scale": True},
-        {"feature_weight": [1, 2, 3, 4]},
-    ],
+    [{}, {"whiten": True}, {"center": False}, {"scale": True}, {"feature_weight": [1, 2, 3, 4]}],
 )
 def test_to_sklearn(options):
     frame = load_iris(as_frame=True).data
     ours = PCA(2, **options).fit(frame)
     theirs, scores = to_sklearn(ours), ours.transform(frame)
-    assert isinstance(theirs, Reference) != bool(
-        options.keys() & {"scale", "feature_weight"}
-    )
+    assert isinstance(theirs, Reference) != bool(options.keys() & {"scale", "feature_weight"})
     assert_close(theirs.transform(frame), scores, atol=1e-12)
-    assert_close(
-        theirs.inverse_transform(scores), ours.inverse_transform(scores), atol=1e-12
-    )
+    assert_close(theirs.inverse_transform(scores), ours.inverse_transform(scores), atol=1e-12)
     assert list(theirs.get_feature_names_out()) == ["pca0", "pca1"]
 
 
@@ -195,6 +182,4 @@ def test_code_that_is_written_for_scikit_learn():
     assert json.loads(json.dumps(pca.noise_variance_)) == pytest.approx(0.0510223)
     pca.loadings_ = "mine"
     assert pca.loadings_ == "mine"
-    assert_close(
-        analysis.rotate(pca).variances.sum(), pca.explained_variance_.sum(), rtol=1e-9
-    )
+    assert_close(analysis.rotate(pca).variances.sum(), pca.explained_variance_.sum(), rtol=1e-9)

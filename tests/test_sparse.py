@@ -5,11 +5,7 @@ import pytest
 from scipy import sparse
 
 from anypca import PCA
-from conformance.oracle import (
-    assert_accurate,
-    assert_close,
-    assert_one_read_accurate,
-)
+from conformance.oracle import assert_accurate, assert_close, assert_one_read_accurate
 
 
 def sample(n, d, dtype=np.float64, density=0.05):
@@ -22,9 +18,7 @@ def sample(n, d, dtype=np.float64, density=0.05):
 
 @pytest.mark.parametrize("shape", [(900, 200), (200, 900)])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize(
-    ("k", "solver"), [(None, "auto"), (0.9, "auto"), (3, "arpack")]
-)
+@pytest.mark.parametrize(("k", "solver"), [(None, "auto"), (0.9, "auto"), (3, "arpack")])
 @pytest.mark.parametrize("scale", [False, True])
 def test_sparse_meets_the_accuracy(shape, dtype, k, solver, scale):
     X = sample(*shape, dtype)
@@ -87,9 +81,7 @@ def test_a_matrix_that_could_never_be_dense(shape):
     n, pairs = shape[0], shape[0] // 2
     heights = 1 / np.arange(1, pairs + 1) ** 0.5
     where = (np.arange(n), np.arange(n) // 2)
-    X = sparse.coo_array(
-        (np.repeat(heights, 2) * np.tile([1, -1], pairs), where), shape
-    )
+    X = sparse.coo_array((np.repeat(heights, 2) * np.tile([1, -1], pairs), where), shape)
     pca = PCA(4)
     scores = pca.fit_transform(X)
     assert pca.solver_ == "krylov"

@@ -19,9 +19,7 @@ EXPECTED = SVD(X).variances[:3]
 
 
 def blas_threads():
-    return {
-        blas["num_threads"] for blas in threadpool_info() if blas["user_api"] == "blas"
-    }
+    return {blas["num_threads"] for blas in threadpool_info() if blas["user_api"] == "blas"}
 
 
 @pytest.fixture(autouse=True)

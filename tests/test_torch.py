@@ -17,12 +17,7 @@ from anypca._platform import backend
 from anypca.nn import Projection
 from conformance import datasets
 from conformance.library import Library
-from conformance.oracle import (
-    SVD,
-    assert_accurate,
-    assert_close,
-    assert_one_read_accurate,
-)
+from conformance.oracle import SVD, assert_accurate, assert_close, assert_one_read_accurate
 from conformance.stand_in import StandIn
 
 DATA = datasets.decaying(3000, 100).astype(np.float32)
@@ -76,9 +71,7 @@ def test_an_interrupt_during_the_probe_for_float64_is_raised(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "parameters",
-    [{"missing": "impute"}, {"n_components": 0.9}, {"svd_solver": "krylov"}],
-    ids=str,
+    "parameters", [{"missing": "impute"}, {"n_components": 0.9}, {"svd_solver": "krylov"}], ids=str
 )
 def test_deterministic_algorithms_on_cuda(parameters):
     X = datasets.decaying(400, 8 if "missing" in parameters else 300)
@@ -146,8 +139,7 @@ def outputs(X, weights=None, **parameters):
 
 @pytest.mark.parametrize("shape", [(9, 5), (5, 9), (2, 7, 4)])
 @pytest.mark.parametrize(
-    "parameters",
-    [{}, {"scale": True, "whiten": True}, {"center": False, "scale": True}],
+    "parameters", [{}, {"scale": True, "whiten": True}, {"center": False, "scale": True}]
 )
 def test_gradcheck(lib, shape, parameters):
     X = lib.array(datasets.noise(*shape) + 3).requires_grad_()
@@ -178,9 +170,7 @@ def test_a_third_derivative_is_not_a_wrong_number(lib):
 
 def free_of_the_basis(X, k, **parameters):
     pca = PCA(k, differentiable=True, **parameters).fit(X)
-    pca.components_ = pca.components_ * torch.tensor([-1.0] + [1] * (k - 1))[
-        :, None
-    ].to(X)
+    pca.components_ = pca.components_ * torch.tensor([-1.0] + [1] * (k - 1))[:, None].to(X)
     new = torch.asarray(datasets.noise(3, 4, seed=5)).to(X)
     parts = [pca.get_covariance(), pca.get_precision(), pca.score_samples(new)]
     parts += [pca.hotelling_t2(new), pca.q_residuals(new)]
@@ -209,10 +199,7 @@ def test_the_gradient_of_a_tied_covariance(lib):
 @pytest.mark.parametrize("saved", [{"whiten": True}, {"scale": True}, {}])
 @pytest.mark.parametrize("built", [{"whiten": True, "scale": True}, {}])
 def test_a_state_dict_holds_all_that_decides_the_output(saved, built):
-    pca, module = (
-        PCA(5, **saved).fit(DATA),
-        PCA(5, **built).fit(DATA[:50]).as_torch_module(),
-    )
+    pca, module = (PCA(5, **saved).fit(DATA), PCA(5, **built).fit(DATA[:50]).as_torch_module())
     module.load_state_dict(pca.as_torch_module().state_dict())
     assert_close(module(torch.asarray(DATA)).numpy(), pca.transform(DATA), atol=1e-4)
 
@@ -222,10 +209,7 @@ def test_a_state_dict_of_the_first_release_loads(whiten):
     svd, keys = SVD(DATA, scale=True), "mean mean_low scale components deviations"
     deviations = np.sqrt(svd.variances[:5])
     arrays = [svd.mean, 0 * svd.mean, svd.scale, svd.axes[:5], deviations]
-    state = {
-        f"0.{key}": torch.asarray(x)
-        for key, x in zip(keys.split(), arrays, strict=True)
-    }
+    state = {f"0.{key}": torch.asarray(x) for key, x in zip(keys.split(), arrays, strict=True)}
     module = PCA(5, whiten=whiten, scale=True).fit(DATA[:50]).as_torch_module()
     torch.nn.Sequential(module).load_state_dict(state)
     expected = svd.standardised @ svd.axes[:5].T / (deviations if whiten else 1)
@@ -332,9 +316,7 @@ def test_a_projection_from_its_state_alone(shape, parameters):
         torch.fx.symbolic_trace(module),
     ):
         assert torch.allclose(run(X), scores, **close)
-    assert torch.allclose(
-        module.inverse(scores), pca.inverse_transform(scores), **close
-    )
+    assert torch.allclose(module.inverse(scores), pca.inverse_transform(scores), **close)
     with pytest.raises(ValueError, match="features of shape"):
         module(X[:1, :1] if "sample_axes" in parameters else X[..., :1])
     with pytest.raises(ValueError, match="lacks mean"):
@@ -363,14 +345,8 @@ def test_zca_has_the_derivatives_of_an_inverse_square_root(lib, deviations):
 @pytest.mark.parametrize("scale", [False, True])
 def test_gradients_through_axes_and_feature_weights(lib, scale):
     X = lib.array(datasets.noise(3, 5, 4)).requires_grad_()
-    parameters = {
-        "sample_axes": (0, 2),
-        "feature_weight": [1, 2, 3, 4, 5],
-        "scale": scale,
-    }
-    assert torch.autograd.gradcheck(
-        lambda x: outputs(x, **parameters), X, fast_mode=True
-    )
+    parameters = {"sample_axes": (0, 2), "feature_weight": [1, 2, 3, 4, 5], "scale": scale}
+    assert torch.autograd.gradcheck(lambda x: outputs(x, **parameters), X, fast_mode=True)
 
 
 @pytest.mark.parametrize("missing", ["raise", "skip"])
@@ -427,10 +403,7 @@ def test_the_module_of_a_stack_with_several_sample_axes():
 
 def test_a_stream_goes_through_a_safe_checkpoint(tmp_path):
     X = datasets.decaying(120, 8)
-    torch.save(
-        {"pca": PCA(3).partial_fit(torch.tensor(X[:50])).state_dict()},
-        tmp_path / "a.pt",
-    )
+    torch.save({"pca": PCA(3).partial_fit(torch.tensor(X[:50])).state_dict()}, tmp_path / "a.pt")
     pca = PCA().load_state_dict(torch.load(tmp_path / "a.pt", weights_only=True)["pca"])
     found = pca.partial_fit(torch.tensor(X[50:])).explained_variance_
     assert_close(found.numpy(), SVD(X).variances[:3], rtol=1e-9)
@@ -442,6 +415,4 @@ def test_vmap_over_single_rows(whiten):
     pca = PCA(whiten=whiten).fit(X)
     scores = torch.vmap(pca.transform)(X)
     assert_close(scores.numpy(), pca.transform(X).numpy(), atol=1e-12)
-    assert_close(
-        torch.vmap(pca.inverse_transform)(scores).numpy(), X.numpy(), atol=1e-9
-    )
+    assert_close(torch.vmap(pca.inverse_transform)(scores).numpy(), X.numpy(), atol=1e-9)

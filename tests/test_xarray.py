@@ -35,9 +35,7 @@ def model(field, k=3, **parameters):
 
 def expected(field):
     """The three leading maps and their time series."""
-    weighted = (field * np.cos(np.deg2rad(field.lat)) ** 0.5).values.reshape(
-        len(field), -1
-    )
+    weighted = (field * np.cos(np.deg2rad(field.lat)) ** 0.5).values.reshape(len(field), -1)
     sea = ~np.isnan(weighted[0])
     svd, maps = SVD(weighted[:, sea]), np.full((3, len(sea)), np.nan)
     maps[:, sea] = signed(svd.axes[:3])
@@ -171,9 +169,7 @@ def test_channels_are_not_copied_whole(tmp_path, stored):
 def test_summaries_and_plots_name_the_places():
     pca = model(FIELD, whiten="zca").fit(FIELD)
     lat, lon = np.unravel_index(np.nanargmax(MAPS[0]), (6, 10))
-    assert f"lat={FIELD.lat.values[lat]}, lon={FIELD.lon.values[lon]}" in str(
-        pca.summary()
-    )
+    assert f"lat={FIELD.lat.values[lat]}, lon={FIELD.lon.values[lon]}" in str(pca.summary())
     points = plot.scores(pca, FIELD).collections[0].get_offsets().data
     assert_close(points, SERIES[:, :2] / SERIES[:, :2].std(axis=0, ddof=1), atol=1e-8)
 
@@ -186,9 +182,7 @@ def test_results_align_with_any_kind_of_coordinate(kind):
         "stacked": field.stack(place=("lat", "lon")),
         "calendar": field.assign_coords(lon=days),
         "float32": field.assign_coords(lon=field.lon / 7),
-        "missing time": field.assign_coords(
-            lag=("lat", np.array([1] * 5 + ["NaT"], "m8[s]"))
-        ),
+        "missing time": field.assign_coords(lag=("lat", np.array([1] * 5 + ["NaT"], "m8[s]"))),
     }[kind]
     pca = PCA(sample_axes="time").fit(field)
     xr.testing.assert_allclose(pca.inverse_transform(pca.transform(field)), field)
@@ -212,9 +206,7 @@ def test_labelled_weights_are_never_laid_on_by_position():
 
 def test_a_stream_adopts_the_first_coordinates_that_it_sees():
     field = FIELD.fillna(0)
-    pca = PCA(2, sample_axes="time").fit_batches(
-        [field.drop_vars(["lat", "lon"]), field]
-    )
+    pca = PCA(2, sample_axes="time").fit_batches([field.drop_vars(["lat", "lon"]), field])
     with pytest.raises(ValueError, match="Coordinate 'lat'"):
         pca.partial_fit(field[:, ::-1])
     with pytest.raises(ValueError, match="dimension 'component'"):

@@ -33,8 +33,6 @@ for index, (left, right) in enumerate(axes):
     maps.sel(component=index).plot(ax=left, center=0)
     series.sel(component=index).plot(ax=right)
     share = pca.explained_variance_ratio_[index]
-    left.set(
-        title=f"Pattern {index + 1}: {share:.0%} of the variance", facecolor="grey"
-    )
+    left.set(title=f"Pattern {index + 1}: {share:.0%} of the variance", facecolor="grey")
     right.set(title="Its strength", xlabel="month")
 figure.savefig(Path(sys.argv[1]) / "ocean.png")

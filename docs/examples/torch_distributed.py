@@ -29,9 +29,7 @@ def batch(step, rank):
 
 def train(steps):
     rank, nn = dist.get_rank(), torch.nn
-    network = nn.Sequential(
-        nn.Embedding(100, 32), nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 100)
-    )
+    network = nn.Sequential(nn.Embedding(100, 32), nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 100))
     optimizer = torch.optim.SGD(network.parameters(), lr=0.1)
     pca, first_step = PCA(4, sample_axes=(0, 1), half_life=1000), 0
 

@@ -145,9 +145,7 @@ class FittedAttributes:
     def scale_(self) -> Array:
         """What each feature is divided by, shape (d,). 1 if unscaled or constant."""
         model = self._fit.whole_model
-        return self._copy(
-            model.scale if model.own_scale is None else model.own_scale, 1.0
-        )
+        return self._copy(model.scale if model.own_scale is None else model.own_scale, 1.0)
 
     @property
     def explained_variance_(self) -> Array:

@@ -274,9 +274,7 @@ class PCA(FittedAttributes, Transformer):
             settings = stream.settings if stream else self._settings()
             data = read_batch(stream, settings, X)
             settings = self._checked_across_ranks(settings, data)
-            batch = checked_batch(
-                stream, settings, self._feature_weight, data, sample_weight
-            )
+            batch = checked_batch(stream, settings, self._feature_weight, data, sample_weight)
         if batch is not None:
             # Other threads may have added batches while this one was measured.
             with vars(self).setdefault("_lock", ModelLock()):
@@ -403,27 +401,19 @@ class PCA(FittedAttributes, Transformer):
         for name in parameters:
             one_of("A parameter of refit", name, (*CHANGEABLE, "feature_weight"))
         fit, checked = self._fit, settings_from(DEFAULTS | parameters)
-        changes = {
-            name: getattr(checked, name) for name in CHANGEABLE if name in parameters
-        }
+        changes = {name: getattr(checked, name) for name in CHANGEABLE if name in parameters}
         settings, features = consistent(replace(fit.settings, **changes)), fit.features
         if "feature_weight" in parameters:
             features = features.with_weights(parameters["feature_weight"])
-        new = self._copy_with_fit(
-            refit(fit, settings, features, "n_components" in parameters)
-        )
-        vars(new).update(
-            {name: getattr(settings, name) for name in CHANGEABLE} | parameters
-        )
+        new = self._copy_with_fit(refit(fit, settings, features, "n_components" in parameters))
+        vars(new).update({name: getattr(settings, name) for name in CHANGEABLE} | parameters)
         return new
 
     def _fitted(self, X: Any, sample_weight: Any) -> tuple[Fit, Input]:
         with raising_on_all_ranks(X):
             data = read_training_data(X, settings := self._settings())
             settings = self._checked_across_ranks(settings, data)
-            return fit_at_once(
-                settings, self._feature_weight, data, sample_weight
-            ), data
+            return fit_at_once(settings, self._feature_weight, data, sample_weight), data
 
     def _checked_across_ranks(self, settings: Settings, data: Input | None) -> Settings:
         """Check the settings against the other ranks', if the rows are a DTensor's."""
@@ -498,13 +488,9 @@ class PCA(FittedAttributes, Transformer):
         self, X: NDArray[Any], y: Any = None, sample_weight: Any = None
     ) -> Floats: ...
     @overload
-    def fit_transform(
-        self, X: ArrayT, y: Any = None, sample_weight: Any = None
-    ) -> ArrayT: ...
+    def fit_transform(self, X: ArrayT, y: Any = None, sample_weight: Any = None) -> ArrayT: ...
     @overload
-    def fit_transform(
-        self, X: Any, y: Any = None, sample_weight: Any = None
-    ) -> Any: ...
+    def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any: ...
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """Fit to the rows of X, and return their scores.
 
@@ -523,9 +509,7 @@ class PCA(FittedAttributes, Transformer):
             The scores, as from `transform`.
         """
         fit, data = self._fitted(X, sample_weight)
-        scores = self._scores_as_asked(
-            apply.transform(fit, data, sample_weight), fit, data
-        )
+        scores = self._scores_as_asked(apply.transform(fit, data, sample_weight), fit, data)
         self._state = fit
         return scores
 
@@ -556,9 +540,7 @@ class PCA(FittedAttributes, Transformer):
         >>> PCA(1).fit([[0, 0], [3, 4], [6, 8]]).inverse_transform([[10]])
         array([[ 9., 12.]])
         """
-        return apply.inverse_transform(
-            self._fit, X, self._score_names(self.n_components_)
-        )
+        return apply.inverse_transform(self._fit, X, self._score_names(self.n_components_))
 
     def impute(self, X: Any) -> Array:
         """Replace each NaN by its expected value, given the rest of its row.
@@ -665,16 +647,12 @@ class PCA(FittedAttributes, Transformer):
         if input_features is not None:
             require_width(len(input_features), features.width, "input_features")
             # scikit-learn makes up names of its own for labels that are not text.
-            if features.names and all(
-                isinstance(x, str) for x in features.names.original
-            ):
+            if features.names and all(isinstance(x, str) for x in features.names.original):
                 features.names.require_same(Names(input_features))
             if fit.settings.whiten == "zca":
                 return np.array(input_features, dtype=object)
         zca = fit.settings.whiten == "zca"
-        return as_objects(
-            features.all_names() if zca else self._score_names(self.n_components_)
-        )
+        return as_objects(features.all_names() if zca else self._score_names(self.n_components_))
 
     # Likelihood
 

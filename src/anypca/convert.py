@@ -21,11 +21,7 @@ __all__ = ["from_components", "from_sklearn", "to_sklearn"]
 
 
 def from_components(
-    components: Any,
-    *,
-    mean: Any = None,
-    explained_variance: Any = None,
-    whiten: Whiten = False,
+    components: Any, *, mean: Any = None, explained_variance: Any = None, whiten: Whiten = False
 ) -> PCA:
     """Make a model from its arrays, which must be of one library and device.
 
@@ -102,16 +98,11 @@ def from_sklearn(fitted: Any) -> PCA:
         "effective_rows": np.array(float(n)),
     }
     others = {
-        name: move(x, backend_of(model.mean), model.mean.dtype) * 1
-        for name, x in others.items()
+        name: move(x, backend_of(model.mean), model.mean.dtype) * 1 for name, x in others.items()
     }
     names = getattr(fitted, "feature_names_in_", None)
-    features = replace(
-        fit.features, names=None if names is None else Names(list(names))
-    )
-    pca._state = replace(
-        fit, features=features, solved=[model._replace(n_samples=n, **others)]
-    )
+    features = replace(fit.features, names=None if names is None else Names(list(names)))
+    pca._state = replace(fit, features=features, solved=[model._replace(n_samples=n, **others)])
     return pca
 
 
@@ -147,10 +138,7 @@ def to_sklearn(pca: PCA) -> Any:
     for lacks, what in [
         (model.whiten == "zca", 'whiten="zca". Set whiten=True'),
         (whiten and model.ridge, "whiten_ridge. Set it to 0"),
-        (
-            whiten and not pca.explained_variance_.all(),
-            "whitening a null component. Truncate it",
-        ),
+        (whiten and not pca.explained_variance_.all(), "whitening a null component. Truncate it"),
         (features.kept is not None, "skipped features. Drop them before the fit"),
         (
             len(features.shape) > 1

@@ -53,9 +53,7 @@ def all_reduce(pca: Model, group: Any = None) -> Model:
         fit = pca._state and pca._fit
         require_streamable(settings := fit.settings if fit else pca._settings())
         library = fit and fit.backend.library
-        if library not in (None, "numpy", "torch") or (
-            fit and fit.device_marker is not None
-        ):
+        if library not in (None, "numpy", "torch") or (fit and fit.device_marker is not None):
             raise TypeError(
                 f"all_reduce takes numpy, or torch with float64, and this stream is in "
                 f"{fit and fit.backend}. Move it with pca.to(numpy)."
@@ -78,28 +76,20 @@ def all_reduce(pca: Model, group: Any = None) -> Model:
         device = fit.backend.device if fit else ranks.device
         if not fit and device.type != first_place[1]:
             device = torch.empty(0, device=first_place[1]).device
-        backend = backend_named(
-            torch, device if ranks.device.type == "cpu" else ranks.device
-        )
+        backend = backend_named(torch, device if ranks.device.type == "cpu" else ranks.device)
         with computing_on(backend):
             if fit is None:
                 width = features.width if features.kept is None else len(features.kept)
                 zeros = backend.full((1, width), 0.0)
-                moments = Moments(
-                    WeightSums.of(None, 0), 32, zeros, zeros, zeros, zeros, zeros
-                )
+                moments = Moments(WeightSums.of(None, 0), 32, zeros, zeros, zeros, zeros, zeros)
             else:
                 moments = fit.require_moments().map(
                     lambda x: move(x, backend, backend.widest_float)
                 )
             (weighted,) = ranks.reduce([bool(fit and fit.weighted)], "MAX")
-            whole = Fit(
-                settings, features, ranks.moments(moments), weighted=bool(weighted)
-            )
+            whole = Fit(settings, features, ranks.moments(moments), weighted=bool(weighted))
         target = (
-            backend_named(np, None)
-            if first_place[0] == "numpy"
-            else backend_named(torch, device)
+            backend_named(np, None) if first_place[0] == "numpy" else backend_named(torch, device)
         )
         return pca._copy_with_fit(transfer(whole, target, solving=False))
 
@@ -111,9 +101,7 @@ def _device_for(backend: Any, group: Any) -> Any:
     if kind == "cpu":
         return torch.device("cpu")
     # A group that was made with a `device_id` refuses any other device.
-    bound = getattr(
-        dist.group.WORLD if group is None else group, "bound_device_id", None
-    )
+    bound = getattr(dist.group.WORLD if group is None else group, "bound_device_id", None)
     if bound is not None:
         return bound
     if backend and backend.library == "torch" and backend.device.type == kind:

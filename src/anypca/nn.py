@@ -74,9 +74,7 @@ class Projection(torch.nn.Module):  # type: ignore[misc]
         self._last = tuple(range(-len(self._axes), 0))
         self._stack_axes = self.mean.ndim - 1
 
-    def _load_from_state_dict(
-        self, state: dict[str, Any], prefix: str, *rest: Any
-    ) -> None:
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         # Release 0.1.0 wrote only the first keys.
         if not any(prefix + key in state for key in _LATER_KEYS):
             state.update({prefix + key: getattr(self, key) for key in _LATER_KEYS})
@@ -112,9 +110,7 @@ class Projection(torch.nn.Module):  # type: ignore[misc]
         tensor of shape (..., d)
             Rows, in the layout of the fit.
         """
-        return self._laid_out(
-            self._by_matrix(self._rows, self._flat(y) if self._zca else y)
-        )
+        return self._laid_out(self._by_matrix(self._rows, self._flat(y) if self._zca else y))
 
     def _scores(self, rows: torch.Tensor) -> torch.Tensor:
         centred = rows - self._row(self.mean) - self._row(self.mean_low)
@@ -141,9 +137,7 @@ class Projection(torch.nn.Module):  # type: ignore[misc]
         return per_column.unsqueeze(-2) if self._stack_axes else per_column
 
     def _divisors(self, for_nulls: float) -> torch.Tensor:
-        sizes = torch.hypot(
-            self.deviations, self.ridge.sqrt() * self.deviations[..., :1]
-        )
+        sizes = torch.hypot(self.deviations, self.ridge.sqrt() * self.deviations[..., :1])
         sizes = torch.where(sizes > 0, sizes, for_nulls)
         return self._row(torch.where(self.whiten != 0, sizes, 1.0))
 
@@ -177,9 +171,7 @@ def _like(matrix: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     return matrix.to(rows.dtype)
 
 
-def _checked(
-    x: torch.Tensor, axes: tuple[int, ...], shape: tuple[int, ...]
-) -> torch.Tensor:
+def _checked(x: torch.Tensor, axes: tuple[int, ...], shape: tuple[int, ...]) -> torch.Tensor:
     found = tuple(x.shape[axis] for axis in axes if -axis <= x.ndim)
     if found != tuple(shape):  # A length of 1 would silently broadcast.
         raise ValueError(f"x has features of shape {found}, not {tuple(shape)}.")

@@ -19,9 +19,7 @@ TIMED = ["numpy", "torch", "torch-cuda", "torch-cuda-tf32", "cupy"]
 def main():
     parser = argparse.ArgumentParser(prog="nox -s bench --", description=__doc__)
     parser.add_argument("--on", nargs="+", choices=TIMED, default=["numpy", "torch"])
-    parser.add_argument(
-        "--only", default="", help="run the cases with this in their name"
-    )
+    parser.add_argument("--only", default="", help="run the cases with this in their name")
     parser.add_argument("--publish", action="store_true", help="update the docs page")
     options = parser.parse_args()
     places = [PLACES[name]() for name in options.on]
@@ -32,9 +30,7 @@ def main():
         for comparison in fits.compare(case, places):
             print(report.describe(comparison), flush=True)
             comparisons.append(comparison)
-    for workload in (
-        [*WORKLOADS, *COUNTS, real_activations] if "numpy" in options.on else ()
-    ):
+    for workload in [*WORKLOADS, *COUNTS, real_activations] if "numpy" in options.on else ():
         for result in workload() if options.only in workload.__name__ else ():
             print(report.describe_workload(result), flush=True)
             workloads.append(result)

@@ -51,13 +51,7 @@ def float64_shares():
     for name, job, X, tf32, limit in [
         (f"`fit`, {all_of}", PCA().fit, rows, None, 10),
         (f"a bfloat16 stream, {all_of}", stream, rows, None, 15),
-        (
-            f"`fit_transform` under TF32, {all_of}",
-            PCA().fit_transform,
-            rows,
-            "flag",
-            10,
-        ),
+        (f"`fit_transform` under TF32, {all_of}", PCA().fit_transform, rows, "flag", 10),
         ("a stack of 1,500 of 200×32", PCA(batched=True).fit, stack, None, 25),
     ]:
         work, name = work_of(job, X, tf32=tf32), f"Stand-in consumer card, {name}"
@@ -106,11 +100,7 @@ def cupy_waits():
     if reason := emulated_cupy.why_unavailable():
         print(f"CuPy's waits are not counted: {reason}.")
         return
-    for n, d, k, limit in [
-        (20_000, 256, 16, 6),
-        (256, 20_000, 16, 5),
-        (2000, 2000, 10, 8),
-    ]:
+    for n, d, k, limit in [(20_000, 256, 16, 6), (256, 20_000, 16, 5), (2000, 2000, 10, 8)]:
         command = [sys.executable, "-c", COUNT_WAITS.format(n=n, d=d, k=k)]
         found = int(subprocess.check_output(command))
         yield Budget(f"Emulated CuPy, {n:,}×{d:,}, k={k}", found, limit, "waits")

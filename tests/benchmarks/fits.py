@@ -42,9 +42,7 @@ def _compare_on(place, case, X, truth, size):
     results = peers.entries(case, X, place)
     calls = {name: call for name, call in results.items() if callable(call)}
     route = PCA(case.k).fit(X).solver_
-    others = {
-        name: call for name, call in peers.routes(case, X).items() if name != route
-    }
+    others = {name: call for name, call in peers.routes(case, X).items() if name != route}
     repeats = min(max(3_000_000 // (case.n * case.d), 1), 40)
     seconds = best_seconds(calls | others, place, repeats)
 
@@ -66,15 +64,12 @@ def _compare_on(place, case, X, truth, size):
         "extra memory is over a tenth of X": case.lean
         and place.name == "numpy"
         and (ours.extra_bytes or 0) > size / 10,
-        "the error is over the bound": ours.error
-        > (1e-4 if case.dtype == "float32" else 2e-9),
+        "the error is over the bound": ours.error > (1e-4 if case.dtype == "float32" else 2e-9),
     }
     if place.on_gpu:
         limit = seconds[peers.LIMIT] + seconds[peers.EIGH]
         over = ours.seconds / limit
         checks[f"it takes {over:.2f}× the bare product and eigh"] = over > 1.3
     misses = [text for text, missed in checks.items() if missed]
-    synchronisations = (
-        place.synchronisations(calls[peers.OURS]) if place.counts_waits else None
-    )
+    synchronisations = place.synchronisations(calls[peers.OURS]) if place.counts_waits else None
     return Comparison(case, place.name, results, route, ratio, synchronisations, misses)

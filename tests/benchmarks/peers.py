@@ -86,9 +86,7 @@ def entries(case, X, place):
         suited = whole and case.dtype == "float32" and min(case.n, case.d) < 4096
         found["faiss"] = peer("faiss", faiss_pca, suited)
     if place.name != "cupy":
-        found["pca_lowrank"] = peer(
-            "torch", pca_lowrank, whole and case.dtype != "uint8"
-        )
+        found["pca_lowrank"] = peer("torch", pca_lowrank, whole and case.dtype != "uint8")
     xp = array_namespace(X)
     floats = X if case.dtype != "uint8" else xp.astype(X, xp.float32)
     found[LIMIT] = partial(bare_product, floats)

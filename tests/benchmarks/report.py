@@ -40,9 +40,7 @@ def describe(comparison):
     ]
     if c.synchronisations is not None:
         lines.append(f"    {c.synchronisations} host synchronisations")
-    lines += [
-        f"    {name:13} {cell(result, '  ')}" for name, result in c.results.items()
-    ]
+    lines += [f"    {name:13} {cell(result, '  ')}" for name, result in c.results.items()]
     return "\n".join(lines + [f"    MISSED: {miss}" for miss in c.misses])
 
 
@@ -67,19 +65,12 @@ def summary_table(comparisons, races):
         [name, peer, f"**{speedup:.1f}×**", *(f"{error:.0e}" for error in errors)]
         for name, peer, speedup, errors in sorted(rows, key=lambda row: -row[2])
     ]
-    return table(
-        ["`fit` on numpy", "Peer", "Speed-up", "Our error", "Its error"], lines
-    )
+    return table(["`fit` on numpy", "Peer", "Speed-up", "Our error", "Its error"], lines)
 
 
 def fit_table(comparisons):
     rows = (
-        [
-            str(c.case),
-            f"{c.speedup:.1f}×",
-            f"`{c.route}`",
-            *map(cell, c.results.values()),
-        ]
+        [str(c.case), f"{c.speedup:.1f}×", f"`{c.route}`", *map(cell, c.results.values())]
         for c in comparisons
     )
     return table(["Data", "Speed-up", "Route", *comparisons[0].results], rows)
@@ -93,13 +84,7 @@ def workload_row(result):
     if isinstance(result, Budget):
         return [result.name, amount(result.found, result.unit)]
     ratio = f"**{result.theirs / result.ours:.1f}×**"
-    return [
-        result.name,
-        result.peer,
-        ratio,
-        duration(result.ours),
-        duration(result.theirs),
-    ]
+    return [result.name, result.peer, ratio, duration(result.ours), duration(result.theirs)]
 
 
 def describe_workload(result):
@@ -121,8 +106,7 @@ def machine():
         processor = text.split("model name")[1].splitlines()[0].strip("\t: ")
     libraries = (x for x in threadpool_info() if "numpy" in x["filepath"])
     blas = next(
-        (f"{x['internal_api']}'s {x.get('architecture')} kernel" for x in libraries),
-        "its own BLAS",
+        (f"{x['internal_api']}'s {x.get('architecture')} kernel" for x in libraries), "its own BLAS"
     )
     return (
         f"{os.cpu_count()} cores of an {processor}, with numpy on {blas}. "
@@ -132,17 +116,12 @@ def machine():
 
 
 def markdown(comparisons, workloads):
-    races, budgets = (
-        [x for x in workloads if isinstance(x, kind)] for kind in (Race, Budget)
-    )
+    races, budgets = ([x for x in workloads if isinstance(x, kind)] for kind in (Race, Budget))
     on_numpy = [c for c in comparisons if c.place == "numpy"]
     parts = [summary_table(on_numpy, races), f"Measured on {machine()}"]
     header = ["Work", "Peer", "Speed-up", "Our time", "Its time"]
     parts += ["## Other work", table(header, map(workload_row, races))]
-    parts += [
-        "## Memory and counts",
-        table(["Work", "Measured"], map(workload_row, budgets)),
-    ]
+    parts += ["## Memory and counts", table(["Work", "Measured"], map(workload_row, budgets))]
     for place in dict.fromkeys(c.place for c in comparisons):
         here = [c for c in comparisons if c.place == place]
         legend = "Each cell has the time, the error and the peak extra memory."
@@ -169,10 +148,7 @@ def plot(comparisons, path):
     names = [name for name in first[0].results if name not in (peers.LIMIT, peers.EIGH)]
     for name, marker in zip(names, "os^vD", strict=False):
         points = [
-            (
-                c.results[name].seconds / c.results[peers.OURS].seconds,
-                c.results[name].error,
-            )
+            (c.results[name].seconds / c.results[peers.OURS].seconds, c.results[name].error)
             for c in first
             if not isinstance(c.results[name], str)
         ]

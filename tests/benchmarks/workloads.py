@@ -65,10 +65,7 @@ def projection():
     yield race("`transform`, 1,000,000×100, k=10", *calls)
     extra = (Host().extra_bytes(calls[0]) or 0) - X.nbytes / 10
     yield Budget(
-        "`transform` of 1,000,000×100, beyond its result",
-        extra / 1e6,
-        X.nbytes / 1e7,
-        "MB",
+        "`transform` of 1,000,000×100, beyond its result", extra / 1e6, X.nbytes / 1e7, "MB"
     )
 
 
@@ -82,11 +79,7 @@ def stream():
 
     name = "100 batches of 1,000×256, k=32"
     yield race(
-        name,
-        lambda: run(PCA(32)),
-        lambda: run(IncrementalPCA(32)),
-        12,
-        peer="`IncrementalPCA`",
+        name, lambda: run(PCA(32)), lambda: run(IncrementalPCA(32)), 12, peer="`IncrementalPCA`"
     )
 
 
@@ -97,10 +90,7 @@ def stream_of_activations():
     for library, put in [("numpy", np.asarray), ("torch", torch.asarray)]:
         X = put(rows)
         batches = [X[start : start + 4096] for start in range(0, len(X), 4096)]
-        calls = (
-            lambda x=batches: PCA().fit_batches(x).components_,
-            lambda X=X: PCA().fit(X),
-        )
+        calls = (lambda x=batches: PCA().fit_batches(x).components_, lambda X=X: PCA().fit(X))
         name = f"100,000×768 like activations, in batches of 4,096, on {library}"
         yield race(name, *calls, peer="our own `fit`")
 
@@ -113,9 +103,7 @@ def small_batches():
             X = put(generate(n, d))
             batches = [X[start : start + 32] for start in range(0, n, 32)]
             # Reading `n_samples_` empties the buffer, and leaves the solve out.
-            calls = [
-                lambda x=x: PCA(8).fit_batches(x).n_samples_ for x in (batches, [X])
-            ]
+            calls = [lambda x=x: PCA(8).fit_batches(x).n_samples_ for x in (batches, [X])]
             name = f"{n:,}×{d:,} in batches of 32 rows, on {library}"
             yield race(name, *calls, 0.5, peer="our own single batch")
 
@@ -143,9 +131,7 @@ def sparse_counts():
 def sparse_text():
     name, X = "Sparse tf-idf, 20,000×100,000, uncentred, k=100", tf_idf(20_000, 100_000)
     theirs = TruncatedSVD(100, algorithm="arpack", random_state=0)
-    yield race_on_sparse(
-        name, X, PCA(100, center=False), theirs, 1.2, "`TruncatedSVD`'s ARPACK"
-    )
+    yield race_on_sparse(name, X, PCA(100, center=False), theirs, 1.2, "`TruncatedSVD`'s ARPACK")
 
 
 def stack():
@@ -154,9 +140,7 @@ def stack():
         lambda: PCA(4, batched=True).fit(X),
         lambda: [SklearnPCA(4).fit(matrix) for matrix in X],
     )
-    yield race(
-        "`batched=True`, 2,000 of 200×16, k=4", *calls, 6, peer="scikit-learn in a loop"
-    )
+    yield race("`batched=True`, 2,000 of 200×16, k=4", *calls, 6, peer="scikit-learn in a loop")
 
     X = generate(3072, 3072).reshape(4, 768, 3072)
     calls = (lambda: PCA(8, batched=True).fit(X), lambda: [PCA(8).fit(x) for x in X])
@@ -171,10 +155,7 @@ def resampling():
         lambda: [SklearnPCA(5).fit(X[rng.integers(0, 500, 500)]) for _ in range(1000)],
     )
     yield race(
-        "`bootstrap`, 1,000 resamples of 500×20, k=5",
-        *calls,
-        5,
-        peer="scikit-learn in a loop",
+        "`bootstrap`, 1,000 resamples of 500×20, k=5", *calls, 5, peer="scikit-learn in a loop"
     )
 
 
@@ -183,10 +164,7 @@ def imputing():
     X = rng.normal(size=(20_000, 10)) @ rng.normal(size=(10, 200))
     X += 0.5 * rng.normal(size=X.shape)
     X[rng.random(X.shape) < 0.1] = np.nan
-    fit, name = (
-        PCA(10, missing="impute").fit,
-        "Imputing 20,000×200 with 10% missing, k=10",
-    )
+    fit, name = (PCA(10, missing="impute").fit, "Imputing 20,000×200 with 10% missing, k=10")
     yield Budget(name, best_seconds({0: lambda: fit(X)})[0], 1.8, "s")
     extra = Host().extra_bytes(lambda: fit(X)) or 0
     yield Budget(name, extra / 1e6, 2 * X.nbytes / 1e6, "MB")

@@ -32,9 +32,7 @@ def compile_module(source, options=(), **_):
 
     source = _as_host_code(source)
     arguments = ["-shared", "-nostdlib", "-include", _prelude(), f"-I{_cupy_headers()}"]
-    library = build(
-        f"{_digest(source.encode())}.so", [*arguments, "-xc++", "-"], source
-    )
+    library = build(f"{_digest(source.encode())}.so", [*arguments, "-xc++", "-"], source)
     module = cupy.cuda.function.Module()
     module.load_file(str(library))
     return module

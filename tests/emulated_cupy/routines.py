@@ -21,9 +21,7 @@ def _multiply(dtype, transposed, sizes, operands, tf32=False):
     A = matrix(a, k, m, lda, dtype).T if transposed[0] else matrix(a, m, k, lda, dtype)
     B = matrix(b, n, k, ldb, dtype).T if transposed[1] else matrix(b, k, n, ldb, dtype)
     with np.errstate(all="ignore"):
-        matrix(c, m, n, ldc, dtype)[...] = (
-            product(A, B, tf32) if dtype == np.float32 else A @ B
-        )
+        matrix(c, m, n, ldc, dtype)[...] = product(A, B, tf32) if dtype == np.float32 else A @ B
 
 
 def gemmEx(handle, transpose_a, transpose_b, m, n, k, alpha, *rest):
@@ -111,9 +109,7 @@ class Typed:
             own_pivots, own_info = pivots + i * n * INT_BYTES, info + i * INT_BYTES
             self.getrf(handle, n, n, each, lda, 0, own_pivots, own_info)
 
-    def getrsBatched(
-        self, handle, transpose, n, k, a, lda, pivots, b, ldb, info, count
-    ):
+    def getrsBatched(self, handle, transpose, n, k, a, lda, pivots, b, ldb, info, count):
         systems = zip(pointers(a, count), pointers(b, count), strict=True)
         for i, (factors, sides) in enumerate(systems):
             own = pivots + i * n * INT_BYTES

@@ -96,9 +96,7 @@ def test_each_call_gives_what_it_does_on_numpy(name, sample_axes):
     if sample_axes and name in ("fit_batches", "correlations"):
         pytest.skip("the call takes X's rows as the samples")
     found, expected = (
-        numbers_in(
-            CALLS[name](PCA(3, missing="skip", sample_axes=sample_axes).fit(X), X)
-        )
+        numbers_in(CALLS[name](PCA(3, missing="skip", sample_axes=sample_axes).fit(X), X))
         for X in (on(1, host), host)
     )
     assert cp.cuda.Device().id == 0
@@ -128,9 +126,7 @@ def test_to_reaches_the_device_that_is_named(start, device, dtype):
     pca = PCA(3).fit(X if start is None else on(start, X))
     moved = pca.to(cp, device=device, dtype=dtype)
     assert (moved.mean_.device.id, moved.mean_.dtype) == (number, dtype)
-    assert_close(
-        moved.transform(on(number, X)).get(), pca.to(np).transform(X), atol=1e-5
-    )
+    assert_close(moved.transform(on(number, X)).get(), pca.to(np).transform(X), atol=1e-5)
     assert moved.partial_fit(on(number, X)).components_.device.id == number
 
 

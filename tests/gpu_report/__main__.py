@@ -50,10 +50,7 @@ def main():
     )
     if shutil.which(CARD[0]):
         report.run("card", Part("the hardware", [*CARD, "--format=csv"], {}), 10)
-    passed = [
-        report.run(name, known[name], options.seconds)
-        for name in options.parts or known
-    ]
+    passed = [report.run(name, known[name], options.seconds) for name in options.parts or known]
     print(f"\nWrote {options.output}. Please attach it to an issue, whatever it says.")
     return not all(passed)
 

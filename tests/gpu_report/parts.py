@@ -30,12 +30,8 @@ REAL = {
 }
 IMITATED = {
     "torch": Target([*TORCH, "--stand-in"], "stand-in", {}),
-    "cupy": Target(
-        ["-p", "tests.emulated_cupy.plugin", "--backend", "cupy"], "cupy-emulated", {}
-    ),
-    "jax": Target(
-        ["--backend", "jax", "--fold-casts"], "jax", {"JAX_PLATFORMS": "cpu"}
-    ),
+    "cupy": Target(["-p", "tests.emulated_cupy.plugin", "--backend", "cupy"], "cupy-emulated", {}),
+    "jax": Target(["--backend", "jax", "--fold-casts"], "jax", {"JAX_PLATFORMS": "cpu"}),
 }
 
 MAIN_PATH = ["conformance", "-m", "main_path"]

@@ -29,11 +29,7 @@ def agree_across_ranks(
     text = None
     if features is not None:
         header, arrays = from_features(features)
-        content = {
-            "settings": vars(settings),
-            "extra": extra,
-            "arrays": arrays,
-        } | header
+        content = {"settings": vars(settings), "extra": extra, "arrays": arrays} | header
         text = json.dumps(content, default=lambda x: x.tolist())
     # Labels are only checked if they are compared with a rank that has some.
     labelled = features is not None and bool(features.names or features.grid)
@@ -42,9 +38,7 @@ def agree_across_ranks(
 
     content = json.loads(text)
     content["layout"] = checked("layout", content["layout"], Record(LAYOUT), VERSION)
-    arrays = {
-        name: np.array(x) for name, x in content["arrays"].items() if x is not None
-    }
+    arrays = {name: np.array(x) for name, x in content["arrays"].items() if x is not None}
     first = Settings(**with_tuples(content["settings"]))
     theirs = to_features(content, arrays)
     if differences := first.differences_from(settings):

@@ -75,9 +75,7 @@ SETTINGS: dict[str, Rule] = {
     "whiten_ridge": since(2, NOT_NEGATIVE, 0.0),
     "center": FLAG,
     "scale": FLAG,
-    "missing": ByVersion(
-        {1: one_of("raise", "impute"), 2: one_of("raise", "impute", "skip")}
-    ),
+    "missing": ByVersion({1: one_of("raise", "impute"), 2: one_of("raise", "impute", "skip")}),
     "sample_axes": since(2, either(NULL, TEXTS, list_of(of_type(int)))),
     "batched": FLAG,
     "differentiable": FLAG,
@@ -252,10 +250,7 @@ def check_values(arrays: Arrays) -> None:
     held = arrays["model.mean" if "model.mean" in arrays else "moments.mean"].shape[-1]
     width = arrays["model.components"].shape[-1] if "model.mean" in arrays else held
     kept = (arrays.get("layout.weights", 1) > 0) & (arrays.get("layout.empty", 0) == 0)
-    require(
-        held == (np.count_nonzero(kept) if np.ndim(kept) else width),
-        "the skipped features",
-    )
+    require(held == (np.count_nonzero(kept) if np.ndim(kept) else width), "the skipped features")
 
 
 def _sizes_of_axes(
@@ -273,9 +268,7 @@ def _sizes_of_axes(
         required -= {f"model.{name}" for name in model["unknown"]}
         for key in ("n_samples", "solver"):
             require((model[key] is None) == (key in model["unknown"]), f"model.{key}")
-    unexpected = (required ^ shapes_and_dtypes.keys()) | (
-        required ^ set(header["arrays"])
-    )
+    unexpected = (required ^ shapes_and_dtypes.keys()) | (required ^ set(header["arrays"]))
     require(not unexpected, f"missing or unknown arrays {sorted(unexpected)}")
 
     # The first array with an axis sets its length, and the first of a group its type.
@@ -289,10 +282,7 @@ def _sizes_of_axes(
         lengths = (shape[:depth], *shape[depth:]) if axes[0] == "*" else shape
         require(
             len(lengths) == len(axes)
-            and all(
-                sizes.setdefault(*each) == each[1]
-                for each in zip(axes, lengths, strict=True)
-            )
+            and all(sizes.setdefault(*each) == each[1] for each in zip(axes, lengths, strict=True))
             and dtype.name in allowed
             and types.setdefault(group, dtype.name) == dtype.name,
             f"{name} has shape {shape} and type {dtype}",
@@ -318,12 +308,8 @@ def _checked_width(header: Header, sizes: dict[str, Any]) -> int:
         first, own = grid["variables"][0], [x["shape"] for x in grid["variables"]]
         if grid["dataset_attrs"] is None:
             others = [x for i, x in enumerate(first["dims"]) if i not in (axes or ())]
-            placed = (
-                not layout["by_name"] or others == grid["stack"] + first["features"]
-            )
-            require(
-                own == [shape] and len(first["dims"]) == count and placed, "the grid"
-            )
+            placed = not layout["by_name"] or others == grid["stack"] + first["features"]
+            require(own == [shape] and len(first["dims"]) == count and placed, "the grid")
         else:
             require([sum(map(math.prod, own))] == shape, "the grid's variables")
     return int(width)
@@ -344,12 +330,7 @@ def check_grid(grid: Header) -> None:
 
 
 def _upgrade_version_1(header: Header, width: int) -> None:
-    header["layout"] = {
-        "shape": [width],
-        "sample_axes": None,
-        "grid": None,
-        "library": "pandas",
-    }
+    header["layout"] = {"shape": [width], "sample_axes": None, "grid": None, "library": "pandas"}
     if moments := header["moments"]:
         # Only Σw and Σw² matter, and a heaviest weight of Σw² / Σw preserves both.
         rows, total, typical = (moments["mass"][key] for key in MASS_1)
@@ -362,11 +343,7 @@ def _upgrade_version_2(header: Header) -> None:
     layout = header["layout"]
     layout["by_name"] = layout["grid"] is not None
     if grid := layout["grid"]:
-        own = {
-            "dims": grid["dims"],
-            "features": grid["features"],
-            "shape": layout["shape"],
-        }
+        own = {"dims": grid["dims"], "features": grid["features"], "shape": layout["shape"]}
         grid["variables"] = [{"name": None, "attrs": {}, **own}]
         lengths = dict(zip(grid["features"], layout["shape"], strict=True))
         for each in grid["coordinates"]:

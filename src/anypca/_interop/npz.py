@@ -26,12 +26,7 @@ HEADER = "anypca"
 Target = str | os.PathLike[str] | IO[bytes]
 
 
-def write(
-    path: Target,
-    header: Header,
-    arrays: Arrays,
-    more_parameters: Collection[str],
-) -> None:
+def write(path: Target, header: Header, arrays: Arrays, more_parameters: Collection[str]) -> None:
     """Write a model, after checking that `read` would accept it. A path is atomic."""
     text = checked_text(header, arrays, more_parameters)
     entries: dict[str, Any] = {HEADER: np.array(text), **arrays}
@@ -43,17 +38,11 @@ def write(
         path.write(content.getbuffer())
 
 
-def checked_text(
-    header: Header, arrays: Arrays, more_parameters: Collection[str]
-) -> str:
+def checked_text(header: Header, arrays: Arrays, more_parameters: Collection[str]) -> str:
     """Return the header as JSON, after checking the model as a reader would."""
-    shapes_and_dtypes = {
-        name: (array.shape, array.dtype) for name, array in arrays.items()
-    }
+    shapes_and_dtypes = {name: (array.shape, array.dtype) for name, array in arrays.items()}
     try:
-        text = json.dumps(
-            {"version": VERSION, **header, "arrays": list(arrays)}, default=_plain
-        )
+        text = json.dumps({"version": VERSION, **header, "arrays": list(arrays)}, default=_plain)
         checked_header(json.loads(text), shapes_and_dtypes, more_parameters)
         check_values(arrays)
     except (TypeError, ValueError) as error:
@@ -84,9 +73,7 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def read(
-    path: Target,
-    more_parameters: Collection[str],
-    restore: Callable[[Header, Arrays], T],
+    path: Target, more_parameters: Collection[str], restore: Callable[[Header, Arrays], T]
 ) -> T:
     """Check a file against its own version, and pass its contents to `restore`."""
     if not isinstance(path, str | os.PathLike):
@@ -97,9 +84,7 @@ def read(
                 f"{type(path).__name__}."
             )
         if not content:
-            raise ValueError(
-                "The file is cut short, or at its end: call seek(0) first."
-            )
+            raise ValueError("The file is cut short, or at its end: call seek(0) first.")
         return _read(io.BytesIO(content), "The file", more_parameters, restore)
     with Path(path).open("rb") as file:
         return _read(file, str(path), more_parameters, restore)
@@ -117,9 +102,7 @@ def _read(
     with as_corrupt(label):
         archive = _Archive(file) if zipfile.is_zipfile(file) else None
     if archive is None:
-        raise ValueError(
-            f"{label} is cut short: the file is truncated. Copy or save it again."
-        )
+        raise ValueError(f"{label} is cut short: the file is truncated. Copy or save it again.")
     if HEADER not in archive.entries:
         raise foreign
 
@@ -152,9 +135,7 @@ def as_corrupt(label: str) -> Iterator[None]:
     except MemoryError:
         raise
     except Exception as error:  # Damage shows up as many different types.
-        raise ValueError(
-            f"{label} is corrupt ({error!r}). Copy or save it again."
-        ) from error
+        raise ValueError(f"{label} is corrupt ({error!r}). Copy or save it again.") from error
 
 
 class _Archive:

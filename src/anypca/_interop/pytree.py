@@ -55,24 +55,15 @@ def register(cls: Any) -> None:
         model = fit.whole_model
         empty = Fit(fit.settings, fit.features, None, weighted=fit.weighted)
         key += (fit.settings, fit.weighted, _digest(fit.features))
-        unknown = {
-            name: x for name, x in model._asdict().items() if isinstance(x, Unknown)
-        }
-        arrays = tuple(
-            None if isinstance(x, Unknown) else x for x in model[N_SCALAR_FIELDS:]
-        )
-        return arrays, Static(
-            (*key, *unknown), attributes, empty, model[:N_SCALAR_FIELDS], unknown
-        )
+        unknown = {name: x for name, x in model._asdict().items() if isinstance(x, Unknown)}
+        arrays = tuple(None if isinstance(x, Unknown) else x for x in model[N_SCALAR_FIELDS:])
+        return arrays, Static((*key, *unknown), attributes, empty, model[:N_SCALAR_FIELDS], unknown)
 
     def unflatten(static: Static, arrays: tuple[Any, ...]) -> Any:
         pca, fit = object.__new__(cls), static.fit
         if fit is not None:
             fit = replace(
-                fit,
-                solved=[
-                    Model._make([*static.scalars, *arrays])._replace(**static.unknown)
-                ],
+                fit, solved=[Model._make([*static.scalars, *arrays])._replace(**static.unknown)]
             )
         vars(pca).update(static.attributes, _stream=fit)
         return pca

@@ -75,9 +75,7 @@ def checked(name: str, value: Any, rule: Rule, version: int) -> Any:
         items = checked(name, value, of_type(list), version)
         return [checked(name, item, rule.record, version) for item in items]
     if not isinstance(rule, Record):
-        require(
-            callable(rule) and rule(value), f"{name} cannot be {reprlib.repr(value)}"
-        )
+        require(callable(rule) and rule(value), f"{name} cannot be {reprlib.repr(value)}")
         return value
     if value is None and rule.nullable:
         return None

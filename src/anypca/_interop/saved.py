@@ -19,16 +19,7 @@ from .._solve.model import Model
 from .._solve.moments.moments import Moments, WeightSums
 from .._solve.settings import Settings
 from . import npz
-from .format import (
-    ARRAYS,
-    MASS,
-    MODEL,
-    SETTINGS,
-    Arrays,
-    Header,
-    check_values,
-    checked_header,
-)
+from .format import ARRAYS, MASS, MODEL, SETTINGS, Arrays, Header, check_values, checked_header
 from .npz import HEADER, as_corrupt, checked_text, require_readable
 from .saved_labels import (
     from_feature_weight,
@@ -77,21 +68,14 @@ def described(saved: Saved) -> tuple[Header, dict[str, Any]]:
         "weighted": fit.weighted,
         "model": model and _model_header(model),
         "moments": moments
-        and {
-            "mass": _fields(moments.weight_sums, MASS),
-            "result_bits": moments.result_bits,
-        },
+        and {"mass": _fields(moments.weight_sums, MASS), "result_bits": moments.result_bits},
     }
     for group, holder in [("model", model), ("moments", moments)]:
-        arrays |= {
-            name: getattr(holder, field, None) for field, name in _entries(group)
-        }
+        arrays |= {name: getattr(holder, field, None) for field, name in _entries(group)}
     if fit.last_read is not None and moments and not fit.solved:
         like = moments.mean
         arrays["moments.last_read"] = move(fit.last_read, backend_of(like), like.dtype)
-    return header, {
-        name: x for name, x in arrays.items() if not isinstance(x, Unknown | None)
-    }
+    return header, {name: x for name, x in arrays.items() if not isinstance(x, Unknown | None)}
 
 
 def read(path: npz.Target, cls: type) -> Saved:
@@ -111,9 +95,7 @@ def restored(header: Header, arrays: Arrays) -> Saved:
         model = Model(**model | held("model") | unknown, ridge=settings.whiten_ridge)
     last_read = (of_moments := held("moments")).pop("last_read")
     if moments:
-        moments = Moments(
-            WeightSums(**moments["mass"]), moments["result_bits"], **of_moments
-        )
+        moments = Moments(WeightSums(**moments["mass"]), moments["result_bits"], **of_moments)
         # Moments are in the widest float of their device, which is now the host.
         moments = moments.map(lambda array: cast(array, NUMPY.widest_float))
     weighted = header["weighted"]
@@ -146,13 +128,11 @@ def restored(header: Header, arrays: Arrays) -> Saved:
 
 
 def _model_header(model: Model) -> Header:
-    unknown = [
-        name for name in Model._fields if isinstance(getattr(model, name), Unknown)
-    ]
+    unknown = [name for name in Model._fields if isinstance(getattr(model, name), Unknown)]
     scalars = _fields(model, MODEL.keys() - {"unknown"})
-    return {
-        key: None if key in unknown else scalars[key] for key in sorted(scalars)
-    } | {"unknown": unknown}
+    return {key: None if key in unknown else scalars[key] for key in sorted(scalars)} | {
+        "unknown": unknown
+    }
 
 
 def _fields(holder: object, names: Iterable[str]) -> Header:
@@ -180,19 +160,13 @@ def state_of(cls: type, saved: Saved) -> dict[str, Any]:
     state: dict[str, Any] = {HEADER: checked_text(header, on_host, defaults_of(cls))}
     for name, array in on_host.items():
         if array.dtype == np.float32 or backend.has_float64:
-            dtype = (
-                backend.xp.float32
-                if array.dtype == np.float32
-                else backend.widest_float
-            )
+            dtype = backend.xp.float32 if array.dtype == np.float32 else backend.widest_float
             own = move(stop_gradient(arrays[name]), backend, dtype)
             state[name] = backend.xp.astype(own, dtype, copy=True)
         else:  # The device has no float64, so this array stays on the host.
             torch = backend.library == "torch"
             state[name] = (
-                sys.modules["torch"].tensor(array, device="cpu")
-                if torch
-                else array.copy()
+                sys.modules["torch"].tensor(array, device="cpu") if torch else array.copy()
             )
     return state | {PLACE: backend.full((0,), 0.0, backend.xp.float32)}
 
@@ -210,13 +184,10 @@ def from_state(cls: type, state: Any) -> Saved:
         version = header["version"]
     require_readable(label, version)
     with as_corrupt(label):
-        if others := [
-            name for name, x in state.items() if name != HEADER and not is_array(x)
-        ]:
+        if others := [name for name, x in state.items() if name != HEADER and not is_array(x)]:
             raise ValueError(f"{others[0]} is no array")
         arrays = {
-            name: np.array(to_host(state[name]))
-            for name in sorted(state.keys() - {HEADER, PLACE})
+            name: np.array(to_host(state[name])) for name in sorted(state.keys() - {HEADER, PLACE})
         }
         shapes_and_dtypes = {name: (x.shape, x.dtype) for name, x in arrays.items()}
         header = checked_header(header, shapes_and_dtypes, defaults_of(cls))

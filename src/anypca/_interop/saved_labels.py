@@ -49,10 +49,7 @@ def from_feature_weight(given: Any) -> Any:
     """Encode weights as nested lists, with any labels for the next fit to check."""
     if is_xarray(given):
         grid = Grid.of_features(given, ())
-        return {
-            "grid": _from_grid(grid),
-            "data": grid.broadcast(given, "feature_weight").tolist(),
-        }
+        return {"grid": _from_grid(grid), "data": grid.broadcast(given, "feature_weight").tolist()}
     if not hasattr(given, "shape"):
         return given
     data = to_host(as_array(given := computed(given), "feature_weight")).tolist()
@@ -73,9 +70,7 @@ def to_feature_weight(stored: Any) -> Any:
             # Version 2 wrote this form.
             return data_array(np.array(data), tuple(dims))
         case {"names": keys, "encoded": encoded, "data": data} if find_spec("pandas"):
-            return frames.series(
-                "pandas", data, Names.loaded(keys, encoded).original, None
-            )
+            return frames.series("pandas", data, Names.loaded(keys, encoded).original, None)
     return stored
 
 
@@ -98,8 +93,7 @@ def _from_grid(grid: Grid) -> Header:
     attrs = grid.dataset_attrs
     return {
         "variables": [
-            x._asdict()
-            | {"name": encode_attribute(x.name), "attrs": _from_attrs(x.attrs)}
+            x._asdict() | {"name": encode_attribute(x.name), "attrs": _from_attrs(x.attrs)}
             for x in grid.variables
         ],
         "stack": grid.stack,
@@ -114,21 +108,14 @@ def _to_grid(stored: Header) -> Grid:
         values = np.array(each["values"], kind).reshape(each["shape"])
         _check_encoded(each["encoded"], values.size)
         return Coordinate(
-            each["name"],
-            tuple(each["dims"]),
-            values,
-            _to_attrs(each["attrs"]),
-            each["encoded"],
+            each["name"], tuple(each["dims"]), values, _to_attrs(each["attrs"]), each["encoded"]
         )
 
     attrs = stored["dataset_attrs"]
     return Grid(
         tuple(
             Variable(
-                **with_tuples(
-                    x
-                    | {"name": decode_value(x["name"]), "attrs": _to_attrs(x["attrs"])}
-                )
+                **with_tuples(x | {"name": decode_value(x["name"]), "attrs": _to_attrs(x["attrs"])})
             )
             for x in stored["variables"]
         ),

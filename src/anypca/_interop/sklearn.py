@@ -184,16 +184,10 @@ class Transformer:
     def _data_as_asked(self, result: Any, fit: Fit, data: Input) -> Any:
         """Make a frame of a 2-D result in the data's layout, if one was asked for."""
         library, samples = self._asked_library(result), data.samples
-        if (
-            library is None
-            or len(samples.shape) != 1
-            or getattr(result, "ndim", None) != 2
-        ):
+        if library is None or len(samples.shape) != 1 or getattr(result, "ndim", None) != 2:
             return result
         result = result.transpose(*samples.dims, ...) if samples.by_name else result
-        return samples.frame(
-            library, result, data.feature_names(fit.features), as_data=True
-        )
+        return samples.frame(library, result, data.feature_names(fit.features), as_data=True)
 
     def _score_names(self, count: int) -> list[str]:
         return [f"{type(self).__name__.lower()}{index}" for index in range(count)]

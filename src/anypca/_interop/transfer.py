@@ -19,9 +19,7 @@ from .._platform.tracing import known_false
 from .._solve.model import Model
 
 
-def transfer(
-    fit: Fit, target: Backend, dtype: Any = None, *, solving: bool = True
-) -> Fit:
+def transfer(fit: Fit, target: Backend, dtype: Any = None, *, solving: bool = True) -> Fit:
     """Copy a fit.
 
     With `solving`, a stream is solved first, to keep the same results.
@@ -41,12 +39,8 @@ def transfer(
         if moments and not (source.has_float64 and target.has_float64):
             moments = on_host(moments)
         if moments and target.has_float64:
-            moments = moments.map(
-                lambda array: move(array, target, target.widest_float)
-            )
-        device_marker = (
-            device_marker_on(target) if moments and not target.has_float64 else None
-        )
+            moments = moments.map(lambda array: move(array, target, target.widest_float))
+        device_marker = device_marker_on(target) if moments and not target.has_float64 else None
         last_read = None if last_read is None else move(last_read, target, wanted)
     moments = moments and moments._replace(result_bits=bits)
     return replace(
@@ -92,9 +86,7 @@ def _require_float32_range(backend: Backend, model: Model) -> None:
     spreads = xp.concat(sizes, axis=-1)
     narrow = cast(spreads, xp.float32)
     held = xp.isfinite(narrow) & ((narrow >= 2.0**-126) | (spreads == 0))
-    if known_false(
-        xp.concat([held, xp.isfinite(cast(model.mean, xp.float32))], axis=-1)
-    ):
+    if known_false(xp.concat([held, xp.isfinite(cast(model.mean, xp.float32))], axis=-1)):
         raise ValueError(
             "The model's units are beyond the range of float32. Keep it in float64, or "
             "rescale the data and fit again."

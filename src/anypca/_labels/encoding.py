@@ -57,31 +57,20 @@ def _decoded(encoded: Encoded) -> Any:
     match encoded:
         case {"kind": "multi", "levels": list(levels)}:
             return pd.MultiIndex.from_arrays(list(map(_decoded, levels)))
-        case {
-            "kind": "categorical",
-            "categories": kinds,
-            "codes": codes,
-            "ordered": bool(ordered),
-        }:
+        case {"kind": "categorical", "categories": kinds, "codes": codes, "ordered": bool(ordered)}:
             index = pd.Index(pd.Categorical.from_codes(codes, _decoded(kinds), ordered))
         case {"kind": "interval", "ends": [left, right], "closed": str(closed)}:
-            index = pd.IntervalIndex.from_arrays(
-                _decoded(left), _decoded(right), closed
-            )
+            index = pd.IntervalIndex.from_arrays(_decoded(left), _decoded(right), closed)
         case {"kind": "period", "freq": str(freq), "values": list(values)}:
             index = pd.PeriodIndex.from_ordinals(values, freq=freq)
         case {"kind": "zoned", "utc": dict(utc), "zone": str(zone)}:
-            index = pd.DatetimeIndex(_decoded(utc), tz="UTC").tz_convert(
-                _checked_zone(zone)
-            )
-        case {"kind": "numpy", "type": str(kind), "values": list(values)} if (
-            re.fullmatch(_NUMPY_TYPE, kind)
+            index = pd.DatetimeIndex(_decoded(utc), tz="UTC").tz_convert(_checked_zone(zone))
+        case {"kind": "numpy", "type": str(kind), "values": list(values)} if re.fullmatch(
+            _NUMPY_TYPE, kind
         ):
             index = pd.Index(np.array(values, kind))
         case {"kind": "objects", "values": list(values)}:
-            index = pd.Index(
-                list(map(decode_value, values)), object, tupleize_cols=False
-            )
+            index = pd.Index(list(map(decode_value, values)), object, tupleize_cols=False)
         case _:
             raise ValueError("an index of no known kind")
     return index.rename(decode_value(encoded["name"]))
@@ -107,11 +96,7 @@ def encode_value(value: Any) -> Any:
         return {"tuple": list(map(encode_value, value))}
     if instance_of(value, "cftime", "datetime"):
         fields = [getattr(value, name) for name in _CFTIME_FIELDS]
-        return {
-            "cftime": fields,
-            "calendar": value.calendar,
-            "year_zero": value.has_year_zero,
-        }
+        return {"cftime": fields, "calendar": value.calendar, "year_zero": value.has_year_zero}
     if isinstance(value, datetime.datetime) or instance_of(value, "pandas", "Period"):
         return {"index": encode_index(import_module("pandas").Index([value]))}
     if isinstance(value, datetime.date):
@@ -127,15 +112,9 @@ def decode_value(encoded: Any) -> Any:
             return tuple(map(decode_value, items))
         case {"list": list(items)}:
             return list(map(decode_value, items))
-        case {"array": list(items)} if all(
-            type(x) in (bool, int, float) for x in items
-        ):
+        case {"array": list(items)} if all(type(x) in (bool, int, float) for x in items):
             return np.array(items)
-        case {
-            "cftime": list(fields),
-            "calendar": str(calendar),
-            "year_zero": bool(zero),
-        }:
+        case {"cftime": list(fields), "calendar": str(calendar), "year_zero": bool(zero)}:
             # xarray needs each calendar's own class, and only `num2date` returns that.
             cftime = import_module("cftime")
             kind = type(cftime.num2date(0, "days since 2000-01-01", calendar))

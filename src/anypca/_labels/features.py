@@ -18,14 +18,7 @@ from .._platform.tracing import is_in_graph
 from .._solve.source import COLUMNS
 from .._sources.base import BaseSource
 from .._sources.frames import is_frame
-from .._sources.values import (
-    Indices,
-    as_array,
-    computed,
-    float_type_on,
-    rearranged,
-    take,
-)
+from .._sources.values import Indices, as_array, computed, float_type_on, rearranged, take
 from .._sources.view import selected
 from . import frames
 from .grid import COMPONENT, Grid, is_data_array, is_dataset, is_xarray
@@ -87,11 +80,7 @@ class Features:
 
     def expanded(self, x: Array, fill: float, axis: int = COLUMNS) -> Array:
         """Put the skipped features back into an axis, with the value `fill`."""
-        return (
-            x
-            if self.kept is None
-            else scatter_into(x, self.kept, self.width, fill, axis)
-        )
+        return x if self.kept is None else scatter_into(x, self.kept, self.width, fill, axis)
 
     # Weights
 
@@ -107,9 +96,7 @@ class Features:
         if given is None:
             return self if self.weights is None else replace(self, weights=None)
         weights = self._flat_weights(given)
-        least = -ROUNDING_OF_WEIGHTS * np.max(
-            weights, initial=0, where=np.isfinite(weights)
-        )
+        least = -ROUNDING_OF_WEIGHTS * np.max(weights, initial=0, where=np.isfinite(weights))
         if not np.all(valid := np.isfinite(weights) & (weights >= least)):
             raise ValueError(
                 "feature_weight has a negative, NaN or infinite value at "
@@ -193,9 +180,7 @@ class Features:
                     f"The features of {name} lie along {theirs}, and the fit's along "
                     f"{own}. Transpose it, or give sample_axes as names."
                 )
-            self.grid.require_same(
-                other.grid.renamed(dict(zip(theirs, own, strict=False))), name
-            )
+            self.grid.require_same(other.grid.renamed(dict(zip(theirs, own, strict=False))), name)
         elif (self.names or self.grid) and (other.names or other.grid):
             own_names, their_names = self.axis_names(), other.axis_names()
             if own_names and their_names:
@@ -205,9 +190,7 @@ class Features:
         """Adopt the labels of a batch, if the stream has seen none so far."""
         if self.names is None and other.names is not None:
             return replace(self, names=other.names, library=other.library)
-        if other.grid and not (
-            self.grid and (self.grid.coordinates or not other.grid.coordinates)
-        ):
+        if other.grid and not (self.grid and (self.grid.coordinates or not other.grid.coordinates)):
             return replace(self, grid=other.grid)
         return self
 
@@ -228,18 +211,14 @@ class Features:
             )
         self.require_same_labels(other, "the other model")
         if self.shape != other.shape:
-            raise ValueError(
-                f"{purpose} needs equal features; got {self.shape} and {other.shape}."
-            )
+            raise ValueError(f"{purpose} needs equal features; got {self.shape} and {other.shape}.")
         for what, ours, theirs in [
             ("feature_weight", self.weights, other.weights),
             ("skipped features", self.empty, other.empty),
         ]:
             if not np.array_equal(ours, theirs):  # type: ignore[arg-type]
                 first = self.name(int(np.argmax(ours != theirs)))
-                raise ValueError(
-                    f"{purpose} needs equal {what}; they differ at {first}."
-                )
+                raise ValueError(f"{purpose} needs equal {what}; they differ at {first}.")
         return self.with_labels_of(other)
 
     def require_weights(self, given: Any, purpose: str = "merge") -> None:
@@ -254,11 +233,7 @@ class Features:
     # Labelling results
 
     def label(
-        self,
-        values: Any,
-        axis: int | None,
-        components: Sequence[str],
-        heading: str = "feature",
+        self, values: Any, axis: int | None, components: Sequence[str], heading: str = "feature"
     ) -> Any:
         """Implement `PCA.label`. An axis as long as `components` takes those names."""
         values = as_array(computed(values), "values")
@@ -278,9 +253,7 @@ class Features:
                     dims[place] = COMPONENT
             return self.grid.wrap(values, tuple(dims), axis=axis)
         if self.names is None or len(shape) > 2:
-            return rearranged(
-                values, None, (*shape[:axis], *self.shape, *shape[axis + 1 :])
-            )
+            return rearranged(values, None, (*shape[:axis], *self.shape, *shape[axis + 1 :]))
 
         names, table = self.names.original, np.array(to_host(values), ndmin=2)
         if not others and self.library == "pandas":
@@ -304,9 +277,7 @@ def labels_of_last_axis(given: Any) -> Names | None:
     return None if labels is None else Names(computed(labels))
 
 
-def scatter_into(
-    x: Array, places: Indices, length: int, fill: float, axis: int = COLUMNS
-) -> Array:
+def scatter_into(x: Array, places: Indices, length: int, fill: float, axis: int = COLUMNS) -> Array:
     """Lengthen an axis, with x's entries at these places and `fill` elsewhere."""
     backend = backend_of(x)
     shape = list(x.shape)

@@ -55,11 +55,7 @@ def columns_of(given: Any, source: BaseSource) -> Any:
 
 
 def frame(
-    library: str,
-    values: Any,
-    columns: Any,
-    index: Any = None,
-    heading: str | None = None,
+    library: str, values: Any, columns: Any, index: Any = None, heading: str | None = None
 ) -> Any:
     """Make a frame.
 
@@ -81,9 +77,7 @@ def frame_of_columns(
     import narwhals as nw
 
     first = {} if heading is None else {heading: list(map(str, index))}
-    return nw.from_dict(
-        {**first, **columns}, backend=import_module(library)
-    ).to_native()
+    return nw.from_dict({**first, **columns}, backend=import_module(library)).to_native()
 
 
 def series(library: str, values: Any, index: Any, name: str | None) -> Any:

@@ -73,9 +73,7 @@ class Coordinate(NamedTuple):
             narrower = min(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
             tolerance = 4 * np.finfo(narrower).eps
             return bool(np.allclose(a.astype(narrower), b, tolerance, 0, True))
-        return bool(
-            np.array_equal(a, b, equal_nan=a.dtype.kind == b.dtype.kind in "Mm")
-        )
+        return bool(np.array_equal(a, b, equal_nan=a.dtype.kind == b.dtype.kind in "Mm"))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -148,8 +146,7 @@ class Grid:
         names = [each.name for each in self.variables]
         if set(names) != set(X.data_vars):
             raise ValueError(
-                f"{name} has the variables {list(X.data_vars)}, and the fit {names}. "
-                "Select those."
+                f"{name} has the variables {list(X.data_vars)}, and the fit {names}. Select those."
             )
         return [X[each] for each in names]
 
@@ -161,9 +158,7 @@ class Grid:
         for variable, array in zip(self.variables, arrays, strict=True):
             for dim in self.stack + variable.features:
                 if dim not in array.dims:
-                    raise ValueError(
-                        f"X lacks the fit's dimension {dim!r}; it has {array.dims}."
-                    )
+                    raise ValueError(f"X lacks the fit's dimension {dim!r}; it has {array.dims}.")
         found = map(Variable.of, arrays, (each.features for each in self.variables))
         theirs = Grid.of(X, tuple(found), self.stack)
         self.require_same(theirs, "X")
@@ -187,29 +182,20 @@ class Grid:
                 )
 
     def _sizes(self) -> dict[str, int]:
-        return {
-            d: n
-            for x in self.variables
-            for d, n in zip(x.features, x.shape, strict=True)
-        }
+        return {d: n for x in self.variables for d, n in zip(x.features, x.shape, strict=True)}
 
     def renamed(self, names: Mapping[str, str]) -> Grid:
         """Rename the dimensions, so that two grids can be compared by position."""
-        coordinates = [
-            x._replace(name=names.get(x.name, x.name)) for x in self.coordinates
-        ]
+        coordinates = [x._replace(name=names.get(x.name, x.name)) for x in self.coordinates]
         variables = [
-            x._replace(features=tuple(names.get(d, d) for d in x.features))
-            for x in self.variables
+            x._replace(features=tuple(names.get(d, d) for d in x.features)) for x in self.variables
         ]
         return replace(self, variables=tuple(variables), coordinates=tuple(coordinates))
 
     def broadcast(self, given: Any, name: str) -> NDArray[Any]:
         """Broadcast values on some of the feature dimensions to all features."""
         flat = []
-        for variable, array in zip(
-            self.variables, self.matching_arrays(given, name), strict=True
-        ):
+        for variable, array in zip(self.variables, self.matching_arrays(given, name), strict=True):
             if extra := [dim for dim in array.dims if dim not in variable.features]:
                 of = f" for {variable.name!r}, unless it is a Dataset" * self.is_dataset
                 raise ValueError(
@@ -225,12 +211,7 @@ class Grid:
     # Labelling results
 
     def wrap(
-        self,
-        values: Any,
-        dims: Dims,
-        *coordinates: Any,
-        axis: int = -1,
-        like_data: bool = False,
+        self, values: Any, dims: Dims, *coordinates: Any, axis: int = -1, like_data: bool = False
     ) -> Any:
         """Unflatten the axis of the features, and label it.
 
@@ -241,24 +222,18 @@ class Grid:
             own = values[(*[slice(None)] * axis, span, ...)]
             shape = (*own.shape[:axis], *variable.shape, *own.shape[axis + 1 :])
             array = data_array(
-                rearranged(own, None, shape),
-                (*dims[:axis], *variable.features, *dims[axis:]),
+                rearranged(own, None, shape), (*dims[:axis], *variable.features, *dims[axis:])
             )
             if like_data and set(array.dims) == set(variable.dims):
                 array = array.transpose(*variable.dims)
-            arrays[variable.name] = array.rename(variable.name).assign_attrs(
-                variable.attrs
-            )
+            arrays[variable.name] = array.rename(variable.name).assign_attrs(variable.attrs)
         xarray = import_module("xarray")
         result = (
             xarray.Dataset(arrays, attrs=self.dataset_attrs)
             if self.is_dataset
             else arrays[variable.name]
         )
-        for each in (
-            coordinates_along(self.labelled(), tuple(result.dims)),
-            *coordinates,
-        ):
+        for each in (coordinates_along(self.labelled(), tuple(result.dims)), *coordinates):
             result = result.assign_coords(each)
         return result
 
@@ -269,9 +244,7 @@ class Grid:
         xarray = import_module("xarray")
         labelled = xarray.Dataset()
         # A stacked coordinate creates its levels, so it must go first.
-        for name, dims, values, _, encoded in sorted(
-            self.coordinates, key=lambda x: not x.encoded
-        ):
+        for name, dims, values, _, encoded in sorted(self.coordinates, key=lambda x: not x.encoded):
             index: Any = encoded and decode_index(encoded, values.size)
             if isinstance(index, import_module("pandas").MultiIndex):
                 labelled = labelled.assign_coords(
@@ -279,11 +252,7 @@ class Grid:
                 )
             elif name not in labelled.coords:
                 if encoded:
-                    values = (
-                        index
-                        if len(dims) == 1
-                        else index.to_numpy().reshape(values.shape)
-                    )
+                    values = index if len(dims) == 1 else index.to_numpy().reshape(values.shape)
                 labelled = labelled.assign_coords({name: (dims, values)})
         for each in self.coordinates:
             labelled[each.name].attrs.update(each.attrs)
@@ -297,9 +266,7 @@ class Grid:
         if coordinate.name in original.dims:
             index = original.to_index()
         else:
-            index = import_module("pandas").Index(
-                original.values.ravel(), tupleize_cols=False
-            )
+            index = import_module("pandas").Index(original.values.ravel(), tupleize_cols=False)
         plain = isinstance(index.dtype, np.dtype) and index.dtype != object
         return None if plain or index.inferred_type == "string" else encode_index(index)
 

@@ -66,9 +66,7 @@ class Names:
             pairs = zip(given.keys, self.keys, strict=False)
             faults = {"in another order": [new for new, old in pairs if new != old]}
         found = "; ".join(
-            f"{fault}: {listed(list(map(repr, keys)))}"
-            for fault, keys in faults.items()
-            if keys
+            f"{fault}: {listed(list(map(repr, keys)))}" for fault, keys in faults.items() if keys
         )
         raise ValueError(
             f"{what} differ from those in fit ({found}). Select them as in the fit, "
@@ -82,9 +80,7 @@ def _are_alike(a: Sequence[Key], b: Sequence[Key]) -> bool:
         return True
     floats = all(type(key) is float for key in (*a, *b))
     return (
-        floats
-        and np.array_equal(np.array(a, "f4"), np.array(b, "f4"))
-        and sorted(a) != sorted(b)
+        floats and np.array_equal(np.array(a, "f4"), np.array(b, "f4")) and sorted(a) != sorted(b)
     )
 
 

@@ -67,18 +67,13 @@ def read_for_fit(
     source = _opened(X, masks_allowed)
     if 0 in source.vector_lengths and source.shape[ROWS]:
         raise ValueError(
-            "A column of vectors in X starts with only nulls or empty vectors. "
-            "Drop those rows."
+            "A column of vectors in X starts with only nulls or empty vectors. Drop those rows."
         )
-    axes = (
-        None if sample_axes is None else _first_axes(sample_axes, source.shape, batched)
-    )
+    axes = None if sample_axes is None else _first_axes(sample_axes, source.shape, batched)
     return _by_position(X, source, axes)
 
 
-def read_for_model(
-    X: Any, fitted: Features, batched: bool, masks_allowed: bool
-) -> Input:
+def read_for_model(X: Any, fitted: Features, batched: bool, masks_allowed: bool) -> Input:
     """Read an input, and check that it has the fitted features."""
     # A plain array has no labels, and this shortcut matters for single rows.
     if type(X) is np.ndarray and fitted.sample_axes is None:
@@ -97,11 +92,7 @@ def read_for_model(
         lacking = max(fitted.width - source.shape[COLUMNS], 0)
         lengths = tuple(lacking if x == 0 else x for x in source.vector_lengths)
         source = as_source(X, vector_lengths=lengths)
-    axes = (
-        None
-        if fitted.sample_axes is None
-        else _later_axes(fitted, source.shape, batched)
-    )
+    axes = None if fitted.sample_axes is None else _later_axes(fitted, source.shape, batched)
     found = _by_position(X, source, axes)
     fitted.require_same_labels(found.features)
     if axes is None:
@@ -137,15 +128,11 @@ def _by_position(X: Any, source: BaseSource, axes: Axes | None) -> Input:
     roles = axes or Axes.in_order(0, len(shape) - 1, 1)
     flat = flattened(source, axes) if axes else source
     rows = roles.stack + roles.samples
-    features = Features(
-        tuple(shape[axis] for axis in roles.features), axes and axes.samples
-    )
+    features = Features(tuple(shape[axis] for axis in roles.features), axes and axes.samples)
     samples = Samples(tuple(shape[axis] for axis in rows), axes)
 
     if is_data_array(X):
-        dims, own = (
-            tuple(X.dims[i] for i in group) for group in (rows, roles.features)
-        )
+        dims, own = (tuple(X.dims[i] for i in group) for group in (rows, roles.features))
         features = replace(features, grid=Grid.of(X, (Variable.of(X, own),)))
         samples = samples._replace(dims=dims, coordinates=coordinates_along(X, dims))
     elif is_dtensor(X):
@@ -156,12 +143,8 @@ def _by_position(X: Any, source: BaseSource, axes: Axes | None) -> Input:
     elif library := frames.library_of(X):
         labels = [frames.index_of(X), frames.columns_of(X, source)]
         names = computed(labels[roles.features[0]])
-        features = replace(
-            features, names=None if names is None else Names(names), library=library
-        )
-        samples = samples._replace(
-            library=library, frame_index=labels[rows[0]] if rows else None
-        )
+        features = replace(features, names=None if names is None else Names(names), library=library)
+        samples = samples._replace(library=library, frame_index=labels[rows[0]] if rows else None)
     return Input(flat, features, samples)
 
 
@@ -217,9 +200,7 @@ def _first_grid(X: Any, samples: Dims, batched: bool) -> Grid:
                 f"sample_axes names {lacking[0]!r}, and {which} has only {array.dims}."
             )
         if array.dtype.kind not in "biufcO" and is_dataset(X):
-            raise TypeError(
-                f"PCA needs numbers, and {which} holds {array.dtype}. Drop it."
-            )
+            raise TypeError(f"PCA needs numbers, and {which} holds {array.dtype}. Drop it.")
     first = next(iter(arrays.values()))
     if is_dataset(X):
         stack = first.dims[: min(first.get_axis_num(samples))] if batched else ()
@@ -241,9 +222,7 @@ def _first_axes(given: tuple[int, ...], shape: Shape, batched: bool) -> Axes:
             raise ValueError(f"sample_axes names axis {axis} more than once.")
     axes = _axes_around(tuple(samples), count, batched)
     if not axes.features:
-        raise ValueError(
-            f"sample_axes={given} leaves no feature axis in X, of shape {shape}."
-        )
+        raise ValueError(f"sample_axes={given} leaves no feature axis in X, of shape {shape}.")
     return axes
 
 
@@ -265,15 +244,11 @@ def _later_axes(fitted: Features, shape: Shape, batched: bool) -> Axes:
     if axes.order == tuple(range(count)) and len(shape) >= stack + features:
         return Axes.in_order(stack, len(shape) - stack - features, features)
     if len(shape) != count:
-        raise ValueError(
-            f"X has shape {shape}, and the fit's layout needs {count} axes."
-        )
+        raise ValueError(f"X has shape {shape}, and the fit's layout needs {count} axes.")
     return axes
 
 
-def read_extra_variables(
-    given: Any, samples: Samples, name: str
-) -> tuple[Array, Features]:
+def read_extra_variables(given: Any, samples: Samples, name: str) -> tuple[Array, Features]:
     """Read other variables for the same rows, as a dense matrix and its labels."""
     if is_dataset(given):
         raise TypeError(f"{name} is a Dataset. Pass one of its variables at a time.")
@@ -303,26 +278,18 @@ def read_extra_variables(
     ) is not None:
         features = replace(features, names=Names(names), library=library)
     return rearranged(
-        source.whole(),
-        None,
-        (math.prod(source.shape[:count]), features.width),
+        source.whole(), None, (math.prod(source.shape[:count]), features.width)
     ), features
 
 
 def read_scores(
-    given: Any,
-    fitted: Features,
-    names: Sequence[str],
-    batched: bool,
-    masks_allowed: bool,
+    given: Any, fitted: Features, names: Sequence[str], batched: bool, masks_allowed: bool
 ) -> Input:
     """Read scores for `inverse_transform`, matching any labels with these `names`."""
     by_name = fitted.by_name and is_data_array(given)
     if is_data_array(given) and (by_name or COMPONENT in given.coords):
         if COMPONENT not in (*given.dims, *given.coords):
-            raise ValueError(
-                f"Scores need a dimension {COMPONENT!r}; got {given.dims}."
-            )
+            raise ValueError(f"Scores need a dimension {COMPONENT!r}; got {given.dims}.")
         stack = fitted.grid.stack if by_name and fitted.grid else ()
         given = given if COMPONENT in given.dims else given.expand_dims(COMPONENT)
         given = given.transpose(*stack, ..., COMPONENT)
@@ -330,9 +297,7 @@ def read_scores(
     shape, axes = source.shape, None
     if fitted.sample_axes is not None and shape:
         layout = (
-            _later_axes(fitted, (*shape[:COLUMNS], *fitted.shape), batched)
-            if not by_name
-            else None
+            _later_axes(fitted, (*shape[:COLUMNS], *fitted.shape), batched) if not by_name else None
         )
         count = len(layout.stack) if layout else len(stack)
         axes = Axes.in_order(count, len(shape) - 1 - count, 1)
@@ -340,8 +305,7 @@ def read_scores(
     if by_name and fitted.grid is not None:
         fitted.grid.require_same(Grid.of(given, (), stack), "the scores")
         samples = samples._replace(
-            by_name=True,
-            coordinates=coordinates_along(given, samples.dims, scalars=True),
+            by_name=True, coordinates=coordinates_along(given, samples.dims, scalars=True)
         )
     elif axes is not None:
         samples = samples._replace(axes=layout)
@@ -357,14 +321,11 @@ def read_scores(
     return Input(source, fitted, samples)
 
 
-def _places(
-    labels: Sequence[Any], names: Sequence[str], numbered: bool
-) -> Indices | None:
+def _places(labels: Sequence[Any], names: Sequence[str], numbered: bool) -> Indices | None:
     """Find the component that each label stands for, or None for foreign labels."""
     stem = re.escape(names[0].removesuffix("0")) if names else "pca"
     ours = [
-        (numbered and not isinstance(x, str))
-        or bool(re.fullmatch(rf"{stem}\d+", str(x)))
+        (numbered and not isinstance(x, str)) or bool(re.fullmatch(rf"{stem}\d+", str(x)))
         for x in labels
     ]
     if not any(ours):
@@ -396,9 +357,7 @@ def _require_counting_up(labels: Sequence[Any]) -> None:
 
 def _among_all(places: Indices, count: int, slab: Source, axis: int) -> Array:
     hint = BlockHint(ROWS, slab.dtype, dense_width=count)
-    return slab.map(
-        lambda block: scatter_into(block.dense(slab.dtype), places, count, 0.0), hint
-    )
+    return slab.map(lambda block: scatter_into(block.dense(slab.dtype), places, count, 0.0), hint)
 
 
 def require_two_axes(shape: Shape) -> None:
@@ -411,6 +370,4 @@ def require_two_axes(shape: Shape) -> None:
 
 def require_width(width: int, expected: int, unit: str = "features") -> None:
     if width != expected:
-        raise ValueError(
-            f"X has {width} {unit}, but PCA is expecting {expected} {unit} as input."
-        )
+        raise ValueError(f"X has {width} {unit}, but PCA is expecting {expected} {unit} as input.")

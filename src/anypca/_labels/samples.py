@@ -83,9 +83,7 @@ def raising_on_all_ranks(X: Any) -> AbstractContextManager[None]:
     return nullcontext() if ranks is None else ranks.raising_on_all_ranks()
 
 
-REMEDIES = (
-    "Reindex it like X to match by label, or pass its bare values to match by position."
-)
+REMEDIES = "Reindex it like X to match by label, or pass its bare values to match by position."
 
 
 class Samples(NamedTuple):
@@ -122,9 +120,7 @@ class Samples(NamedTuple):
         if isinstance(index, pandas.PeriodIndex):
             index = index.to_timestamp()
         elif index.inferred_type in ("date", "datetime"):
-            index = pandas.DatetimeIndex(
-                [pandas.Timestamp(x).tz_localize(None) for x in index]
-            )
+            index = pandas.DatetimeIndex([pandas.Timestamp(x).tz_localize(None) for x in index])
         if isinstance(index, pandas.DatetimeIndex):
             return index.tz_localize(None).to_numpy()
         return np.asarray(index) if index.dtype.kind in "fiu" else None
@@ -145,8 +141,7 @@ class Samples(NamedTuple):
         own = None if theirs is None else self.labels()
         if own is not None and not are_equal_indexes(own, computed(theirs)):
             raise ValueError(
-                f"{name} has another index than X, or the same in another order. "
-                f"{REMEDIES}"
+                f"{name} has another index than X, or the same in another order. {REMEDIES}"
             )
         return given
 
@@ -167,8 +162,7 @@ class Samples(NamedTuple):
             own = self.coordinates.variables.get(key)
             if own is not None and not own.broadcast_equals(theirs):
                 raise ValueError(
-                    f"Coordinate {key!r} of {name} is not X's, or is in another "
-                    f"order. {REMEDIES}"
+                    f"Coordinate {key!r} of {name} is not X's, or is in another order. {REMEDIES}"
                 )
         lacking = {dim: size for dim, size in sizes.items() if dim not in given.dims}
         return given.expand_dims(lacking).transpose(*self.dims, ...)
@@ -187,8 +181,7 @@ class Samples(NamedTuple):
         shape, rows = tuple(weights.shape), self.shape[stack:]
         if shape not in ((), rows, self.shape):
             raise ValueError(
-                f"sample_weight has shape {shape}, and the sample axes of X have "
-                f"{self.shape}."
+                f"sample_weight has shape {shape}, and the sample axes of X have {self.shape}."
             )
         if not backend_of(weights).same_device(source.backend):
             # Reshape them on the host, since their own device is not the current one.
@@ -203,19 +196,13 @@ class Samples(NamedTuple):
         result = self._unflattened(result)
         if not self.by_name:
             return self._placed(result)
-        return data_array(
-            result, (*self.dims, COMPONENT)[: result.ndim], self.coordinates
-        )
+        return data_array(result, (*self.dims, COMPONENT)[: result.ndim], self.coordinates)
 
     def wrap_as_data(self, result: Any, features: Features) -> Any:
         """Restore the input's whole layout on flat rows of all d features."""
         result = self._unflattened(result)
         if self.by_name and features.grid is not None:
-            own = (
-                self.coordinates
-                if self.all_coordinates is None
-                else self.all_coordinates
-            )
+            own = self.coordinates if self.all_coordinates is None else self.all_coordinates
             return features.grid.wrap(result, self.dims, own, like_data=True)
         if self.axes is not None:
             result = rearranged(result, None, (*result.shape[:-1], *features.shape))
@@ -232,13 +219,9 @@ class Samples(NamedTuple):
     def _unflattened(self, result: Any) -> Any:
         if self.axes is None or len(self.axes.samples) == 1:
             return result
-        return rearranged(
-            result, None, (*self.shape, *result.shape[len(self.axes.stack) + 1 :])
-        )
+        return rearranged(result, None, (*self.shape, *result.shape[len(self.axes.stack) + 1 :]))
 
-    def frame(
-        self, library: str, table: Any, columns: Any, *, as_data: bool = False
-    ) -> Any:
+    def frame(self, library: str, table: Any, columns: Any, *, as_data: bool = False) -> Any:
         """Make a frame of a 2-D result. With `as_data`, it is oriented as the input."""
         values = to_host(as_array(computed(table), "the result"))
         index = self.labels()
@@ -251,9 +234,7 @@ class Samples(NamedTuple):
     def are_columns(self) -> bool:
         return self.axes is not None and self.axes.order == (1, 0) and not self.by_name
 
-    def table(
-        self, result: Any, columns: Any, features: Features, *, as_data: bool = False
-    ) -> Any:
+    def table(self, result: Any, columns: Any, features: Features, *, as_data: bool = False) -> Any:
         """Make a frame if X or the fit was one, and the result is 2-D and not lazy."""
         library = self.library or (features.library if features.names else None)
         if library is None or self.by_name or is_dask(result) or result.ndim != 2:

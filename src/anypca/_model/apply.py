@@ -111,9 +111,7 @@ class RowFunction(NamedTuple):
         self, model: Model, features: Features, allow_nan: bool, skips: bool, slab: Any
     ) -> Array:
         backend, xp = slab.backend, slab.backend.xp
-        result_type = (
-            slab.dtype if slab.dtype == model.mean.dtype else backend.widest_float
-        )
+        result_type = slab.dtype if slab.dtype == model.mean.dtype else backend.widest_float
         # Sparse sums are too long for float32.
         wide = self.needs_widest_float or allow_nan or slab.density is not None
         dtype = products_for(slab, backend.widest_float if wide else result_type)
@@ -131,9 +129,7 @@ class RowFunction(NamedTuple):
                 filled = features.expanded(of_kept, math.nan)
                 return cast(xp.where(xp.isnan(rows), filled, rows), result_type)
             result = cast(function(rows), result_type)
-            return (
-                features.expanded(result, math.nan) if self.gives == "data" else result
-            )
+            return features.expanded(result, math.nan) if self.gives == "data" else result
 
         if pre_shifted and self.gives != "data":
             # The cap of a sixteenth keeps wide data from being copied whole.
@@ -148,9 +144,7 @@ class RowFunction(NamedTuple):
         if (result.shape[-1] == 0 or known_false(finite)) and 0 not in slab.shape:
             kept = features.kept_of(slab) if self.fills else slab
             counted = without_empty_rows(kept) if skips else kept
-            remedy = (
-                REMEDY_FOR_SCORES if self.takes == "scores" else REMEDY_FOR_NEW_ROWS
-            )
+            remedy = REMEDY_FOR_SCORES if self.takes == "scores" else REMEDY_FOR_NEW_ROWS
             # This raises if the bad value is in a row that counts.
             column_magnitudes(counted, allow_nan=allow_nan, remedy=remedy)
         return result
@@ -211,11 +205,7 @@ def _residuals(model: Model, allow_nan: bool) -> BlockFunction:
 
 def _log_density(model: Model, allow_nan: bool) -> BlockFunction:
     complete = likelihood.Gaussian(model).log_density
-    return (
-        with_missing_values(complete, model, RowPosterior.log_density)
-        if allow_nan
-        else complete
-    )
+    return with_missing_values(complete, model, RowPosterior.log_density) if allow_nan else complete
 
 
 def _t2(model: Model, allow_nan: bool) -> BlockFunction:
@@ -275,22 +265,16 @@ def inverse_transform(fit: Fit, X: Any, names: list[str]) -> Any:
     if settings.whiten == "zca":
         return _FROM_ZCA(fit, read(fit, X))
     masks_allowed = settings.missing != "raise"
-    return _FROM_SCORES(
-        fit, read_scores(X, fit.features, names, settings.batched, masks_allowed)
-    )
+    return _FROM_SCORES(fit, read_scores(X, fit.features, names, settings.batched, masks_allowed))
 
 
 _TRANSFORM = RowFunction(_projecting, takes="shifted data")
 _ZCA = RowFunction(_projecting, takes="shifted data", gives="data")
-_FROM_SCORES = RowFunction(
-    lambda model, _: model.inverse_transform, takes="scores", gives="data"
-)
+_FROM_SCORES = RowFunction(lambda model, _: model.inverse_transform, takes="scores", gives="data")
 _FROM_ZCA = _FROM_SCORES._replace(takes="whitened data")
 # These are always scores on the components, even where ZCA would rotate them back.
 component_scores = RowFunction(
-    lambda model, allow_nan: _projecting(
-        model._replace(whiten=bool(model.whiten)), allow_nan
-    ),
+    lambda model, allow_nan: _projecting(model._replace(whiten=bool(model.whiten)), allow_nan),
     takes="shifted data",
 )
 impute = RowFunction(_filling, gives="data", fills=True)

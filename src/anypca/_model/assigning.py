@@ -47,9 +47,7 @@ def _checked_copy(name: str, given: Any, fit: Fit | None) -> Array:
     backend, xp = backend_of(array), namespace(array)
     if fit is not None:
         require_same_device(backend, fit.backend)
-    array = counted = xp.astype(
-        array, float_type_on(backend, array.dtype, name), copy=True
-    )
+    array = counted = xp.astype(array, float_type_on(backend, array.dtype, name), copy=True)
     same_width = fit is not None and array.shape[-1:] == (fit.features.width,)
     if fit is not None and same_width and name == "mean_":
         counted = fit.features.compressed(array)  # A skipped feature's mean is NaN.
@@ -74,16 +72,12 @@ def _require_zero_where_skipped(components: Array, features: Features) -> None:
         )
 
 
-def assembled(
-    fit: Fit | None, settings: Settings, feature_weight: Any, assigned: Assigned
-) -> Fit:
+def assembled(fit: Fit | None, settings: Settings, feature_weight: Any, assigned: Assigned) -> Fit:
     """Return the fit with the assigned arrays, or raise if they make no model."""
     arrays = assigned.arrays
     components = arrays.get("components_")
     if components is not None and components.ndim < 2:
-        raise ValueError(
-            f"components_ has shape {tuple(components.shape)}, and needs (k, d)."
-        )
+        raise ValueError(f"components_ has shape {tuple(components.shape)}, and needs (k, d).")
     if (
         fit is None
         or not fit.ready
@@ -117,13 +111,9 @@ def assembled(
         mean, low = (cast(x, dtype) for x in round_mean(mean, 0 * mean, dtype))
         model = model._replace(mean=mean, mean_low=low)
     if (variances := arrays.get("explained_variance_")) is not None:
-        _require_shape(
-            "explained_variance_", variances, tuple(model.components.shape[:-1])
-        )
+        _require_shape("explained_variance_", variances, tuple(model.components.shape[:-1]))
         deviations = namespace(variances).sqrt(variances)
-        model = model._replace(
-            variances=cast(variances, dtype), deviations=cast(deviations, dtype)
-        )
+        model = model._replace(variances=cast(variances, dtype), deviations=cast(deviations, dtype))
     names = assigned.names
     if names and features.shape == (len(names.keys),) and not features.axis_names():
         features = replace(features, names=names)
@@ -137,34 +127,24 @@ def _has_features_of(fit: Fit, components: Array) -> bool:
 
 def _require_shape(name: str, array: Array, needed: tuple[int, ...]) -> None:
     if tuple(array.shape) != needed:
-        raise ValueError(
-            f"{name} has shape {tuple(array.shape)}, and components_ needs {needed}."
-        )
+        raise ValueError(f"{name} has shape {tuple(array.shape)}, and components_ needs {needed}.")
 
 
 def _with_components(fit: Fit, components: Array) -> Model:
     """Replace the components. The leading ones, with any signs, truncate the model."""
     model, count = fit.whole_model, components.shape[-2]
     xp, own = namespace(components), model.components
-    if count <= own.shape[-2] and known_true(
-        xp.abs(components) == xp.abs(own[..., :count, :])
-    ):
+    if count <= own.shape[-2] and known_true(xp.abs(components) == xp.abs(own[..., :count, :])):
         return fit.truncate(count).whole_model._replace(components=components)
     if count != own.shape[-2]:
         model = model._replace(**_unknown(*PER_COMPONENT, *DISCARDED))
-    return model._replace(
-        components=components, correlations=None, correlated_axes=None
-    )
+    return model._replace(components=components, correlations=None, correlated_axes=None)
 
 
-def _from_nothing(
-    settings: Settings, arrays: dict[str, Any], earlier: Fit | None
-) -> Fit:
+def _from_nothing(settings: Settings, arrays: dict[str, Any], earlier: Fit | None) -> Fit:
     """Make a model that knows only the shape of the assigned components."""
     if "components_" not in arrays:
-        raise NotFittedError(
-            "This PCA has no components. Assign components_ too, or call fit."
-        )
+        raise NotFittedError("This PCA has no components. Assign components_ too, or call fit.")
     components = arrays["components_"]
     *stack, _, d = components.shape
     if "mean_" not in arrays:
@@ -173,14 +153,10 @@ def _from_nothing(
                 f"components_ has shape {tuple(components.shape)}, and mean_ has "
                 f"{earlier.features.width} features. Assign both, or neither."
             )
-        raise NotFittedError(
-            "This PCA has no mean. Assign mean_ too, or None for zeros."
-        )
+        raise NotFittedError("This PCA has no mean. Assign mean_ too, or None for zeros.")
     backend, dtype = backend_of(components), components.dtype
     zeros = backend.full((*stack, d), 0.0, dtype)
-    unknown = _unknown(
-        "n_samples", "solver", "effective_rows", *PER_COMPONENT, *DISCARDED
-    )
+    unknown = _unknown("n_samples", "solver", "effective_rows", *PER_COMPONENT, *DISCARDED)
     model = Model(
         whiten=settings.whiten,
         ridge=settings.whiten_ridge,
@@ -192,11 +168,7 @@ def _from_nothing(
         **unknown,
     )
     plain = replace(
-        settings,
-        n_components=None,
-        sample_axes=None,
-        batched=bool(stack),
-        missing="raise",
+        settings, n_components=None, sample_axes=None, batched=bool(stack), missing="raise"
     )
     return Fit(plain, Features((d,)), None, [model])
 

@@ -15,11 +15,7 @@ from .._solve.moments.checked import checked_moments
 from .._solve.moments.directions import Directions, choose_directions
 from .._solve.moments.measure import MomentsRequest, measure_moments
 from .._solve.moments.moments import Moments
-from .._solve.precision import (
-    accurate_precision,
-    columns_to_spare,
-    needs_the_host,
-)
+from .._solve.precision import accurate_precision, columns_to_spare, needs_the_host
 from .._solve.settings import Settings
 from .._solve.source import ROWS
 from .._sources.arrays import ArraySource
@@ -59,9 +55,7 @@ def batch_moments(
         return _accurate(source, settings), shortcut
 
     seen = earlier.weight_sums.rows if earlier else 0
-    if not shortcut.directions and seen + n >= max(
-        shortcut.next_search, LEAST_STREAM * d
-    ):
+    if not shortcut.directions and seen + n >= max(shortcut.next_search, LEAST_STREAM * d):
         if earlier is None or seen < LEAST_ESTIMATE * d:
             earlier = _accurate(_sample(source, LEAST_ESTIMATE * d), settings)
         shortcut = Shortcut(choose_directions(earlier, n, spare), 0, 2 * (seen + n))

@@ -13,11 +13,7 @@ from .._platform.backend import Backend, backend_of, cast
 from .._platform.buffers import compact
 from .._platform.context import outside_inference_mode
 from .._platform.standard import Array
-from .._platform.tracing import (
-    is_in_graph,
-    outside_any_trace,
-    stop_gradient,
-)
+from .._platform.tracing import is_in_graph, outside_any_trace, stop_gradient
 from .._solve.arithmetic import row_sums
 from .._solve.model import Model
 from .._solve.moments.moments import Moments
@@ -85,9 +81,7 @@ class Fit:
 
     @property
     def backend(self) -> Backend:
-        return backend_of(
-            self._mean if self.device_marker is None else self.device_marker
-        )
+        return backend_of(self._mean if self.device_marker is None else self.device_marker)
 
     @property
     def width(self) -> int:
@@ -96,9 +90,7 @@ class Fit:
 
     @property
     def count(self) -> int:
-        return (
-            self.moments.weight_sums.rows if self.moments else self.solved[0].n_samples
-        )
+        return self.moments.weight_sums.rows if self.moments else self.solved[0].n_samples
 
     @property
     def bits(self) -> int:
@@ -140,10 +132,7 @@ class Fit:
                 f"{self.settings.n_components!r} needs at least {needed}. Give "
                 "partial_fit more rows."
             )
-        with (
-            outside_any_trace(self.backend, self._mean),
-            outside_inference_mode(),
-        ):
+        with outside_any_trace(self.backend, self._mean), outside_inference_mode():
             sqrt_feature_weights = self.features.sqrt_weights_on(backend_of(self._mean))
             model = Model.of(
                 *solve(self.moments, self.settings, sqrt_feature_weights), self.settings
@@ -152,9 +141,7 @@ class Fit:
             if self.device_marker is not None:
                 model = model.to(self.backend, self.backend.widest_float)
             if self.last_read is not None:
-                model = model._replace(
-                    components=_signed_like(self.last_read, model.components)
-                )
+                model = model._replace(components=_signed_like(self.last_read, model.components))
         # A tracer must not be cached, or it would outlive its trace.
         if not is_in_graph(model.components):
             self.solved[:] = [model]
@@ -190,9 +177,7 @@ class Fit:
         return self.moments
 
     def require_mergeable_with(self, settings: Settings) -> Moments:
-        if differences := self.settings.differences_from(
-            settings, *MAY_DIFFER_IN_A_MERGE
-        ):
+        if differences := self.settings.differences_from(settings, *MAY_DIFFER_IN_A_MERGE):
             raise ValueError(f"merge needs equal parameters; got {differences}.")
         return self.require_moments()
 
@@ -203,22 +188,13 @@ class Fit:
         require_same_device(other.backend, self.backend)
         backend, device_marker = self.backend, None
         with outside_inference_mode():
-            if not (
-                backend.has_float64
-                or (is_in_graph(ours.mean) and is_in_graph(theirs.mean))
-            ):
+            if not (backend.has_float64 or (is_in_graph(ours.mean) and is_in_graph(theirs.mean))):
                 ours = on_host(ours)
                 theirs = on_host(theirs)
                 device_marker = device_marker_on(backend)
             moments = ours.merge(theirs)
         weighted = self.weighted or other.weighted
-        return Fit(
-            self.settings,
-            features,
-            moments,
-            device_marker=device_marker,
-            weighted=weighted,
-        )
+        return Fit(self.settings, features, moments, device_marker=device_marker, weighted=weighted)
 
     def followed_by(self, later: Fit) -> Fit:
         """Add later rows to a stream.
@@ -228,15 +204,9 @@ class Fit:
         if (half_life := self.settings.half_life) is None:
             return replace(self.merge(later), shortcut=later.shortcut)
         moments = self.require_moments()
-        weight_sums = moments.weight_sums.times(
-            2.0 ** -min(later.count / half_life, MAX_HALVINGS)
-        )
-        merged = replace(self, moments=moments._replace(weight_sums=weight_sums)).merge(
-            later
-        )
-        return replace(
-            merged, last_read=self.components_last_read, shortcut=later.shortcut
-        )
+        weight_sums = moments.weight_sums.times(2.0 ** -min(later.count / half_life, MAX_HALVINGS))
+        merged = replace(self, moments=moments._replace(weight_sums=weight_sums)).merge(later)
+        return replace(merged, last_read=self.components_last_read, shortcut=later.shortcut)
 
     @property
     def components_last_read(self) -> Array | None:
@@ -245,9 +215,7 @@ class Fit:
     def with_own_components(self) -> Fit:
         """Copy the components, so that flipping a sign affects no other fit."""
         with outside_inference_mode():
-            return replace(
-                self, solved=[model.with_own_components() for model in self.solved]
-            )
+            return replace(self, solved=[model.with_own_components() for model in self.solved])
 
     def loadings(self) -> Array:
         loadings = self.features.expanded(self.model.loadings(), 0.0).mT
@@ -272,11 +240,7 @@ def _signed_like(earlier: Array, components: Array) -> Array:
     k = min(earlier.shape[0], components.shape[0])
     overlaps = row_sums(components[:k, :] * cast(earlier[:k, :], components.dtype))
     first = xp.where(overlaps < 0, -components[:k, :], components[:k, :])
-    return (
-        first
-        if k == components.shape[0]
-        else xp.concat([first, components[k:, :]], axis=0)
-    )
+    return first if k == components.shape[0] else xp.concat([first, components[k:, :]], axis=0)
 
 
 def require_same_device(given: Backend, fitted: Backend) -> None:

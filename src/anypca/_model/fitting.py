@@ -33,13 +33,9 @@ FIT_ALONE_FROM = 2**27
 
 def read_training_data(X: Any, settings: Settings) -> Input:
     """Read the input of a first fit, and refuse what the settings cannot work on."""
-    data = read_for_fit(
-        X, settings.sample_axes, settings.batched, settings.missing != "raise"
-    )
+    data = read_for_fit(X, settings.sample_axes, settings.batched, settings.missing != "raise")
     _require_training_shape(data.source.shape, settings.batched)
-    if settings.differentiable and (
-        data.source.density is not None or not data.source.in_memory
-    ):
+    if settings.differentiable and (data.source.density is not None or not data.source.in_memory):
         raise unsupported.DIFFERENTIABLE_STORAGE.error()
     if len(data.source.shape) > 2 and not data.source.has_whole_columns:
         if data.source.ranks is not None:
@@ -52,15 +48,11 @@ def read_training_data(X: Any, settings: Settings) -> Input:
     return data
 
 
-def fit_at_once(
-    settings: Settings, feature_weight: Any, data: Input, weights: Any
-) -> Fit:
+def fit_at_once(settings: Settings, feature_weight: Any, data: Input, weights: Any) -> Fit:
     """Do the work of `PCA.fit`."""
     with outside_inference_mode():
         features = data.features.with_weights(feature_weight)
-        source, features, complete = without_skipped(
-            settings, data.weighted(weights), features
-        )
+        source, features, complete = without_skipped(settings, data.weighted(weights), features)
         if source is None:
             raise ValueError("X has no values in any row of positive weight.")
         source = with_decay_weights(source, settings.half_life)
@@ -82,9 +74,7 @@ def model_of(
     if stack and _is_fitted_one_by_one(source, settings, complete):
         alone = replace(settings, batched=len(stack) > 1)
         members = map(source.member, range(stack[0]))
-        return Model.stacked(
-            [model_of(x, alone, features, complete)[0] for x in members]
-        ), None
+        return Model.stacked([model_of(x, alone, features, complete)[0] for x in members]), None
 
     constant = source.detached()
     if source.ranks is not None:
@@ -102,9 +92,7 @@ def model_of(
     if settings.differentiable:
         from .._statistics import gradients
 
-        whole = solve(
-            constant, replace(settings, n_components=None), sqrt_feature_weights
-        )
+        whole = solve(constant, replace(settings, n_components=None), sqrt_feature_weights)
         block = Block(source.whole(), source.weights)
         data, spectrum = gradients.attach(block, *whole, settings)
     else:
@@ -112,11 +100,7 @@ def model_of(
         # A small `eigh` gains nothing from BLAS's threads, which would then spin for a
         # while and slow the `transform` that follows.
         small = min(n, d) <= MAX_KEPT_MOMENTS_WIDTH and n * d >= THREADED_FROM
-        with (
-            rows.repeated_passes(BlockHint(ROWS, rows.dtype))
-            if small
-            else nullcontext()
-        ):
+        with rows.repeated_passes(BlockHint(ROWS, rows.dtype)) if small else nullcontext():
             data, spectrum = solve(rows, settings, sqrt_feature_weights)
     model = Model.of(data, spectrum, settings)
     kept = settings.keeps_moments(model.n_samples, d)
@@ -127,9 +111,7 @@ def _is_traced(source: BaseSource, settings: Settings) -> bool:
     return settings.differentiable or is_one_of_a_batch(source.storage)
 
 
-def _is_fitted_one_by_one(
-    stack: BaseSource, settings: Settings, complete: bool
-) -> bool:
+def _is_fitted_one_by_one(stack: BaseSource, settings: Settings, complete: bool) -> bool:
     """Tell whether to loop over a stack.
 
     Together, small matrices share the overhead of calls. Alone, a large one can take
@@ -149,14 +131,10 @@ def rows_like_the_fit(fit: Fit, X: Any, weights: Any) -> tuple[BaseSource, bool]
     """Prepare rows for `model_of` as the fit's were. Also tell if they are complete."""
     data = read_more_training_data(X, fit.features, fit.settings, fit.backend)
     data.samples.require_all_here()
-    source, _, complete = without_skipped(
-        fit.settings, data.weighted(weights), fit.features
-    )
+    source, _, complete = without_skipped(fit.settings, data.weighted(weights), fit.features)
     if source is None:
         raise ValueError("X has no values in any row of positive weight.")
-    return with_decay_weights(
-        source, fit.settings.half_life
-    ).with_row_count().detached(), complete
+    return with_decay_weights(source, fit.settings.half_life).with_row_count().detached(), complete
 
 
 def with_decay_weights(source: BaseSource, half_life: float | None) -> BaseSource:
@@ -208,8 +186,6 @@ def _require_training_shape(shape: Shape, batched: bool) -> None:
             "PCA per leading index, use batched=True."
         )
     if shape[COLUMNS] == 0 and shape[ROWS]:
-        raise ValueError(
-            f"X has 0 feature(s) (shape={shape}) while a minimum of 1 is required."
-        )
+        raise ValueError(f"X has 0 feature(s) (shape={shape}) while a minimum of 1 is required.")
     if 0 in shape[:-2]:
         raise ValueError(f"X has shape {shape}: a stack needs at least one matrix.")

@@ -37,15 +37,9 @@ def without_empty(
     weighed = replace(features, empty=None)
     by_row, by_column = _count_missing(weighed.kept_of(source.detached()))
     xp, weights, d = source.backend.xp, source.weights, by_column.shape[COLUMNS]
-    most = (
-        require_scalar(xp.max(by_row), f'missing="{option}"')
-        if source.shape[ROWS]
-        else 0
-    )
+    most = require_scalar(xp.max(by_row), f'missing="{option}"') if source.shape[ROWS] else 0
     has_values = by_row < d
-    counted = cast(
-        has_values if weights is None else has_values & (weights > 0), by_row.dtype
-    )
+    counted = cast(has_values if weights is None else has_values & (weights > 0), by_row.dtype)
     # Count each column's NaN in the remaining rows, summed over any stack.
     in_empty_rows = float(xp.sum(cast(~has_values, by_row.dtype)))
     missing = to_host(by_column).reshape(-1, d).sum(axis=0) - in_empty_rows
@@ -77,9 +71,7 @@ def without_empty_rows(slab: BaseSource) -> BaseSource:
     """Give weight 0 to the rows of a slab that have no values."""
     has_values = _count_missing(replace(slab, weights=None))[0] < slab.shape[COLUMNS]
     counted = cast(has_values, slab.backend.widest_float)
-    return replace(
-        slab, weights=counted if slab.weights is None else counted * slab.weights
-    )
+    return replace(slab, weights=counted if slab.weights is None else counted * slab.weights)
 
 
 def _count_missing(source: Source) -> tuple[Array, Array]:
@@ -102,9 +94,7 @@ def _merged(first: Counts, second: Counts) -> Counts:
 def require_imputable(source: Source, settings: Settings) -> None:
     """Refuse data that is past the size limit, before any of it is read."""
     # EM is imported on first use, which keeps `import anypca` quick.
-    from .._statistics.missing.estimate import (
-        settings_for_filled_data,
-    )
+    from .._statistics.missing.estimate import settings_for_filled_data
 
     n, d = source.shape[-2:]
     choose_route(n, d, settings_for_filled_data(settings), True, source.backend.is_gpu)
@@ -117,9 +107,7 @@ def imputed_model(source: BaseSource, settings: Settings, features: Features) ->
 
     backend = source.backend
     if not backend.has_float64:
-        return imputed_model(source.on_host(), settings, features).to(
-            backend, source.dtype
-        )
+        return imputed_model(source.on_host(), settings, features).to(backend, source.dtype)
     if source.density is not None:
         source = mapped(source, _dense)
     columns = ObservedColumns.of(source)

@@ -83,9 +83,7 @@ def _checked(given: Mapping[str, Any]) -> Settings:
             raise_bad_parameter(name, given[name], "True or False")
     power = given["iterated_power"]
     if not is_count(given["n_oversamples"], least=1):
-        raise_bad_parameter(
-            "n_oversamples", given["n_oversamples"], "an int of at least 1"
-        )
+        raise_bad_parameter("n_oversamples", given["n_oversamples"], "an int of at least 1")
     if not (is_count(power) or (isinstance(power, str) and power == "auto")):
         raise_bad_parameter("iterated_power", power, "'auto' or an int of at least 0")
     name = "power_iteration_normalizer"
@@ -154,9 +152,7 @@ def seed_from(given: Any) -> int:
         return int(given or 0)
     if isinstance(given, np.random.RandomState | np.random.Generator):
         return int.from_bytes(copy.deepcopy(given).bytes(4))
-    raise_bad_parameter(
-        "random_state", given, "None, an int of at least 0 or a numpy generator"
-    )
+    raise_bad_parameter("random_state", given, "None, an int of at least 0 or a numpy generator")
 
 
 def require_streamable(settings: Settings) -> None:

@@ -33,11 +33,7 @@ def refit(fit: Fit, settings: Settings, features: Features, recount: bool) -> Fi
     """
     old = fit.settings
     reweighted = features is not fit.features
-    same_axes = (old.center, old.scale, reweighted) == (
-        settings.center,
-        settings.scale,
-        False,
-    )
+    same_axes = (old.center, old.scale, reweighted) == (settings.center, settings.scale, False)
     steady_signs = settings.half_life is not None
     with outside_inference_mode():
         may_truncate = same_axes and fit.solved
@@ -106,9 +102,7 @@ def _of_features(moments: Moments, old: Features, new: Features) -> Moments:
     return moments._replace(scatter=take(moments.scatter, places, -2))
 
 
-def _require_precision(
-    moments: Moments, settings: Settings, features: Features
-) -> None:
+def _require_precision(moments: Moments, settings: Settings, features: Features) -> None:
     """Check any float32 products again, since only the first fit's k was checked."""
     backend = backend_of(moments.mean)
     if not (backend.has_float64 and to_host(moments.rounding_sensitivity).any()):
@@ -118,9 +112,7 @@ def _require_precision(
         precision, standardise(moments, settings, features.sqrt_weights_on(backend))
     )
     if (
-        check_accuracy(
-            operator, refine(operator, solve_by_eigh(operator), settings), settings
-        )
+        check_accuracy(operator, refine(operator, solve_by_eigh(operator), settings), settings)
         is Verdict.NEEDS_FLOAT64
     ):
         raise ValueError(

@@ -17,9 +17,7 @@ from .._labels.reading import Input
 from .._platform.backend import Backend
 from .._platform.context import computing_on, outside_inference_mode
 from .._platform.tracing import known_false, known_true, tracing_error
-from .._solve.moments.measure import (
-    column_magnitudes,
-)
+from .._solve.moments.measure import column_magnitudes
 from .._solve.route import require_streamable_width
 from .._solve.settings import Settings
 from .._solve.source import ROWS
@@ -78,9 +76,7 @@ class BufferedStream:
             with computing_on(self.backend), outside_inference_mode():
                 weighted = any(batch.weighted for batch in self.batches)
                 rows = _concatenated([batch.rows for batch in self.batches])
-                new = _measured(
-                    self.settings, self.features, rows, weighted, self.earlier
-                )
+                new = _measured(self.settings, self.features, rows, weighted, self.earlier)
                 assert new is not None
                 self.cache[:] = [self.earlier.followed_by(new) if self.earlier else new]
         return self.cache[0]
@@ -110,11 +106,7 @@ def read_batch(stream: Stream | None, settings: Settings, X: Any) -> Input | Non
 
 
 def checked_batch(
-    stream: Stream | None,
-    settings: Settings,
-    feature_weight: Any,
-    data: Input | None,
-    weights: Any,
+    stream: Stream | None, settings: Settings, feature_weight: Any, data: Input | None, weights: Any
 ) -> Fit | Batch | None:
     """Return a small batch's rows, or a large one's moments. No rows give None."""
     if data is None or (data.source.shape[ROWS] == 0 and data.source.ranks is None):
@@ -125,9 +117,7 @@ def checked_batch(
         features = stream.features.with_labels_of(data.features)
 
     with outside_inference_mode():
-        source, features, _ = without_skipped(
-            settings, data.weighted(weights), features
-        )
+        source, features, _ = without_skipped(settings, data.weighted(weights), features)
         if source is None:
             return None
         source, (height, width) = source.detached(), source.shape
@@ -182,9 +172,7 @@ def _can_wait(source: BaseSource) -> bool:
     """
     if not isinstance(source, ArraySource) or source.backend.uses_jit or source.ranks:
         return False
-    return source.weights is None or known_true(
-        source.backend.xp.max(source.weights) > 0
-    )
+    return source.weights is None or known_true(source.backend.xp.max(source.weights) > 0)
 
 
 def _checked_copy(source: ArraySource) -> ArraySource:
@@ -196,9 +184,7 @@ def _checked_copy(source: ArraySource) -> ArraySource:
     if known_false(xp.isfinite(xp.sum(values, dtype=source.dtype))):
         column_magnitudes(source)
     weights = None if weights is None else xp.astype(weights, weights.dtype, copy=True)
-    return ArraySource(
-        values, source.dtype, source.backend, source.stored_epsilons, weights
-    )
+    return ArraySource(values, source.dtype, source.backend, source.stored_epsilons, weights)
 
 
 def _go_together(a: ArraySource, b: ArraySource) -> bool:
@@ -220,11 +206,7 @@ def _concatenated(batches: list[ArraySource]) -> ArraySource:
 
 
 def _measured(
-    settings: Settings,
-    features: Features,
-    source: BaseSource,
-    weighted: bool,
-    earlier: Fit | None,
+    settings: Settings, features: Features, source: BaseSource, weighted: bool, earlier: Fit | None
 ) -> Fit | None:
     """Measure the moments of the rows that follow an earlier fit's."""
     moments, shortcut = batch_moments(

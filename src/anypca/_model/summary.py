@@ -95,9 +95,7 @@ class Summary:
         def row(values: Sequence[str], tag: str) -> str:
             # These classes keep notebooks from typesetting text between dollar signs.
             opening = f'<{tag} class="tex2jax_ignore mathjax_ignore">'
-            return (
-                f"<tr>{''.join(f'{opening}{escape(c)}</{tag}>' for c in values)}</tr>"
-            )
+            return f"<tr>{''.join(f'{opening}{escape(c)}</{tag}>' for c in values)}</tr>"
 
         body = "".join(row(values, "td") for values in self._rows())
         return f"<table><thead>{row(HEADER, 'th')}</thead><tbody>{body}</tbody></table>"
@@ -115,9 +113,7 @@ def summarise(fit: Fit) -> Summary:
             for index in np.argsort(-abs(weights), kind="stable")[:LEADING_FEATURES]
             if deviation > 0
         )
-        for weights, deviation in zip(
-            to_host(model.components), deviations, strict=True
-        )
+        for weights, deviation in zip(to_host(model.components), deviations, strict=True)
     )
     columns = (deviations, shares, np.cumsum(shares))
     deviation, share, cumulative = (tuple(column.tolist()) for column in columns)

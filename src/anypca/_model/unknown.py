@@ -53,9 +53,7 @@ class Unknown:
             raise AttributeError(name)
         self.raise_not_fitted()
 
-    __getitem__ = __array__ = __array_namespace__ = __gt__ = __mul__ = __pow__ = (
-        raise_not_fitted
-    )
+    __getitem__ = __array__ = __array_namespace__ = __gt__ = __mul__ = __pow__ = raise_not_fitted
 
 
 def known(value: Any) -> Any:

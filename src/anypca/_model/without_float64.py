@@ -34,9 +34,7 @@ def persistent(source: Source, moments: Moments, settings: Settings) -> Moments:
     if known_true(values > least + too_rough_below(operator, vectors)):
         return moments
     sqrt_scatter = safe_divide(square_root(operator, vectors), data.factor)
-    return moments._replace(
-        sqrt_scatter=sqrt_scatter, rounding_sensitivity=0 * moments.squares
-    )
+    return moments._replace(sqrt_scatter=sqrt_scatter, rounding_sensitivity=0 * moments.squares)
 
 
 def on_host(moments: Moments) -> Moments:
@@ -47,6 +45,4 @@ def on_host(moments: Moments) -> Moments:
     if moments.sqrt_scatter is None:
         return moments
     scatter = moments.sqrt_scatter.mT @ moments.sqrt_scatter
-    return moments._replace(
-        squares=diagonal(scatter) + 0, scatter=scatter, sqrt_scatter=None
-    )
+    return moments._replace(squares=diagonal(scatter) + 0, scatter=scatter, sqrt_scatter=None)

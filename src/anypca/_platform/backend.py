@@ -66,9 +66,7 @@ class Backend:
 
     def index_column(self, count: int) -> Array:
         """Return the column vector 0, 1, ..., count - 1."""
-        return self.xp.arange(count, dtype=self.widest_float, device=self.device)[
-            :, None
-        ]
+        return self.xp.arange(count, dtype=self.widest_float, device=self.device)[:, None]
 
 
 _probe: Any = np.empty(0)
@@ -118,9 +116,7 @@ def backend_of(x: Array) -> Backend:
     # for one shape, and a JAX array that is not committed to a device.
     if hasattr(device, "device_set") or (device and not getattr(x, "committed", True)):
         device = None
-    has_float64 = (
-        _torch_has_float64(device) if is_tensor(x) else _has_float64(xp, device)
-    )
+    has_float64 = _torch_has_float64(device) if is_tensor(x) else _has_float64(xp, device)
     return Backend(
         xp,
         device,
@@ -154,8 +150,7 @@ def backend_named(module: Any, device: Any) -> Backend:
         module = module.numpy
     if not hasattr(module, "zeros"):
         raise TypeError(
-            f"namespace must be an array module, such as numpy or torch; got "
-            f"{module!r}."
+            f"namespace must be an array module, such as numpy or torch; got {module!r}."
         )
     if module.__name__.endswith("cupy"):  # Its creation functions ignore `device`.
         with _cupy_device(device):
@@ -185,11 +180,7 @@ def cast(x: Array, dtype: DType) -> Array:
     # On a GPU, XLA deletes a cast to float32 and back, and with it the rounding that
     # the low part of a mean makes up for. It keeps this rounding to 23 stored bits.
     if instance_of(x, "jax.core", "Tracer") and x.dtype == xp.float64:
-        x = (
-            sys.modules["jax"].lax.reduce_precision(x, 11, 23)
-            if dtype == xp.float32
-            else x
-        )
+        x = sys.modules["jax"].lax.reduce_precision(x, 11, 23) if dtype == xp.float32 else x
     return xp.astype(x, dtype)
 
 

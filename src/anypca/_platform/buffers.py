@@ -21,11 +21,7 @@ SHORT_ROW, FOLDED_ROWS = 256, 64
 
 def subtract_row(block: Any, row: Any, *, overwrite: bool = False) -> Array:
     """Return `block - row`. With `overwrite`, it may reuse the block's memory."""
-    if (
-        type(block) is not np.ndarray
-        or block.size < 2**14
-        or not block.flags.c_contiguous
-    ):
+    if type(block) is not np.ndarray or block.size < 2**14 or not block.flags.c_contiguous:
         return block - row  # type: ignore[no-any-return]
     *stack, height, width = shape = block.shape
     folded = math.gcd(height, FOLDED_ROWS)

@@ -4,13 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from contextlib import (
-    AbstractContextManager,
-    ExitStack,
-    contextmanager,
-    nullcontext,
-    suppress,
-)
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from importlib import import_module
 
 import numpy as np
@@ -33,9 +27,7 @@ def _computing_on(backend: Backend) -> Iterator[None]:
         library = backend.library
         if library == "torch":
             torch, kind = sys.modules["torch"], backend.device.type
-            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(
-                kind
-            ):
+            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, enabled=False))
         elif library == "jax":
             jax = sys.modules["jax"]

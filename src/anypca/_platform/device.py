@@ -49,9 +49,7 @@ def _card(backend: Backend) -> tuple[str, str]:
     """Return the card's name and its compute capability."""
     library = sys.modules[backend.library]
     if backend.library == "torch":
-        card = getattr(library, backend.device.type).get_device_properties(
-            backend.device
-        )
+        card = getattr(library, backend.device.type).get_device_properties(backend.device)
         return card.name, f"{card.major}.{card.minor}"
     if backend.library == "cupy":
         return _cupy_card(backend.device.id)
@@ -110,9 +108,7 @@ def _flags(backend: Backend) -> tuple[Hashable, bool]:
     if torch_is_before("2.9"):
         flag = torch.get_float32_matmul_precision()
     else:
-        flag = (
-            engines.cuda if place == "cuda" else engines.mkldnn
-        ).matmul.fp32_precision
+        flag = (engines.cuda if place == "cuda" else engines.mkldnn).matmul.fp32_precision
     intel_flag = place == "xpu" and getattr(engines.mkldnn, "allow_tf32", None)
     lowered = flag not in ("highest", "ieee", "none")
     return (flag, intel_flag), lowered and place == "cuda"

@@ -8,21 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .backend import (
-    NUMPY,
-    Backend,
-    backend_of,
-    cast,
-    instance_of,
-    is_tensor,
-)
+from .backend import NUMPY, Backend, backend_of, cast, instance_of, is_tensor
 from .namespaces import NUMPY_TYPES
 from .standard import Array, DType, Shape
-from .tracing import (
-    is_in_graph,
-    read_scalar,
-    tracing_error,
-)
+from .tracing import is_in_graph, read_scalar, tracing_error
 
 DLPACK_CPU = 1
 
@@ -80,9 +69,7 @@ def random_basis(backend: Backend, shape: Shape, seed: int) -> tuple[Array, Arra
     draws = np.random.default_rng(seed).standard_normal(shape)
     lower = np.linalg.cholesky(draws @ draws.T)
     rows = np.linalg.inv(lower) @ draws
-    return move(rows, backend, backend.widest_float), move(
-        lower, backend, backend.widest_float
-    )
+    return move(rows, backend, backend.widest_float), move(lower, backend, backend.widest_float)
 
 
 def random_chi(backend: Backend, dofs: list[Any], seed: tuple[int, ...]) -> Array:

@@ -66,8 +66,7 @@ def _numpy() -> Any:
 def _cupy() -> Any:
     """Replace array-api-compat's `clip`, which synchronises twice for each bound."""
     return _replacing(
-        sys.modules["array_api_compat.cupy"],
-        clip=lambda x, min=None, max=None: x.clip(min, max),
+        sys.modules["array_api_compat.cupy"], clip=lambda x, min=None, max=None: x.clip(min, max)
     )
 
 
@@ -97,8 +96,4 @@ def _torch() -> Any:
     )
 
 
-_ADAPTERS = {
-    "numpy": _numpy,
-    "array_api_compat.cupy": _cupy,
-    "array_api_compat.torch": _torch,
-}
+_ADAPTERS = {"numpy": _numpy, "array_api_compat.cupy": _cupy, "array_api_compat.torch": _torch}

@@ -56,9 +56,7 @@ class Compressed(ABC):
         return replace(self, values=values)
 
     def astype(self, dtype: DType) -> Self:
-        return (
-            self if self.dtype == dtype else self.with_values(cast(self.values, dtype))
-        )
+        return self if self.dtype == dtype else self.with_values(cast(self.values, dtype))
 
     def lines(self, span: slice) -> Self:
         """Return consecutive rows of CSR, or columns of CSC, without a copy."""
@@ -85,10 +83,7 @@ class Compressed(ABC):
             cast(kept, self.indptr.dtype), dtype=self.indptr.dtype, include_initial=True
         )
         return replace(
-            self,
-            values=self.values[kept],
-            indices=self.indices[kept],
-            indptr=before[self.indptr],
+            self, values=self.values[kept], indices=self.indices[kept], indptr=before[self.indptr]
         )
 
     @abstractmethod
@@ -175,13 +170,9 @@ class TorchCompressed(Compressed):
     def of(cls, given: Any) -> Self:
         torch, shape = sys.modules["torch"], tuple(given.shape)
         if given.layout == torch.sparse_csc:
-            return cls(
-                given.values(), given.row_indices(), given.ccol_indices(), shape, False
-            )
+            return cls(given.values(), given.row_indices(), given.ccol_indices(), shape, False)
         if given.layout == torch.sparse_csr:
-            return cls(
-                given.values(), given.col_indices(), given.crow_indices(), shape, True
-            )
+            return cls(given.values(), given.col_indices(), given.crow_indices(), shape, True)
         entries = (given if given.is_sparse else given.to_sparse()).coalesce()
         rows, columns = entries.indices()
         return cls._from_sorted(entries.values(), rows, columns, shape)
@@ -201,9 +192,7 @@ class TorchCompressed(Compressed):
 
     @property
     def _places(self) -> tuple[Any, Any]:
-        return (
-            (self._lines, self.indices) if self.by_rows else (self.indices, self._lines)
-        )
+        return (self._lines, self.indices) if self.by_rows else (self.indices, self._lines)
 
     def __matmul__(self, dense: Any) -> Any:
         if not self.by_rows:  # torch would convert a CSC matrix again for each product.
@@ -211,9 +200,7 @@ class TorchCompressed(Compressed):
         parts = (self.indptr, self.indices, self.values, self.shape)
         # torch warns that its sparse tensors are in beta.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
-            matrix = sys.modules["torch"].sparse_csr_tensor(
-                *parts, check_invariants=False
-            )
+            matrix = sys.modules["torch"].sparse_csr_tensor(*parts, check_invariants=False)
         return matrix @ dense.contiguous()
 
     @cached_property
@@ -236,20 +223,14 @@ class TorchCompressed(Compressed):
         torch = sys.modules["torch"]
         places = list(self._places)
         shape = list(self.shape)
-        new = torch.full(
-            (shape[axis],), -1, dtype=self.indices.dtype, device=self.values.device
-        )
+        new = torch.full((shape[axis],), -1, dtype=self.indices.dtype, device=self.values.device)
         new[torch.as_tensor(indices, device=new.device)] = torch.arange(
             len(indices), dtype=new.dtype, device=new.device
         )
         places[axis], shape[axis] = new[places[axis]], len(indices)
         kept = places[axis] >= 0
-        return self._from_sorted(
-            self.values[kept], places[0][kept], places[1][kept], tuple(shape)
-        )
+        return self._from_sorted(self.values[kept], places[0][kept], places[1][kept], tuple(shape))
 
     def column_maxima(self) -> Any:
         zeros = self.values.new_zeros(self.shape[1])
-        return zeros.scatter_reduce(0, self._places[1].long(), self.values, "amax")[
-            None, :
-        ]
+        return zeros.scatter_reduce(0, self._places[1].long(), self.values, "amax")[None, :]

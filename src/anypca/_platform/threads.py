@@ -111,10 +111,7 @@ def split_evenly(items: Sequence[Item], parts: int) -> list[Sequence[Item]]:
 
 
 def fold(
-    function: Callable[[Item], T],
-    items: Sequence[Item],
-    combine: Callable[[T, T], T],
-    workers: int,
+    function: Callable[[Item], T], items: Sequence[Item], combine: Callable[[T, T], T], workers: int
 ) -> T:
     """Reduce `function(item)` over all items, on several threads.
 

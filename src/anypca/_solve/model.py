@@ -95,9 +95,7 @@ class Model(NamedTuple):
             # The floor is for columns where that difference has cancelled to rounding.
             left = xp.maximum(left, 64 * moments.epsilon * data.variances)
             fields["noise_shares"] = flat(safe_divide(left, row_sums(left)))
-            fields["observed_fraction"] = compact(
-                (0 * total + observed_fraction)[..., 0, 0], dtype
-            )
+            fields["observed_fraction"] = compact((0 * total + observed_fraction)[..., 0, 0], dtype)
         if correlations is not None:
             fields["correlations"] = cast(correlations, dtype)
             fields["correlated_axes"] = compact(stop_gradient(axes), dtype)
@@ -125,9 +123,7 @@ class Model(NamedTuple):
         stack, first = namespace(members[0].mean).stack, members[0]
         longest = max(member.tail_counts.shape[-1] for member in members)
         members = [member._with_tail_of(longest) for member in members]
-        fields: Any = zip(
-            *(member[N_SCALAR_FIELDS:] for member in members), strict=True
-        )
+        fields: Any = zip(*(member[N_SCALAR_FIELDS:] for member in members), strict=True)
         arrays = [None if each[0] is None else stack(each) for each in fields]
         n_samples = max(member.n_samples for member in members)
         return cls._make([n_samples, *first[1:N_SCALAR_FIELDS], *arrays])
@@ -137,8 +133,7 @@ class Model(NamedTuple):
         backend, (*stack, own) = backend_of(self.mean), self.tail_counts.shape
         zeros = backend.full((*stack, length - own), 0.0, self.mean.dtype)
         deviations, counts = (
-            backend.xp.concat([x, zeros], axis=-1)
-            for x in (self.tail_deviations, self.tail_counts)
+            backend.xp.concat([x, zeros], axis=-1) for x in (self.tail_deviations, self.tail_counts)
         )
         return self._replace(tail_deviations=deviations, tail_counts=counts)
 
@@ -161,18 +156,14 @@ class Model(NamedTuple):
 
     def with_own_components(self) -> Model:
         xp, components = namespace(self.mean), self.components
-        return self._replace(
-            components=xp.astype(components, components.dtype, copy=True)
-        )
+        return self._replace(components=xp.astype(components, components.dtype, copy=True))
 
     def truncate(self, count: int) -> Model:
         """Keep the first components, and add the others to the tail and the noise."""
         dtype, (k, d) = self.mean.dtype, self.components.shape[-2:]
         if count == k:
             return self.with_own_components()
-        fields: dict[str, Any] = {
-            "components": compact(self.components[..., :count, :], dtype)
-        }
+        fields: dict[str, Any] = {"components": compact(self.components[..., :count, :], dtype)}
         for name in PER_COMPONENT:
             if not isinstance(own := getattr(self, name), Unknown):
                 fields[name] = compact(own[..., :count], dtype)
@@ -185,17 +176,13 @@ class Model(NamedTuple):
         noise = safe_divide(wide.noise_deviation[..., None, None], unit) ** 2
         earlier = safe_divide(wide.tail_deviations[..., None], unit) ** 2
         dropped = safe_divide(wide.deviations[..., count:, None], unit) ** 2
-        tail = Tail.of(
-            dropped, Tail(earlier, wide.tail_counts[..., None], noise * (d - k))
-        )
+        tail = Tail.of(dropped, Tail(earlier, wide.tail_counts[..., None], noise * (d - k)))
 
         fields |= _noise(tail, unit, (count, d), dtype)
         if wide.noise_shares is not None:
             left = wide.noise_shares[..., None, :] * noise * (d - k)
             left = left + dropped.mT @ wide.components[..., count:, :] ** 2
-            fields["noise_shares"] = compact(
-                safe_divide(left, tail.total)[..., 0, :], dtype
-            )
+            fields["noise_shares"] = compact(safe_divide(left, tail.total)[..., 0, :], dtype)
         return self._replace(**fields)
 
     def require_orthonormal(self) -> None:
@@ -230,9 +217,7 @@ class Model(NamedTuple):
             standardised = standardised * self.scale[..., None, :]
         return (standardised + self.mean_low[..., None, :]) + self.mean[..., None, :]
 
-    def correlated(
-        self, scores: Array, power: float, shares: Array | None = None
-    ) -> Array:
+    def correlated(self, scores: Array, power: float, shares: Array | None = None) -> Array:
         """Multiply whitened scores by a power of their correlation matrix I + K.
 
         This changes only derivatives, since K is 0. It uses the series of (I + K)^p to
@@ -280,9 +265,7 @@ class Model(NamedTuple):
         axes = self.components.mT
         low = self.divided_by_scale(self.mean_low[..., None, :])
         scores = matmul(self.divided_by_scale(shifted), axes)
-        return self.whiten_if_asked(
-            subtract_row(scores, matmul(low, axes), overwrite=True)
-        )
+        return self.whiten_if_asked(subtract_row(scores, matmul(low, axes), overwrite=True))
 
     @jittable
     def inverse_transform(self, scores: Array) -> Array:
@@ -309,9 +292,7 @@ def round_mean(mean: Array, mean_low: Array, dtype: DType) -> tuple[Array, Array
     return rounded, (mean - rounded) + mean_low
 
 
-def _noise(
-    tail: Tail, unit: Array, shape: tuple[int, ...], dtype: DType
-) -> dict[str, Any]:
+def _noise(tail: Tail, unit: Array, shape: tuple[int, ...], dtype: DType) -> dict[str, Any]:
     """Return the fields of `Model` that describe the discarded variance."""
     k, d = shape[-2:]
     deviation = safe_sqrt(tail.total / max(d - k, 1)) * unit

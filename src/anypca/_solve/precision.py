@@ -67,14 +67,10 @@ def precision_for(backend: Backend, data: DType, product_dtype: DType) -> Precis
     if not backend.has_float64:
         targets = (5e-5, 3e-6, 1e-2)
     else:
-        targets = (
-            (1e-9, 3e-14, 1e-5) if data == backend.widest_float else (7e-5, 3e-7, 1e-9)
-        )
+        targets = (1e-9, 3e-14, 1e-5) if data == backend.widest_float else (7e-5, 3e-7, 1e-9)
     epsilon = backend.epsilon(backend.widest_float)
     is_mixed = product_dtype != backend.widest_float
-    return Precision(
-        product_dtype, is_mixed, *targets, (epsilon / 8) ** 2, (8 * epsilon) ** 2
-    )
+    return Precision(product_dtype, is_mixed, *targets, (epsilon / 8) ** 2, (8 * epsilon) ** 2)
 
 
 def precision_of_moments(backend: Backend) -> Precision:
@@ -154,11 +150,7 @@ def columns_to_spare(batch: Source) -> float:
     """
     backend, (n, d) = batch.backend, batch.shape
     narrow = batch.dtype == backend.xp.float32 and operand_bits(backend) == FLOAT32_BITS
-    if (
-        not narrow
-        or n * d * d < WORTH_CHECKING
-        or (backend.is_gpu and backend.has_float64)
-    ):
+    if not narrow or n * d * d < WORTH_CHECKING or (backend.is_gpu and backend.has_float64):
         return 0.0
     return (float64_cost(backend) - 1 - CHECK_COST * d / n) * d
 

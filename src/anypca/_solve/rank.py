@@ -161,9 +161,7 @@ def are_clearly_unequal(variances: Array, dof: int) -> bool:
     return bool(ranked[-1] > 2 * by_chance * ranked[(d - 1) // 4])
 
 
-def _drawn(
-    count: int, variances: Array, dof: int, scaled: bool, seed: tuple[int, int]
-) -> Array:
+def _drawn(count: int, variances: Array, dof: int, scaled: bool, seed: tuple[int, int]) -> Array:
     """Draw covariance matrices of such columns, or smaller Gram matrices."""
     backend, d = backend_of(variances), variances.shape[-1]
 
@@ -173,9 +171,7 @@ def _drawn(
 
     if d <= dof:  # Bartlett's decomposition draws the same matrix from only d rows.
         above = indicator(backend.index_column(d) < backend.index_column(d).mT)
-        lengths = random_chi(
-            backend, [[[dof - i for i in range(d)]]] * count, (*seed, 1)
-        )
+        lengths = random_chi(backend, [[[dof - i for i in range(d)]]] * count, (*seed, 1))
         draws = random_normal(backend, (count, d, d), (*seed, 2)) * above
         draws = sized(draws + lengths * backend.identity(d), variances)
         return draws.mT @ draws

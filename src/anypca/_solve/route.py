@@ -67,11 +67,7 @@ def choose_route(
     """
     solver, k = settings.svd_solver, settings.n_components
     named_side = solver in ("covariance_eigh", "gram_eigh")
-    gram = (
-        solver == "gram_eigh"
-        if named_side
-        else d > n and has_whole_columns and not explicit
-    )
+    gram = solver == "gram_eigh" if named_side else d > n and has_whole_columns and not explicit
     order, length = (n, d) if gram else (d, n)
     dense = Route(gram, dense_fits=order <= MAX_ORDER)
 
@@ -88,12 +84,8 @@ def choose_route(
     # `by_data` and `by_matrix` are the costs of one product with a block.
     by_data = 4 * cost_factor * THIN_PRODUCT * length * order * block
     if density is not None:
-        block = (
-            n_pairs if is_gpu else min(n_pairs, SPARSE_BLOCK * (1 if in_memory else 2))
-        )
-        forming = min(
-            2 * length * order**2, SPARSE_SQUARE * density**2 * length * order**2
-        )
+        block = n_pairs if is_gpu else min(n_pairs, SPARSE_BLOCK * (1 if in_memory else 2))
+        forming = min(2 * length * order**2, SPARSE_SQUARE * density**2 * length * order**2)
         by_data = 4 * cost_factor * SPARSE_PRODUCT * density * length * order * block
     by_matrix = 4 * order**2 * (n_pairs + MATRIX_READ)
     # A narrower block takes more steps, but fewer vectors in all.
@@ -107,9 +99,7 @@ def choose_route(
         return 16 * order * basis * block + 2 * EIGH * basis**3 / steps + calls
 
     if not dense.dense_fits:
-        return Route(
-            gram, False, n_pairs, block, True, LAST_RESORT_STEPS * n_pairs // block
-        )
+        return Route(gram, False, n_pairs, block, True, LAST_RESORT_STEPS * n_pairs // block)
     matrix_free = not explicit and steps * by_data < forming + usual * by_matrix
     if not matrix_free:
         block, steps = n_pairs, usual

@@ -60,8 +60,7 @@ class Settings:
             )
         if isinstance(k, int) and k > min(n, d):
             raise ValueError(
-                f"n_components must be between 0 and min(n_samples={n}, "
-                f"n_features={d}); got {k}."
+                f"n_components must be between 0 and min(n_samples={n}, n_features={d}); got {k}."
             )
         if k == "mle" and n < d:
             raise ValueError(

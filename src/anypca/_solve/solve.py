@@ -119,9 +119,7 @@ def plan(
     backend, (n, d) = source.backend, source.shape[-2:]
     if takes_single_pass(source, settings):
         request = MomentsRequest(backend.widest_float, scatter=True, settings=settings)
-        yield _from_moments(
-            partial(measure_moments, source, request), n, d, backend, settings
-        )
+        yield _from_moments(partial(measure_moments, source, request), n, d, backend, settings)
         return
 
     start = None
@@ -142,15 +140,11 @@ def plan(
         # only where Krylov can measure the error.
         must_measure_rounding = precision.is_mixed and source.density is not None
         if route.matrix_free:
-            solvers = _krylov(
-                route, settings, precision.is_mixed, must_measure_rounding
-            )
+            solvers = _krylov(route, settings, precision.is_mixed, must_measure_rounding)
             yield make_attempt(solvers, gram=route.gram, explicit=False)
         if route.dense_fits and not must_measure_rounding:
             solvers = [] if route.matrix_free else _krylov(route, settings)
-            yield make_attempt(
-                [*solvers, solve_by_eigh], gram=route.gram, explicit=True
-            )
+            yield make_attempt([*solvers, solve_by_eigh], gram=route.gram, explicit=True)
 
 
 def takes_single_pass(source: Source, settings: Settings) -> bool:
@@ -184,16 +178,11 @@ def _from_moments(
     read: Callable[[], Moments], n: int, d: int, backend: Backend, settings: Settings
 ) -> Attempt:
     """Plan to solve from the scatter matrix alone."""
-    route = choose_route(
-        n, d, settings, backend.has_float64, backend.is_gpu, explicit=True
-    )
+    route = choose_route(n, d, settings, backend.has_float64, backend.is_gpu, explicit=True)
     precision = precision_of_moments(backend)
     solvers = _krylov(route, settings)
     return Attempt(
-        precision,
-        read,
-        partial(ExplicitCovariance, precision),
-        [*solvers, solve_by_eigh],
+        precision, read, partial(ExplicitCovariance, precision), [*solvers, solve_by_eigh]
     )
 
 
@@ -220,10 +209,7 @@ def _from_rows(
 
 
 def _krylov(
-    route: Route,
-    settings: Settings,
-    is_mixed: bool = False,
-    measures_rounding: bool = False,
+    route: Route, settings: Settings, is_mixed: bool = False, measures_rounding: bool = False
 ) -> list[Solver]:
     """List the Krylov solvers that the route calls for, if any."""
     k = settings.n_components

@@ -59,9 +59,7 @@ class Block(NamedTuple):
         # A GPU widens as it subtracts, which saves it two passes.
         as_stored = backend.is_gpu and self.values.dtype == backend.xp.float32
         values = self.dense(self.values.dtype if as_stored else origin.dtype)
-        return subtract_row(
-            values, self.own_columns(origin), overwrite=values is not self.values
-        )
+        return subtract_row(values, self.own_columns(origin), overwrite=values is not self.values)
 
     def magnitudes(self, dtype: DType, allow_nan: bool = False) -> Array:
         """Return each column's largest magnitude.
@@ -156,9 +154,7 @@ class Source(Protocol):
     def require_finite(self, sizes: Array, remedy: str) -> None:
         """Raise an error that names the first column whose size is not finite."""
 
-    def fold(
-        self, kernel: Callable[[Block], T], merge: Callable[[T, T], T], hint: BlockHint
-    ) -> T:
+    def fold(self, kernel: Callable[[Block], T], merge: Callable[[T, T], T], hint: BlockHint) -> T:
         """Apply the kernel to each block, and merge the results."""
 
     def fold_slabs(

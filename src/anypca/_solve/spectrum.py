@@ -47,9 +47,7 @@ def select_components(
 def _leading_spectrum(axes: Array, result: SolverResult) -> Spectrum:
     values, count = result.pairs.values, axes.shape[-2]
     tail = Tail.of(values[..., count:, :], result.tail)
-    return Spectrum(
-        values[..., :count, :], fix_signs(axes, values), tail, result.solver
-    )
+    return Spectrum(values[..., :count, :], fix_signs(axes, values), tail, result.solver)
 
 
 def fix_signs(axes: Array, variances: Array) -> Array:

@@ -69,20 +69,13 @@ class ArraySource(BaseSource):
     def without_ignored_rows(self) -> BaseSource:
         weights: Any = self.weights
         *stack, n, d = self.shape
-        if (
-            weights is None
-            or stack
-            or n * d <= FEW_VALUES
-            or not self.backend.is_mutable
-        ):
+        if weights is None or stack or n * d <= FEW_VALUES or not self.backend.is_mutable:
             return self
         xp: Any = self.backend.xp
         if not 0 < read_scalar(xp.count_nonzero(weights), 0) < DROPPED_BELOW * n:
             return self
         rows = xp.nonzero(weights[:, 0])[0]
-        shared: dict[str, Any] = {
-            x.name: getattr(self, x.name) for x in fields(ArraySource)
-        }
+        shared: dict[str, Any] = {x.name: getattr(self, x.name) for x in fields(ArraySource)}
         return ChosenRows(**shared | {"weights": weights[rows]}, rows=rows)
 
     def fold_slabs(
@@ -93,24 +86,16 @@ class ArraySource(BaseSource):
     def map_slabs(self, function: Callable[[Source], Array]) -> Array:
         return function(self)
 
-    def fold(
-        self, kernel: Callable[[Block], T], merge: Callable[[T, T], T], hint: BlockHint
-    ) -> T:
+    def fold(self, kernel: Callable[[Block], T], merge: Callable[[T, T], T], hint: BlockHint) -> T:
         block_spans, workers = self._schedule(hint)
         return threads.fold(
-            lambda span: kernel(self._block(hint.axis, span)),
-            block_spans,
-            merge,
-            workers,
+            lambda span: kernel(self._block(hint.axis, span)), block_spans, merge, workers
         )
 
     def map(self, kernel: Callable[[Block], Array], hint: BlockHint) -> Array:
         block_spans, workers = self._schedule(hint)
         return buffers.join(
-            lambda span: kernel(self._block(hint.axis, span)),
-            block_spans,
-            hint.axis,
-            workers,
+            lambda span: kernel(self._block(hint.axis, span)), block_spans, hint.axis, workers
         )
 
     def repeated_passes(self, hint: BlockHint) -> AbstractContextManager[None]:
@@ -119,10 +104,7 @@ class ArraySource(BaseSource):
         return threads.single_threaded_blas() if workers > 1 else nullcontext()
 
     def _block(self, axis: int, span: slice) -> Block:
-        if (
-            span.step in (None, 1)
-            and span.stop - span.start == self.storage.shape[axis]
-        ):
+        if span.step in (None, 1) and span.stop - span.start == self.storage.shape[axis]:
             return Block(self.storage, self.weights, self.first_column * (axis != ROWS))
         if axis != ROWS:
             first = self.first_column + span.start
@@ -138,11 +120,7 @@ class ArraySource(BaseSource):
         if few or is_in_graph(self.storage):
             return [slice(0, length)], 1
         block_spans = spans(length, self._step(hint))
-        if (
-            len(block_spans) < 4
-            or size < THREADED_FROM
-            or not self.backend.threads_only_in_blas
-        ):
+        if len(block_spans) < 4 or size < THREADED_FROM or not self.backend.threads_only_in_blas:
             return block_spans, 1
         allowed = min(threads.allowed_threads(), self.max_workers)
         # Each worker holds a result of its own, which must not outweigh the data. BLAS
@@ -156,9 +134,7 @@ class ArraySource(BaseSource):
         backend, length = self.backend, self.shape[hint.axis]
         size = FUSED_BLOCK_BYTES if backend.uses_jit else CPU_BLOCK_BYTES
         size = GPU_BLOCK_BYTES if backend.is_gpu else size
-        threaded = (
-            backend.threads_only_in_blas and math.prod(self.shape) >= THREADED_FROM
-        )
+        threaded = backend.threads_only_in_blas and math.prod(self.shape) >= THREADED_FROM
         size = (
             THREAD_BLOCK_BYTES
             if threaded or (backend.threads_only_in_blas and hint.dense_width)
@@ -213,9 +189,5 @@ class ChosenRows(ArraySource):
     def _block(self, axis: int, span: slice) -> Block:
         weights = self.weights
         if axis != ROWS:
-            return Block(
-                self.storage[self.rows, span], weights, self.first_column + span.start
-            )
-        return Block(
-            self.storage[self.rows[span]], None if weights is None else weights[span, :]
-        )
+            return Block(self.storage[self.rows, span], weights, self.first_column + span.start)
+        return Block(self.storage[self.rows[span]], None if weights is None else weights[span, :])

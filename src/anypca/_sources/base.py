@@ -134,17 +134,11 @@ class BaseSource(ABC):
 
     def member(self, index: int) -> Self:
         """Select one entry along the first axis of a stack."""
-        return replace(
-            self, storage=self.storage[index, ...], weights=self._weights_of(index)
-        )
+        return replace(self, storage=self.storage[index, ...], weights=self._weights_of(index))
 
     def _weights_of(self, member: int) -> Array | None:
         shared = self.weights is None or self.weights.ndim < len(self.shape)
-        return (
-            self.weights
-            if shared or self.weights is None
-            else self.weights[member, ...]
-        )
+        return self.weights if shared or self.weights is None else self.weights[member, ...]
 
     def detached(self) -> Self:
         """Detach the values and the weights from any graph of gradients."""
@@ -158,9 +152,7 @@ class BaseSource(ABC):
         weights = None if self.weights is None else host_float64(self.weights)
         dtype = np.dtype(f"f{self.backend.itemsize(self.dtype)}")
         storage = to_host(self.storage)
-        return replace(
-            self, storage=storage, dtype=dtype, backend=NUMPY, weights=weights
-        )
+        return replace(self, storage=storage, dtype=dtype, backend=NUMPY, weights=weights)
 
     # Errors
 
@@ -199,15 +191,11 @@ class BaseSource(ABC):
     @abstractmethod
     def map_slabs(self, function: Callable[[Source], Array]) -> Array: ...
 
-    def fold(
-        self, kernel: Callable[[Block], T], merge: Callable[[T, T], T], hint: BlockHint
-    ) -> T:
+    def fold(self, kernel: Callable[[Block], T], merge: Callable[[T, T], T], hint: BlockHint) -> T:
         return self.fold_slabs(lambda slab: slab.fold(kernel, merge, hint), merge, hint)
 
     def map(self, kernel: Callable[[Block], Array], hint: BlockHint) -> Array:
-        pieces = self.fold_slabs(
-            lambda slab: [slab.map(kernel, hint)], list.__add__, hint
-        )
+        pieces = self.fold_slabs(lambda slab: [slab.map(kernel, hint)], list.__add__, hint)
         return self.backend.xp.concat(pieces, axis=hint.axis)
 
     def whole(self) -> Array:
@@ -276,7 +264,6 @@ def require_two_weighted_rows(weights: Array) -> int:
     dof = backend_of(weights).full((), 0.0) + weight_sums.dof
     if known_false(counts > 1) or known_false(dof > 0):
         raise ValueError(
-            "sample_weight puts all its weight on 1 sample, and a variance needs at "
-            "least 2 rows."
+            "sample_weight puts all its weight on 1 sample, and a variance needs at least 2 rows."
         )
     return weight_sums.rows

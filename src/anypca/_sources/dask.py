@@ -57,8 +57,7 @@ def dask_source(given: Any, *, masks_allowed: bool = False) -> DaskSource:
         meta = in_memory(given._meta)
     if math.isnan(given.shape[-1] if given.ndim > 1 else 0):
         raise ValueError(
-            "The Dask array has an unknown number of columns. Call "
-            "X.compute_chunk_sizes() first."
+            "The Dask array has an unknown number of columns. Call X.compute_chunk_sizes() first."
         )
     shared = (meta.dtype, meta.backend, meta.stored_epsilons)
     return DaskSource(
@@ -113,11 +112,7 @@ class DaskSource(BaseSource):
     def member(self, index: int) -> Self:
         """Select one matrix of a stack. `with_row_count` must have been called."""
         one = super().member(index)
-        return (
-            one
-            if one.weights is None
-            else one.weighted(one.weights[..., 0]).with_row_count()
-        )
+        return one if one.weights is None else one.weighted(one.weights[..., 0]).with_row_count()
 
     def weighted(self, given: Any) -> Self:
         if is_dask(given):
@@ -190,9 +185,7 @@ class DaskSource(BaseSource):
         weights = arrays.asarray(self.lazy_weights)
         if UNKNOWN_LENGTH not in self.shape and weights.shape in (rows, rows[-1:]):
             weights = arrays.broadcast_to(weights, rows).rechunk(slabs.chunks[:-1])
-        elif (
-            not math.isnan(weights.shape[0]) or weights.numblocks != slabs.numblocks[:1]
-        ):
+        elif not math.isnan(weights.shape[0]) or weights.numblocks != slabs.numblocks[:1]:
             raise ValueError(
                 f"sample_weight has shape {weights.shape}; X of shape {slabs.shape} "
                 "needs one weight per row. With unknown row counts, they need the same "

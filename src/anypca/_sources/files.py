@@ -17,11 +17,7 @@ from .values import float_type
 
 _ARRAYS = (("h5py", "Dataset"), ("zarr", "Array"), ("netCDF4", "Variable"))
 _SPARSE = (("anndata.abc", "CSRDataset"), ("anndata.abc", "CSCDataset"))
-_FRAMES = (
-    ("polars", "LazyFrame"),
-    ("pyarrow.dataset", "Dataset"),
-    ("pyarrow.dataset", "Scanner"),
-)
+_FRAMES = (("polars", "LazyFrame"), ("pyarrow.dataset", "Dataset"), ("pyarrow.dataset", "Scanner"))
 
 # Converting a batch of a frame costs about 50 µs for each column, whatever its height,
 # so batches must not be short.
@@ -60,9 +56,7 @@ def sparse_file_source(given: Any) -> ScannedSource:
 
     def scan(min_lines: int) -> Iterator[Any]:
         line_bytes = 12 * stored // max(length, 1)
-        for span in spans(
-            length, slab_length(length, line_bytes, FILE_SLAB_BYTES, min_lines)
-        ):
+        for span in spans(length, slab_length(length, line_bytes, FILE_SLAB_BYTES, min_lines)):
             yield given[span] if axis == ROWS else given[:, span]
 
     return ScannedSource(
@@ -75,15 +69,11 @@ def sparse_file_source(given: Any) -> ScannedSource:
     )
 
 
-def lazy_frame_source(
-    given: Any, vector_lengths: tuple[int | None, ...]
-) -> ScannedSource:
+def lazy_frame_source(given: Any, vector_lengths: tuple[int | None, ...]) -> ScannedSource:
     """Count the rows, and take types and vector lengths from the first ones."""
     if instance_of(given, "polars", "LazyFrame"):
         head = given.head(HEAD_ROWS).collect()
-        count = (
-            given.select(sys.modules["polars"].len()).collect(engine="streaming").item()
-        )
+        count = given.select(sys.modules["polars"].len()).collect(engine="streaming").item()
     else:
         scanner = _scanner(given, HEAD_ROWS)
         head, count = scanner.head(HEAD_ROWS), scanner.count_rows()
@@ -91,17 +81,12 @@ def lazy_frame_source(
     width = first.shape[COLUMNS]
 
     def scan(min_lines: int) -> Iterator[Any]:
-        rows = min(
-            max(min_lines, MIN_BATCH_ROWS), MAX_BATCH_VALUES // max(width, 1) + 1
-        )
+        rows = min(max(min_lines, MIN_BATCH_ROWS), MAX_BATCH_VALUES // max(width, 1) + 1)
         if instance_of(given, "polars", "LazyFrame"):
             batches = given.collect_batches(chunk_size=rows)
         else:
             batches = _scanner(given, rows).to_batches()
-        arrays = (
-            frame_source(x, vector_lengths=first.vector_lengths).storage
-            for x in batches
-        )
+        arrays = (frame_source(x, vector_lengths=first.vector_lengths).storage for x in batches)
         yield from _at_least(rows, arrays) if count else [first.storage]
 
     return ScannedSource(

@@ -66,15 +66,9 @@ def frame_source(
     values = [] if sparse or len(columns) == 1 else np.empty(shape, order="F")
     epsilons: Any = np.zeros((1, shape[1]))
     others = []
-    for column, length, start, stop in zip(
-        columns, lengths, edges, edges[1:], strict=False
-    ):
+    for column, length, start, stop in zip(columns, lengths, edges, edges[1:], strict=False):
         try:
-            numbers = (
-                _numbers(column)[:, None]
-                if length is None
-                else _vectors(column, length)
-            )
+            numbers = _numbers(column)[:, None] if length is None else _vectors(column, length)
         except (TypeError, ValueError):
             others.append(f"{column.name!r} ({column.dtype})")
             continue
@@ -89,12 +83,9 @@ def frame_source(
             values[:, start:stop] = numbers
     if others:
         raise TypeError(
-            f"PCA needs numbers, but X has other columns: {listed(others)}. Drop or "
-            "encode them."
+            f"PCA needs numbers, but X has other columns: {listed(others)}. Drop or encode them."
         )
-    dtype = (
-        FLOAT32 if np.all(epsilons == NUMPY.epsilon(FLOAT32)) else NUMPY.widest_float
-    )
+    dtype = FLOAT32 if np.all(epsilons == NUMPY.epsilon(FLOAT32)) else NUMPY.widest_float
     kind = ArraySource
     if sparse:
         from .._platform.sparse import compressed
@@ -130,19 +121,13 @@ def index_columns(names: Iterable[Any], schema: Any) -> list[str]:
     """List the columns in which pandas has stored its index, for Arrow or Parquet."""
     arrow = instance_of(schema, "pyarrow", "Schema")
     marked = ((arrow and schema.pandas_metadata) or {}).get("index_columns", [])
-    return [
-        x
-        for x in names
-        if type(x) is str and (x in marked or x.startswith("__index_level_"))
-    ]
+    return [x for x in names if type(x) is str and (x in marked or x.startswith("__index_level_"))]
 
 
 def _is_mostly_sparse(given: Any) -> bool:
     if not (instance_of(given, "pandas", "DataFrame") and len(given)):
         return False
-    zero_filled = [
-        str(getattr(dtype, "fill_value", "")) in ZEROS for dtype in given.dtypes
-    ]
+    zero_filled = [str(getattr(dtype, "fill_value", "")) in ZEROS for dtype in given.dtypes]
     return 2 * sum(zero_filled) > len(zero_filled) and bool(find_spec("scipy"))
 
 
@@ -175,8 +160,7 @@ def _vector_length(column: Any) -> int | None:
         return None
     first = column[:1] if column[:1].null_count() == 0 else column.drop_nulls()[:1]
     return next(
-        (len(x) for x in first.to_list() if is_vector(x)),
-        0 if column.dtype == nw.List else None,
+        (len(x) for x in first.to_list() if is_vector(x)), 0 if column.dtype == nw.List else None
     )
 
 
@@ -191,11 +175,7 @@ def _vectors(column: Any, length: int) -> Any:
         lengths, entries = list(map(len, native)), None
     elif instance_of(native, "polars", "Series"):
         lengths = length if column.dtype == nw.Array else native.list.len().to_numpy()
-        entries = (
-            native.explode()
-            if len(native)
-            else native.cast(native.dtype.inner, strict=False)
-        )
+        entries = native.explode() if len(native) else native.cast(native.dtype.inner, strict=False)
     else:
         arrow = present.to_arrow()
         compute = import_module("pyarrow.compute")
@@ -206,9 +186,7 @@ def _vectors(column: Any, length: int) -> Any:
             f"Column {column.name!r} holds vectors of {length} and of {odd[0]} "
             "entries, and PCA needs the same features in each row."
         )
-    values = (
-        _floats(list(native)) if entries is None else _numbers(_as_frame(entries)[:, 0])
-    )
+    values = _floats(list(native)) if entries is None else _numbers(_as_frame(entries)[:, 0])
     values = values.reshape(len(present), length)
     if present is column:
         return values

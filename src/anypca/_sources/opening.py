@@ -26,10 +26,7 @@ from .values import float_type, is_dask, rearranged
 
 
 def as_source(
-    given: Any,
-    *,
-    masks_allowed: bool = False,
-    vector_lengths: tuple[int | None, ...] = (),
+    given: Any, *, masks_allowed: bool = False, vector_lengths: tuple[int | None, ...] = ()
 ) -> BaseSource:
     """Return a source of the input's own shape.
 
@@ -85,10 +82,7 @@ def side_by_side(arrays: Sequence[Any], leading: int) -> BaseSource:
     dtype = np.result_type(*floats)
     if any(map(is_dask, arrays)):
         shapes = [(*joined.shape[:-1], width) for width in joined.widths]
-        flat = [
-            x.reshape(shape).astype(dtype)
-            for x, shape in zip(arrays, shapes, strict=True)
-        ]
+        flat = [x.reshape(shape).astype(dtype) for x, shape in zip(arrays, shapes, strict=True)]
         source = as_source(sys.modules["dask.array"].concatenate(flat, axis=-1))
     elif math.prod(joined.shape) <= MAX_COPIED_WHOLE:
         source = as_source(joined[(slice(None),) * (leading + 1)].astype(dtype))
@@ -101,11 +95,7 @@ def flattened(source: BaseSource, axes: Axes) -> BaseSource:
     """Reshape a source to (..., n, d), without a whole copy of a large array."""
     if axes == Axes.in_order(len(axes.stack), 1, 1):
         return source
-    if (
-        not source.has_whole_columns
-        and source.ranks is None
-        and axes.samples[:1] != (0,)
-    ):
+    if not source.has_whole_columns and source.ranks is None and axes.samples[:1] != (0,):
         # The sharded axis is not the one that counts rows, so the array is read as a
         # whole.
         source = in_memory(source.replicated(source.storage))

@@ -77,9 +77,7 @@ class Ranks:
         """Broadcast text from one rank, using only all-reduce."""
         own = list(text.encode()) if self.rank == origin else []
         length = int(self._reduced(self._tensor([len(own)]), "SUM"))
-        content = self.torch.tensor(
-            own or [0] * length, dtype=self.torch.uint8, device=self.device
-        )
+        content = self.torch.tensor(own or [0] * length, dtype=self.torch.uint8, device=self.device)
         return bytes(self._reduced(content, "MAX").tolist()).decode()
 
     def reduce(self, x: Any, operation: str = "SUM") -> Any:
@@ -135,9 +133,7 @@ class Ranks:
             second = step.mT * step + (0.0 if own.scatter is None else own.scatter)
         else:
             second = step * step + own.squares
-        sums = self.reduce(
-            share * xp.concat([step, own.rounding_sensitivity, second], axis=0)
-        )
+        sums = self.reduce(share * xp.concat([step, own.rounding_sensitivity, second], axis=0))
         offset, sensitivity, second = sums[:1], sums[1:2], sums[2:]
         second -= offset.mT * offset if has_scatter else offset * offset
         mean, mean_low = two_sum(origin, offset)

@@ -30,8 +30,7 @@ def uncommitted(tree: Any) -> Any:
     """Copy arrays to a form that JAX moves to whichever device uses them."""
     jax = sys.modules["jax"]
     return jax.tree.map(
-        lambda x: jax.numpy.asarray(np.asarray(x)) if isinstance(x, jax.Array) else x,
-        tree,
+        lambda x: jax.numpy.asarray(np.asarray(x)) if isinstance(x, jax.Array) else x, tree
     )
 
 
@@ -41,11 +40,7 @@ class ShardSource(SlabSource):
 
     @property
     def shape(self) -> Shape:
-        return (
-            self.storage.shape
-            if self.axes is None
-            else self.axes.flat_shape(self.storage.shape)
-        )
+        return self.storage.shape if self.axes is None else self.axes.flat_shape(self.storage.shape)
 
     @property
     def in_memory(self) -> bool:
@@ -114,8 +109,6 @@ class ShardSource(SlabSource):
             jax.device_put(results[x.index[0].start], x.device)
             for x in self.storage.addressable_shards
         ]
-        by_rows = jax.NamedSharding(
-            sharding.mesh, jax.sharding.PartitionSpec(sharding.spec[0])
-        )
+        by_rows = jax.NamedSharding(sharding.mesh, jax.sharding.PartitionSpec(sharding.spec[0]))
         shape = (self.shape[0], *pieces[0].shape[1:])
         return jax.make_array_from_single_device_arrays(shape, by_rows, pieces)  # type: ignore[no-any-return]

@@ -35,9 +35,7 @@ def slab_bytes(whole_bytes: int) -> int:
     return min(max(whole_bytes // 16, FILE_SLAB_BYTES), 2**25)
 
 
-def slab_length(
-    length: int, line_bytes: int, wanted: int, min_lines: int, chunk: int = 1
-) -> int:
+def slab_length(length: int, line_bytes: int, wanted: int, min_lines: int, chunk: int = 1) -> int:
     """Choose how many lines to read at once: whole chunks, unless too large."""
     step = max(wanted // max(line_bytes, 1), min(min_lines, length // 64), 1)
     if chunk <= step:
@@ -130,9 +128,7 @@ class IndexedSource(SlabSource):
 
         index = [slice(None)] * len(shape)
         for position in np.ndindex(*(shape[i] for i in outer)):
-            fixed = zip(
-                [*outer, *axes.stack], position + self.member_index, strict=False
-            )
+            fixed = zip([*outer, *axes.stack], position + self.member_index, strict=False)
             for i, at in fixed:
                 index[i] = slice(at, at + 1)
             for span in spans(shape[split_axis], step):
@@ -168,10 +164,7 @@ class ScannedSource(SlabSource):
 
     def flattened(self, axes: Axes) -> Self:
         return replace(
-            self,
-            size=self.size[::-1],
-            major_axis=ROWS + COLUMNS - self.major_axis,
-            transposed=True,
+            self, size=self.size[::-1], major_axis=ROWS + COLUMNS - self.major_axis, transposed=True
         )
 
     def read_arrays(self, axis: int, min_lines: int) -> Iterator[Any]:

@@ -37,9 +37,7 @@ STRIP_VALUES = 2**19
 
 def sparse_source(given: Any) -> SparseSource:
     if len(given.shape) != 2:
-        raise ValueError(
-            f"X is sparse with shape {tuple(given.shape)}, and must have two axes."
-        )
+        raise ValueError(f"X is sparse with shape {tuple(given.shape)}, and must have two axes.")
     matrix = compressed(given)
     backend = backend_of(matrix.values)
     return SparseSource(matrix, float_type_on(backend, matrix.dtype, "X"), backend)
@@ -76,9 +74,7 @@ class SparseMinusRankOne:
 
     def __truediv__(self, divisors: Any) -> SparseMinusRankOne:
         """Divide the columns directly, since a tiny divisor's reciprocal overflows."""
-        sparse = self.sparse.with_values(
-            self.sparse.values / self.sparse.at_values(divisors)
-        )
+        sparse = self.sparse.with_values(self.sparse.values / self.sparse.at_values(divisors))
         dense = self.dense / divisors[:, self.block.full]
         return replace(self, sparse=sparse, origin=self.origin / divisors, dense=dense)
 
@@ -93,9 +89,7 @@ class SparseMinusRankOne:
             product *= self.row_factors
             return product
         scaled, stored = other * self.row_factors, self.block.stored
-        product = (
-            self.block.transposed if self.sparse is stored else self.sparse.mT
-        ) @ scaled
+        product = (self.block.transposed if self.sparse is stored else self.sparse.mT) @ scaled
         product -= self.origin.mT @ (self.row_factors.mT @ other)
         product *= self.column_factors.mT
         product[full, :] = self.dense.mT @ scaled
@@ -109,9 +103,7 @@ class SparseMinusRankOne:
         sparse = self.sparse
         full = self.block.full
         dense = self.dense * self.row_factors
-        factors = sparse.at_values(self.row_factors) * sparse.at_values(
-            self.column_factors
-        )
+        factors = sparse.at_values(self.row_factors) * sparse.at_values(self.column_factors)
         sparse = sparse.with_values(sparse.values * factors)
         left = self.row_factors
         right = self.origin * self.column_factors
@@ -130,9 +122,7 @@ class SparseMinusRankOne:
         first, second = (
             (x.mT @ weights).mT for x in (sparse, sparse.with_values(sparse.values**2))
         )
-        squares = second - self.origin * (
-            2 * first - self.origin * column_sums(weights)
-        )
+        squares = second - self.origin * (2 * first - self.origin * column_sums(weights))
         squares *= self.column_factors**2
         squares[:, self.block.full] = weights.mT @ self.dense**2
         return squares
@@ -188,14 +178,10 @@ class SparseBlock(Block):
         """The indices of the columns that are over four fifths full, by weight."""
         matrix, backend = self.stored, backend_of(self.values.values)
         weights = (
-            backend.full((matrix.shape[ROWS], 1), 1.0)
-            if self.weights is None
-            else self.weights
+            backend.full((matrix.shape[ROWS], 1), 1.0) if self.weights is None else self.weights
         )
         pattern = matrix.with_values(backend.full((matrix.stored,), 1.0))
-        return np.flatnonzero(
-            to_host(pattern.mT @ weights > FULL_SHARE * column_sums(weights))
-        )
+        return np.flatnonzero(to_host(pattern.mT @ weights > FULL_SHARE * column_sums(weights)))
 
     @cached_property
     def _full_columns(self) -> Array:
@@ -223,9 +209,7 @@ class SparseBlock(Block):
         factors = backend.full(own.shape, 1.0, dtype)
         factors[:, full] = backend.full((), 0.0, dtype)
         centred = cast(dense, dtype) - own[:, full]
-        return SparseMinusRankOne(
-            self, matrix.astype(dtype), own, ones, factors, centred
-        )
+        return SparseMinusRankOne(self, matrix.astype(dtype), own, ones, factors, centred)
 
     def magnitudes(self, dtype: DType, allow_nan: bool = False) -> Array:
         values = widen(self.stored.values)
@@ -255,9 +239,7 @@ class SparseBlock(Block):
         cancelled = np.flatnonzero(to_host(squares < 1e-4 * whole))
         for span in spans(len(cancelled), max(STRIP_VALUES // len(left), 1)):
             some = cancelled[span]
-            squares[:, some] = column_sums(
-                (shifted.columns(some) - left @ right[:, some]) ** 2
-            )
+            squares[:, some] = column_sums((shifted.columns(some) - left @ right[:, some]) ** 2)
         return squares
 
 
@@ -285,25 +267,19 @@ class SparseSource(ArraySource):
 
     def _stored_along(self, axis: int) -> Any:
         return (
-            self.storage
-            if self.storage.by_rows == (axis == ROWS)
-            else self._stored_the_other_way
+            self.storage if self.storage.by_rows == (axis == ROWS) else self._stored_the_other_way
         )
 
     def sample(self, count: int = 0) -> Block:
         rows = self._sampled_rows(count)
         matrix = self._stored_along(ROWS).take(np.arange(self.shape[ROWS])[rows], ROWS)
-        return SparseBlock(
-            matrix, None if self.weights is None else self.weights[rows, :]
-        )
+        return SparseBlock(matrix, None if self.weights is None else self.weights[rows, :])
 
     def _block(self, axis: int, span: slice) -> Block:
         if (key := (axis, span.start, span.stop)) not in self._blocks:
             matrix, weights = self._stored_along(axis).lines(span), self.weights
             if axis == COLUMNS:
-                self._blocks[key] = SparseBlock(
-                    matrix, weights, self.first_column + span.start
-                )
+                self._blocks[key] = SparseBlock(matrix, weights, self.first_column + span.start)
             else:
                 self._blocks[key] = SparseBlock(
                     matrix, None if weights is None else weights[span, :]
@@ -316,9 +292,7 @@ class SparseSource(ArraySource):
         # scipy's products have no threads of their own, so ours are limited only by
         # memory.
         large = hint.result_size > 2**24
-        return super()._schedule(
-            hint._replace(result_size=8 * hint.result_size * large)
-        )
+        return super()._schedule(hint._replace(result_size=8 * hint.result_size * large))
 
     def _step(self, hint: BlockHint) -> int:
         if hint.dense_width:

@@ -20,12 +20,8 @@ _IN_A_STREAM = "needs all rows at once, which streams and merges do not give"
 _FIT_INSTEAD = "Call `fit`, which also reads files, Dask arrays and lazy frames"
 
 IMPUTING_STREAM = Unsupported('`missing="impute"`', _IN_A_STREAM, _FIT_INSTEAD)
-GRAM_STREAM = Unsupported(
-    '`svd_solver="gram_eigh"`', _IN_A_STREAM, 'Pass `svd_solver="auto"`'
-)
-BATCHED_STREAM = Unsupported(
-    "`batched=True`", _IN_A_STREAM, "Give each matrix a stream of its own"
-)
+GRAM_STREAM = Unsupported('`svd_solver="gram_eigh"`', _IN_A_STREAM, 'Pass `svd_solver="auto"`')
+BATCHED_STREAM = Unsupported("`batched=True`", _IN_A_STREAM, "Give each matrix a stream of its own")
 DIFFERENTIABLE_STREAM = Unsupported(
     "`differentiable=True`", _IN_A_STREAM, "Concatenate the batches and call `fit`"
 )
@@ -52,10 +48,7 @@ DATASET_WITHOUT_NAMES = Unsupported(
     TypeError,
 )
 ANNDATA = Unsupported(
-    "An AnnData object",
-    "holds several matrices",
-    "Pass its `.X`, or one of its layers",
-    TypeError,
+    "An AnnData object", "holds several matrices", "Pass its `.X`, or one of its layers", TypeError
 )
 NESTED_TENSOR = Unsupported(
     "A nested tensor",

@@ -41,9 +41,7 @@ def is_vector(given: object) -> bool:
     return isinstance(given, list | tuple) or getattr(given, "ndim", 0) == 1
 
 
-def rearranged(
-    x: Any, order: tuple[int, ...] | None, shape: Shape | None = None
-) -> Any:
+def rearranged(x: Any, order: tuple[int, ...] | None, shape: Shape | None = None) -> Any:
     """Permute, then reshape. Dask's arrays stay lazy, and numpy's keep their masks."""
     own_methods = isinstance(x, np.ndarray) or is_dask(x)
     if order is not None and order != tuple(range(x.ndim)):
@@ -86,9 +84,7 @@ def as_array(given: Any, name: str, *, masks_allowed: bool = False) -> Any:
         raise TypeError(f"{name} is sparse, which only X may be. Make it dense.")
     if type(given).__module__.startswith("cupyx.scipy.sparse"):
         raise unsupported.SPARSE_CUPY.error()
-    if isinstance(given, Iterator) or instance_of(
-        given, "pyarrow", "RecordBatchReader"
-    ):
+    if isinstance(given, Iterator) or instance_of(given, "pyarrow", "RecordBatchReader"):
         raise unsupported.ITERATOR.error()
     if is_array(given) and not isinstance(given, np.ndarray | np.generic):
         return given
@@ -102,8 +98,7 @@ def as_array(given: Any, name: str, *, masks_allowed: bool = False) -> Any:
         if not isinstance(given, list | tuple):
             raise
         raise TypeError(
-            f"{name} is a list of arrays; stack them into one, or pass batches to "
-            "fit_batches."
+            f"{name} is a list of arrays; stack them into one, or pass batches to fit_batches."
         ) from error
     if hasattr(array, "mask") and np.ma.is_masked(array):
         _require_unmasked(name, masks_allowed)
@@ -126,9 +121,7 @@ def _keeping_masks(given: Any) -> Any:
     """Convert to numpy, whose own functions drop the masks of the items in a list."""
     if isinstance(given, list | tuple) and _may_hide_a_mask(given):
         rows = [_keeping_masks(row) for row in given]
-        return (
-            np.ma.stack(rows) if any(map(np.ma.is_masked, rows)) else np.asarray(rows)
-        )
+        return np.ma.stack(rows) if any(map(np.ma.is_masked, rows)) else np.asarray(rows)
     return np.asanyarray(given)
 
 
@@ -175,9 +168,7 @@ def _from_objects(array: Any, name: str) -> Any:
 def float_type(dtype: Any, name: str) -> DType:
     """Return the float type that values of a numpy type are treated as."""
     if dtype.kind in "fiub":
-        return (
-            FLOAT32 if dtype.kind == "f" and dtype.itemsize <= 4 else NUMPY.widest_float
-        )
+        return FLOAT32 if dtype.kind == "f" and dtype.itemsize <= 4 else NUMPY.widest_float
     if dtype.kind == "c":
         raise _complex_error(name)
     if dtype.name == "bfloat16":
@@ -199,9 +190,7 @@ def float_type_on(backend: Backend, dtype: DType, name: str) -> DType:
         return xp.float32
     if xp.isdtype(dtype, "complex floating"):
         raise _complex_error(name)
-    return (
-        backend.widest_float if xp.isdtype(dtype, ("integral", "bool")) else xp.float32
-    )
+    return backend.widest_float if xp.isdtype(dtype, ("integral", "bool")) else xp.float32
 
 
 def _complex_error(name: str) -> ValueError:

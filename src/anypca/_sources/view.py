@@ -56,17 +56,13 @@ def selected(source: BaseSource, kept: Indices) -> BaseSource:
     """Keep only these columns, whose indices must be in rising order."""
     known = source.stored_epsilons
     epsilons = None if known is None else take(known, kept)
-    return view(
-        source, partial(_selected, kept), width=len(kept), stored_epsilons=epsilons
-    )
+    return view(source, partial(_selected, kept), width=len(kept), stored_epsilons=epsilons)
 
 
 def _selected(kept: Indices, slab: ArraySource, axis: int) -> ArraySource:
     start = slab.first_column
     first, last = kept.searchsorted([start, start + slab.shape[COLUMNS]]).tolist()
-    return replace(
-        slab, storage=take(slab.storage, kept[first:last] - start), first_column=first
-    )
+    return replace(slab, storage=take(slab.storage, kept[first:last] - start), first_column=first)
 
 
 def mapped(
@@ -76,9 +72,7 @@ def mapped(
     return view(source, partial(_mapped, function), stored_share=None, **fields)
 
 
-def _mapped(
-    function: Callable[[Source, int], Array], slab: ArraySource, axis: int
-) -> ArraySource:
+def _mapped(function: Callable[[Source, int], Array], slab: ArraySource, axis: int) -> ArraySource:
     return ArraySource(
         function(slab, axis),
         slab.dtype,
@@ -151,15 +145,11 @@ class View(BaseSource):
     ) -> T:
         # Each slab gives a list, which is empty if none of its columns is selected.
         on_slab = partial(self._reader(hint.axis, hint.min_lines).fold, kernel, merge)
-        results: list[T] = self.storage.fold_slabs(
-            on_slab, partial(_merged, merge), hint
-        )
+        results: list[T] = self.storage.fold_slabs(on_slab, partial(_merged, merge), hint)
         return results[0]
 
     def map_slabs(self, function: Callable[[Source], Array]) -> Array:
-        result: Array = self.storage.map_slabs(
-            partial(self._reader(ROWS, 1).map, function)
-        )
+        result: Array = self.storage.map_slabs(partial(self._reader(ROWS, 1).map, function))
         return result
 
     def _reader(self, axis: int, min_lines: int) -> _Reader:
@@ -183,19 +173,14 @@ class _Reader(NamedTuple):
     def pieces(self, slab: ArraySource) -> Iterator[ArraySource]:
         length = slab.shape[self.axis]
         size = math.prod(slab.shape) * slab.backend.itemsize(slab.dtype)
-        step = slab_length(
-            length, size // max(length, 1), self.wanted_bytes, self.min_lines
-        )
+        step = slab_length(length, size // max(length, 1), self.wanted_bytes, self.min_lines)
         for span in spans(length, step if size > 2 * self.wanted_bytes else length + 1):
             piece = self.change(slab.piece(self.axis, span), self.axis)
             if piece.shape[COLUMNS]:
                 yield self.columns.put_on(piece, piece.first_column)
 
     def fold(
-        self,
-        kernel: Callable[[Source], T],
-        merge: Callable[[T, T], T],
-        slab: ArraySource,
+        self, kernel: Callable[[Source], T], merge: Callable[[T, T], T], slab: ArraySource
     ) -> list[T]:
         results: Iterator[list[T]] = ([kernel(piece)] for piece in self.pieces(slab))
         return reduce(partial(_merged, merge), results, [])

@@ -94,9 +94,7 @@ def _working_cells(
         shares = rows.weights / total
         dof += _change(total / xp.clip(column_sums(shares * rows.weights), max=1.0))
         # A row of weight 0 stays in if it is finite, since its weight has a gradient.
-        values = xp.where(
-            (rows.weights > 0) | xp.isfinite(values * values), values, 0.0
-        )
+        values = xp.where((rows.weights > 0) | xp.isfinite(values * values), values, 0.0)
     if settings.center:
         drift = _change(column_sums(shares * values))
         values, data = values - drift, data._replace(mean=data.mean + drift)

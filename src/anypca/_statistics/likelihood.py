@@ -27,9 +27,7 @@ def _split(model: Model, X: Array) -> tuple[Array, Array]:
 
 def hotelling_t2(model: Model, X: Array) -> Array:
     """Return T² = Σ scoreᵢ² / λᵢ for each row."""
-    return row_sums(
-        model.whitened(matmul(model.standardise(X), model.components.mT)) ** 2
-    )
+    return row_sums(model.whitened(matmul(model.standardise(X), model.components.mT)) ** 2)
 
 
 def q_residuals(model: Model, X: Array) -> Array:
@@ -51,11 +49,7 @@ def covariance(model: Model) -> Array:
     axes = model.components
     loadings = model.components.mT * model.deviations[..., None, :]
     matrix = model.correlated(loadings, 1.0) @ loadings.mT - noise * axes.mT @ axes
-    return (
-        (matrix + noise * backend_of(noise).identity(scale.shape[-1]))
-        * scale
-        * scale.mT
-    )
+    return (matrix + noise * backend_of(noise).identity(scale.shape[-1])) * scale * scale.mT
 
 
 def _qr_of_scaled_axes(model: Model) -> tuple[Array, Array]:
@@ -99,9 +93,7 @@ class Gaussian:
         dimensions = xp.where(noise > 0, float(d), live)
         log_volume = log_sum(scale)
         # Centred rows times `whitener.mT` are the whitened scores.
-        self.whitener = safe_divide(
-            model.divided_by_scale(model.components), deviations.mT
-        )
+        self.whitener = safe_divide(model.divided_by_scale(model.components), deviations.mT)
 
         if model.scaled and k and not known_true(dimensions == d):
             # A singular Gaussian lies in a subspace, which scaling shears. The
@@ -134,9 +126,6 @@ class Gaussian:
 def precision(model: Model) -> Array:
     """Return the pseudo-inverse of `covariance`."""
     whitener, scale = Gaussian(model).whitener, model.scale[..., None, :]
-    others = (
-        backend_of(scale).identity(scale.shape[-1])
-        - model.components.mT @ model.components
-    )
+    others = backend_of(scale).identity(scale.shape[-1]) - model.components.mT @ model.components
     others = safe_divide(others / scale, model.noise_deviation[..., None, None])
     return whitener.mT @ whitener + others.mT @ others

@@ -46,22 +46,16 @@ class NullDistributions(NamedTuple):
         arrays += [model.noise_deviation, model.effective_rows]
         host = [to_host(array).astype(float) for array in arrays]
         host.append(
-            np.ones(stack)
-            if model.observed_fraction is None
-            else to_host(model.observed_fraction)
+            np.ones(stack) if model.observed_fraction is None else to_host(model.observed_fraction)
         )
         fields, gains = np.empty((7, *stack, 1)), np.zeros((*stack, k))
         with np.errstate(all="ignore"):
             for index in np.ndindex(*stack):
-                fields[:, *index, 0], own = _null_parameters(
-                    d, *(x[index] for x in host)
-                )
+                fields[:, *index, 0], own = _null_parameters(d, *(x[index] for x in host))
                 gains[index][: len(own)] = own
         return cls._make([*fields, gains])
 
-    def given(
-        self, model: Model, observed: Numbers, spanned: Numbers
-    ) -> NullDistributions:
+    def given(self, model: Model, observed: Numbers, spanned: Numbers) -> NullDistributions:
         """Adapt to rows that have only the `observed` values.
 
         In those columns, the components span `spanned` dimensions.
@@ -81,13 +75,8 @@ class NullDistributions(NamedTuple):
 
             # With fewer values, each score is noisier, by more than the fitted noise
             # suggests.
-            noise = to_host(model.noise_deviation)[..., None] / to_host(
-                model.deviations
-            )
-            added = (
-                np.nan_to_num(noise**2, posinf=0)[..., None, :]
-                * (d / count - 1)[..., None]
-            )
+            noise = to_host(model.noise_deviation)[..., None] / to_host(model.deviations)
+            added = np.nan_to_num(noise**2, posinf=0)[..., None, :] * (d / count - 1)[..., None]
             truly = (self.q_mean / (d - self.dimensions))[..., None]
             gains = self.gains[..., None, :]
             gain = np.sum((gains + np.nan_to_num(truly) * added) / (1 + added), axis=-1)
@@ -174,13 +163,7 @@ def _null_parameters(
         new = moments_on_new_rows(*sizes, counts, float(n), float(observed_fraction), d)
     # With all gains 1, this is the textbook's k (n² - 1) / (n (n - k)).
     scale = new.gains.sum() * (n * n - 1) / (n * (n - k))
-    return (
-        n,
-        k,
-        scale,
-        new.gains.sum() ** 2 / (new.gains @ new.gains),
-        *new[1:],
-    ), new.gains
+    return (n, k, scale, new.gains.sum() ** 2 / (new.gains @ new.gains), *new[1:]), new.gains
 
 
 class NewRowMoments(NamedTuple):
@@ -196,12 +179,7 @@ class NewRowMoments(NamedTuple):
 
 
 def moments_on_new_rows(
-    kept: Numbers,
-    tail: Numbers,
-    counts: Numbers,
-    n: float,
-    observed_fraction: float,
-    d: int,
+    kept: Numbers, tail: Numbers, counts: Numbers, n: float, observed_fraction: float, d: int
 ) -> NewRowMoments:
     """Estimate those moments from the kept variances and the tail."""
     k = len(kept)
@@ -214,16 +192,10 @@ def moments_on_new_rows(
     # Imputation drew the kept components that are only noise toward the noise level;
     # undo that.
     if observed_fraction < 1:
-        level = (1 - observed_fraction * (counts @ tail) / (d - k)) / (
-            1 - observed_fraction
-        )
+        level = (1 - observed_fraction * (counts @ tail) / (d - k)) / (1 - observed_fraction)
         unfilled = np.maximum(level + (kept - level) / observed_fraction, tail[0])
         spread = np.where(unfilled < 3 * tail[0], unfilled, kept)
-        tail = (
-            tail
-            * max(d - k - np.sum(spread - kept), counts @ tail / 2)
-            / (counts @ tail)
-        )
+        tail = tail * max(d - k - np.sum(spread - kept), counts @ tail / 2) / (counts @ tail)
         spread = np.maximum(spread, tail[0])
 
     t2_mean, q_mean = _means_on_new_rows(spread, tail, counts, n - 1)
@@ -250,14 +222,10 @@ def moments_on_new_rows(
     third = third * (1 + 3 * more) + 3 * second * leak_second + leak_third
     second = second * (1 + 2 * more) + leak_second
     q_mean *= (n + 1) / n * (1 + leaked) / (1 + leaked * observed_fraction)
-    return NewRowMoments(
-        gains, q_mean, second / (1 + leaked) ** 2, third / (1 + leaked) ** 3
-    )
+    return NewRowMoments(gains, q_mean, second / (1 + leaked) ** 2, third / (1 + leaked) ** 3)
 
 
-def _gains_on_new_rows(
-    kept: Numbers, tail: Numbers, counts: Numbers, dof: float
-) -> Numbers:
+def _gains_on_new_rows(kept: Numbers, tail: Numbers, counts: Numbers, dof: float) -> Numbers:
     """Estimate each true variance over its fitted one (Ledoit and Wolf's shrinkage)."""
     variances, counts = np.r_[kept, tail], np.r_[np.ones_like(kept), counts]
     smoothed = kept * (1 + 1j * dof ** (-1 / 3))

@@ -31,11 +31,7 @@ def measured(model: Model, allow_nan: bool) -> Callable[[Array], Array]:
 
 
 def outlier_tests(
-    distributions: NullDistributions,
-    alpha: float,
-    pvalues: bool,
-    model: Model,
-    allow_nan: bool,
+    distributions: NullDistributions, alpha: float, pvalues: bool, model: Model, allow_nan: bool
 ) -> Callable[[Array], Array]:
     """Return a function for the distances, their limits and, if wanted, p-values.
 
@@ -47,9 +43,7 @@ def outlier_tests(
         backend, found = backend_of(X), measure(X)
         xp, distances, own, limits = backend.xp, found[..., :2], distributions, usual
         if allow_nan and not known_true(~xp.isnan(X)):
-            own = distributions.given(
-                model, to_host(~xp.isnan(X)), to_host(found[..., 2])
-            )
+            own = distributions.given(model, to_host(~xp.isnan(X)), to_host(found[..., 2]))
             limits = own.limits(alpha)
         tables = [limits, own.pvalues(to_host(distances))] if pvalues else [limits]
         moved = (move(np.asarray(table), backend, X.dtype) for table in tables)

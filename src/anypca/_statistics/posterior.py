@@ -10,13 +10,7 @@ from .._platform.backend import backend_of, cast, namespace
 from .._platform.linalg import linalg
 from .._platform.standard import Array
 from .._platform.tracing import known_true
-from .._solve.arithmetic import (
-    column_sums,
-    diagonal,
-    indicator,
-    row_sums,
-    safe_sqrt,
-)
+from .._solve.arithmetic import column_sums, diagonal, indicator, row_sums, safe_sqrt
 from .._solve.model import Model
 from .._solve.source import ROWS, spans
 
@@ -25,9 +19,7 @@ VALUES_AT_ONCE = 2**21
 
 
 def with_missing_values(
-    complete: Callable[[Array], Array],
-    model: Model,
-    partial: Callable[[RowPosterior], Array],
+    complete: Callable[[Array], Array], model: Model, partial: Callable[[RowPosterior], Array]
 ) -> Callable[[Array], Array]:
     """Combine a function of complete rows with one of incomplete rows' posteriors."""
     k, d = model.components.shape[-2:]
@@ -39,10 +31,7 @@ def with_missing_values(
         if known_true(~incomplete):
             return complete(X)
         model.require_orthonormal()
-        parts = [
-            partial(RowPosterior(model, X[..., s, :]))
-            for s in spans(X.shape[ROWS], step)
-        ]
+        parts = [partial(RowPosterior(model, X[..., s, :])) for s in spans(X.shape[ROWS], step)]
         whole = complete(xp.where(incomplete, model.mean[..., None, :], X))
         return xp.where(incomplete, xp.concat(parts, axis=ROWS), whole)
 
@@ -75,9 +64,7 @@ class RowPosterior:
         deviations = model.deviations[..., None]
         self.noise = model.noise_deviation[..., None, None]
         self.whole = (column_sums(indicator(deviations > 0)) == d) & (self.noise == 0)
-        self.unit = xp.where(
-            self.noise > 0, self.noise, self._unit_without_noise(deviations)
-        )
+        self.unit = xp.where(self.noise > 0, self.noise, self._unit_without_noise(deviations))
 
         self.observed = ~xp.isnan(X)
         self.values = xp.where(self.observed, model.standardise(X), 0.0) / self.unit
@@ -85,9 +72,7 @@ class RowPosterior:
         self.overlaps = self.own_axes() @ self.axes.mT[..., None, :, :]
         self.rhs = (self.values @ self.axes.mT)[..., None]
 
-        self.gains = gains = safe_sqrt((deviations / self.unit) ** 2 - 1)[
-            ..., None, :, :
-        ]
+        self.gains = gains = safe_sqrt((deviations / self.unit) ** 2 - 1)[..., None, :, :]
         precision = gains * self.overlaps * gains.mT
         self.precision = precision * (1 + 8 * k * self.epsilon * identity) + identity
         self.scores = linalg.solve(self.precision, gains * self.rhs) if k else self.rhs
@@ -101,17 +86,13 @@ class RowPosterior:
         """
         xp = namespace(deviations)
         live = xp.where(deviations > 0, deviations, math.inf)
-        least = xp.min(
-            xp.concat([live, self.noise + math.inf], axis=-2), axis=-2, keepdims=True
-        )
+        least = xp.min(xp.concat([live, self.noise + math.inf], axis=-2), axis=-2, keepdims=True)
         least = xp.where(self.whole, least, least * self.epsilon ** (1 / 3))
         return xp.where(xp.isfinite(least), least, 1.0)
 
     def own_axes(self) -> Array:
         """Return the components for each row, with 0 at that row's missing values."""
-        return (
-            self.axes[..., None, :, :] * cast(self.observed, self.X.dtype)[..., None, :]
-        )
+        return self.axes[..., None, :, :] * cast(self.observed, self.X.dtype)[..., None, :]
 
     def least_squares(self, sides: Array) -> Array:
         """Solve with `overlaps`. The ridge is for rows with too few observed values."""

@@ -110,14 +110,10 @@ def bootstrap(
     if pca.n_components_ == 0:
         raise ValueError("bootstrap needs at least 1 component, and this PCA has none.")
     if not isinstance(frequency_weights, bool | np.bool_ | None):
-        raise_bad_parameter(
-            "frequency_weights", frequency_weights, "True, False or None"
-        )
+        raise_bad_parameter("frequency_weights", frequency_weights, "True, False or None")
     (source, complete), k = rows_like_the_fit(fit, X, sample_weight), pca.n_components_
     plan = Resampling.of(source, frequency_weights)
-    whole, axes = _fit_of_all_rows(
-        fit, source, complete, int(np.count_nonzero(plan.chances))
-    )
+    whole, axes = _fit_of_all_rows(fit, source, complete, int(np.count_nonzero(plan.chances)))
 
     share = _tail_share(level, plan)
     tails, covariances = [_Tails(n_resamples, share) for _ in range(3)], []
@@ -126,15 +122,11 @@ def bootstrap(
         for group in resamples(fit, source, complete, plan, axes, n_resamples, seed):
             for each, values in zip(tails, group, strict=False):
                 each.add(values[:, :k])
-            covariances.append(
-                [group.covariance.diagonal(i, 1, 2).copy() for i in (0, 1)]
-            )
+            covariances.append([group.covariance.diagonal(i, 1, 2).copy() for i in (0, 1)])
             if bar is not None:
                 bar.update(len(group.ratios))
     tied = _tied(
-        whole.variances[0],
-        *map(np.concatenate, zip(*covariances, strict=True)),
-        level=level,
+        whole.variances[0], *map(np.concatenate, zip(*covariances, strict=True)), level=level
     )
 
     # Resamples are biased as the sample is, so the variances' intervals are reflected
@@ -144,9 +136,7 @@ def bootstrap(
     variances = _reflected(whole.variances[:, :k], variances)
     loadings[:, tied[:k]] = np.nan
     with np.errstate(all="ignore"):
-        odds = _reflected(
-            *(x / (1 - np.minimum(x, 1)) for x in (whole.ratios[:, :k], ratios))
-        )
+        odds = _reflected(*(x / (1 - np.minimum(x, 1)) for x in (whole.ratios[:, :k], ratios)))
     names = pca._score_names(pca.n_components_)
     ends = [fit.features.expanded(like_model(fit, x), 0.0).mT for x in loadings]
     return Bootstrap(
@@ -182,9 +172,7 @@ def _fit_of_all_rows(
     return whole, axes
 
 
-def _tied(
-    estimates: Numbers, variances: Numbers, covariances: Numbers, *, level: float
-) -> Any:
+def _tied(estimates: Numbers, variances: Numbers, covariances: Numbers, *, level: float) -> Any:
     """Flag the components whose gap to a neighbouring variance could be chance.
 
     If two variances are equal, their gap in a sample is the eigenvalue gap of a 2×2

@@ -79,14 +79,10 @@ def cos2(pca: PCA, X: Any) -> Any:
 
 def _shares(model: Model, allow_nan: bool) -> apply.BlockFunction:
     def of_rows(X: Array) -> Array:
-        values = model.standardise(
-            apply.impute.prepare(model, allow_nan)(X) if allow_nan else X
-        )
+        values = model.standardise(apply.impute.prepare(model, allow_nan)(X) if allow_nan else X)
         # Dividing by the largest value keeps the squares in range.
         values = safe_divide(values, row_maxima(namespace(X).abs(values)))
-        return safe_divide(
-            (values @ model.components.mT) ** 2, row_sums(values * values)
-        )
+        return safe_divide((values @ model.components.mT) ** 2, row_sums(values * values))
 
     return of_rows
 
@@ -122,9 +118,7 @@ def correlations(pca: PCA, X: Any, extra: Any, *, sample_weight: Any = None) -> 
     return features.label(table, 0, pca._score_names(pca.n_components_), "variable")
 
 
-def correlations_with_scores(
-    fit: Fit, data: Input, others: Array, sample_weight: Any
-) -> Array:
+def correlations_with_scores(fit: Fit, data: Input, others: Array, sample_weight: Any) -> Array:
     """Correlate the scores with `others`, of shape (rows, variables) in any library."""
     if fit.weighted and sample_weight is None:
         raise ValueError(
@@ -141,9 +135,7 @@ def correlations_with_scores(
     flat = widen(xp.reshape(scores, (n, scores.shape[-1])))
     weights = indicator(~xp.any(xp.isnan(flat), axis=-1, keepdims=True))
     if (given := data.weighted(sample_weight).with_row_count().weights) is not None:
-        weights = weights * xp.reshape(
-            xp.broadcast_to(given, (*scores.shape[:-1], 1)), (n, 1)
-        )
+        weights = weights * xp.reshape(xp.broadcast_to(given, (*scores.shape[:-1], 1)), (n, 1))
         require_two_weighted_rows(weights)
     others = move(others, backend, backend.widest_float)
     table = _unit_columns(others, weights).mT @ _unit_columns(flat, weights)

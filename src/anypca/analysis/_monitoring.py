@@ -137,9 +137,7 @@ def blame(pca: PCA, X: Any) -> Blame:
             partial(_contributions, within), gives="data", needs_widest_float=True
         )
         tables.append(
-            data.samples.table(
-                contributions(fit, data), names, fit.features, as_data=True
-            )
+            data.samples.table(contributions(fit, data), names, fit.features, as_data=True)
         )
     return Blame(*tables)
 
@@ -156,8 +154,7 @@ def _contributions(within: bool, model: Model, allow_nan: bool) -> apply.BlockFu
         """Divide by Mⱼⱼ. A feature that the statistic does not depend on gets 0."""
         xp = namespace(gradient)
         return safe_divide(
-            gradient * gradient,
-            weight if within else xp.where(weight > least, weight, 0.0),
+            gradient * gradient, weight if within else xp.where(weight > least, weight, 0.0)
         )
 
     def complete(X: Array) -> Array:
@@ -176,17 +173,13 @@ def _contributions(within: bool, model: Model, allow_nan: bool) -> apply.BlockFu
         # This maps a row's values to its scores.
         fitting = posterior.least_squares(own)
         if within and axes.shape[0]:
-            fitting = linalg.solve(
-                posterior.gains**2 * posterior.overlaps + identity, fitting
-            )
+            fitting = linalg.solve(posterior.gains**2 * posterior.overlaps + identity, fitting)
         gradient = ((fitting @ posterior.values[..., None]).mT @ own)[..., 0, :]
         weight = column_sums(own * fitting)[..., 0, :]
         found = (
             contribution(gradient, weight)
             if within
-            else contribution(
-                (posterior.values - gradient) * posterior.unit, 1 - weight
-            )
+            else contribution((posterior.values - gradient) * posterior.unit, 1 - weight)
         )
         return backend.xp.where(posterior.observed, found, math.nan)
 

@@ -43,10 +43,7 @@ class Fitted(NamedTuple):
         (m, d), found = axes.shape, model.components.shape[-2]
         variances, ratios, components, loadings = (
             # A resample with few distinct rows has fewer components. The rest are null.
-            np.pad(
-                to_host(x).reshape(-1, found, width),
-                [(0, 0), (0, max(m - found, 0)), (0, 0)],
-            )
+            np.pad(to_host(x).reshape(-1, found, width), [(0, 0), (0, max(m - found, 0)), (0, 0)])
             for x, width in [
                 (model.variances, 1),
                 (model.ratios, 1),
@@ -66,8 +63,7 @@ class Fitted(NamedTuple):
             order[index] = linear_sum_assignment(-(cosines[index] ** 2))[1]
         signs = np.where(np.take_along_axis(cosines, order[..., None], -1) < 0, -1, 1)
         variances, ratios, loadings = (
-            np.take_along_axis(x, order[..., None], 1)
-            for x in (variances, ratios, loadings)
+            np.take_along_axis(x, order[..., None], 1) for x in (variances, ratios, loadings)
         )
         return cls(variances[..., 0], ratios[..., 0], loadings * signs, covariance)
 
@@ -104,9 +100,7 @@ class Resampling(NamedTuple):
 def fitted(fit: Fit, rows: BaseSource, complete: bool, count: int) -> Model:
     """Fit other rows, or a stack of them, with the settings of this fit."""
     stacked = len(rows.shape) > 2
-    settings = replace(
-        fit.settings, n_components=count, differentiable=False, batched=stacked
-    )
+    settings = replace(fit.settings, n_components=count, differentiable=False, batched=stacked)
     return model_of(rows, settings, fit.features, complete)[0]
 
 
@@ -143,7 +137,5 @@ def resamples(
     workers = threads.allowed_threads() if backend.threads_only_in_blas else 1
     sizes = [min(group, count - start) for start in range(0, count, group)]
     for start in range(0, len(sizes), 4 * workers):
-        chosen = [
-            rng.choice(n, (b, draws), p=chances) for b in sizes[start:][: 4 * workers]
-        ]
+        chosen = [rng.choice(n, (b, draws), p=chances) for b in sizes[start:][: 4 * workers]]
         yield from threads.fold(stack, chosen, list.__add__, min(workers, len(chosen)))

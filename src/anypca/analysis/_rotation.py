@@ -90,9 +90,7 @@ def rotate(pca: PCA, method: Method = "varimax", normalize: bool = True) -> Rota
     loadings = to_host(fit.model.components).T * (deviations / deviations[0])
     lengths = np.linalg.norm(loadings, axis=1, keepdims=True)
     nonzero = lengths > 64 * np.finfo(to_host(fit.model.mean).dtype).eps * lengths.max()
-    rotation = _varimax(
-        loadings / np.where(nonzero, lengths, np.inf) if normalize else loadings
-    )
+    rotation = _varimax(loadings / np.where(nonzero, lengths, np.inf) if normalize else loadings)
     if method == "promax":
         rotation = rotation @ _promax(loadings @ rotation)
 
@@ -105,9 +103,7 @@ def rotate(pca: PCA, method: Method = "varimax", normalize: bool = True) -> Rota
     rotation = (rotation * signs)[:, order]
     names = [f"rotated{i}" for i in range(k)]
     return Rotation(
-        by_feature(
-            fit, like_model(fit, to_host(pca._fit.loadings()) @ rotation), names
-        ),
+        by_feature(fit, like_model(fit, to_host(pca._fit.loadings()) @ rotation), names),
         like_model(fit, squares[order] * deviations[0] ** 2),
         like_model(fit, rotation),
         partial(_transform, copy(pca), turn=np.linalg.inv(rotation).T, names=names),
@@ -119,9 +115,7 @@ def _transform(pca: PCA, X: Any, *, turn: Matrix, names: list[str]) -> Any:
     fit = pca._fit
 
     def prepare(model: Model, allow_nan: bool) -> apply.BlockFunction:
-        scores = apply.component_scores.prepare(
-            model._replace(whiten=True, ridge=0.0), allow_nan
-        )
+        scores = apply.component_scores.prepare(model._replace(whiten=True, ridge=0.0), allow_nan)
         own = move(turn, backend_of(model.mean), model.mean.dtype)
         return lambda rows: matmul(scores(rows), own)
 
@@ -146,9 +140,7 @@ def _varimax(loadings: Matrix) -> Matrix:
         if (reached := _criterion(loadings @ step)) <= least:
             return rotation
         rotation, best = step, reached
-    raise ValueError(
-        f"varimax did not settle in {MAX_STEPS:,} steps. Keep fewer components."
-    )
+    raise ValueError(f"varimax did not settle in {MAX_STEPS:,} steps. Keep fewer components.")
 
 
 def _criterion(loadings: Matrix) -> float:

@@ -30,9 +30,7 @@ def by_feature(fit: Fit, table: Array, columns: Sequence[str]) -> Any:
     return fit.features.label(table, 0, columns) if fit.features.are_labelled else table
 
 
-def by_row(
-    row_function: apply.RowFunction, fit: Fit, X: Any, columns: Sequence[str]
-) -> Any:
+def by_row(row_function: apply.RowFunction, fit: Fit, X: Any, columns: Sequence[str]) -> Any:
     """Run a row function on X, and label its table if X or the fit had labels."""
     data = apply.read(fit, X)
     return data.samples.table(row_function(fit, data), columns, fit.features)

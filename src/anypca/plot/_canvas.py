@@ -27,11 +27,7 @@ if TYPE_CHECKING:
 Numbers = NDArray[Any]
 
 ACCENT, MAX_NAME = "C3", 32
-ABOVE: dict[str, Any] = {
-    "loc": "lower center",
-    "bbox_to_anchor": (0.5, 1),
-    "frameon": False,
-}
+ABOVE: dict[str, Any] = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "frameon": False}
 
 
 def axes(ax: Axes | None) -> Axes:
@@ -51,14 +47,10 @@ def moved_to_data(pca: PCA, X: Any) -> PCA:
     """Move the model to the device of X, since it is the smaller of the two."""
     X = X.data if is_data_array(X) else X
     place = NUMPY if is_dask(X) or not is_array(X) else backend_of(X)
-    return (
-        pca if place.same_device(pca._fit.backend) else pca.to(place.xp, place.device)
-    )
+    return pca if place.same_device(pca._fit.backend) else pca.to(place.xp, place.device)
 
 
-def on_rows(
-    pca: PCA, row_function: apply.RowFunction, X: Any
-) -> tuple[Numbers, Samples]:
+def on_rows(pca: PCA, row_function: apply.RowFunction, X: Any) -> tuple[Numbers, Samples]:
     """Run a row function on X, and return a flat table on the host with its labels."""
     fit, data = moved_to_data(pca, X)._read(X)
     data.samples.require_all_here()
@@ -80,9 +72,7 @@ def shares(pca: PCA) -> Numbers:
 def title(pca: PCA, component: int) -> str:
     known = shares(pca)
     if not (is_count(component) and component < len(known)):
-        raise_bad_parameter(
-            "A component", component, f"an int below n_components_={len(known)}"
-        )
+        raise_bad_parameter("A component", component, f"an int below n_components_={len(known)}")
     return f"PC{component + 1} ({known[component]:.1%})"
 
 

@@ -22,9 +22,7 @@ if TYPE_CHECKING:
 
 
 @entry_point
-def loadings(
-    pca: PCA, *, component: int = 0, top: int = 20, ax: Axes | None = None
-) -> Axes:
+def loadings(pca: PCA, *, component: int = 0, top: int = 20, ax: Axes | None = None) -> Axes:
     """Draw bars for the features with the largest loadings on one component.
 
     Parameters
@@ -110,9 +108,7 @@ def biplot(
         _arrows(pca, ax, arrows * stretch, shown, inner)
         scale = (lambda score: score / stretch, lambda loading: loading * stretch)
         ax.secondary_xaxis("top", functions=scale)
-        ax.secondary_yaxis("right", functions=scale).set_ylabel(
-            "Loading, for the arrows"
-        )
+        ax.secondary_yaxis("right", functions=scale).set_ylabel("Loading, for the arrows")
         if legend := ax.get_legend():
             legend.set_bbox_to_anchor((0.5, 1.05))
 
@@ -158,17 +154,13 @@ def correlation_circle(
 
     titles, settings = canvas.titles(pca, components), pca._fit.settings
     if X is not None:
-        found = _correlations_with_own_features(
-            canvas.moved_to_data(pca, X), X, sample_weight
-        )
+        found = _correlations_with_own_features(canvas.moved_to_data(pca, X), X, sample_weight)
     elif sample_weight is not None:
         raise ValueError("sample_weight weights the rows of X. Pass X too.")
     elif settings.scale and settings.center:
         found = to_host(pca._fit.loadings())
     else:
-        raise ValueError(
-            "Pass X too: without scale=True, loadings are no correlations."
-        )
+        raise ValueError("Pass X too: without scale=True, loadings are no correlations.")
     arrows = np.nan_to_num(found[:, list(components)].astype(float))
     shown, ax = canvas.largest(np.hypot(*arrows.T), top), canvas.axes(ax)
     ax.add_patch(Circle((0, 0), 1, fill=False, color="grey"))

@@ -70,9 +70,7 @@ def outliers(pca: PCA, X: Any, *, alpha: float = 0.01, ax: Axes | None = None) -
 
 
 @entry_point
-def control_chart(
-    pca: PCA, X: Any, *, alpha: float = 0.01, ax: Axes | None = None
-) -> Axes:
+def control_chart(pca: PCA, X: Any, *, alpha: float = 0.01, ax: Axes | None = None) -> Axes:
     """Draw T² and Q row by row, each as a multiple of its limit.
 
     Parameters
@@ -98,19 +96,12 @@ def control_chart(
     times = np.arange(len(multiples)) if times is None else times
     order, ax = np.argsort(times, kind="stable"), canvas.axes(ax)
     times, multiples = times[order], multiples[order]
-    for name, values, colour in zip(
-        ("T²", "Q"), multiples.T, ("C0", "C1"), strict=True
-    ):
+    for name, values, colour in zip(("T²", "Q"), multiples.T, ("C0", "C1"), strict=True):
         if np.any(values > 0):
             ax.plot(times, values, color=colour, linewidth=0.9, label=name)
     ax.axhline(1, color="grey", linestyle="--", linewidth=1, label="Limit")
     flagged = multiples.max(axis=1) > 1
-    style = {
-        "color": canvas.ACCENT,
-        "s": 14,
-        "zorder": 3,
-        "label": _count(flagged, alpha),
-    }
+    style = {"color": canvas.ACCENT, "s": 14, "zorder": 3, "label": _count(flagged, alpha)}
     ax.scatter(times[flagged], multiples[flagged].max(axis=1), **style)
     # The axis is linear up to the limit, and logarithmic above it.
     ax.set_yscale("symlog", linthresh=1, linscale=0.7)

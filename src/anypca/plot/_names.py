@@ -14,17 +14,9 @@ if TYPE_CHECKING:
 
 # A name can stand in any of these directions from its point, at any of these distances
 # in typographic points. Beyond the first distance a line leads to it.
-DIRECTIONS = np.array(
-    [[1, 1], [1, -1], [-1, 1], [-1, -1], [1, 0], [-1, 0], [0, 1], [0, -1]]
-)
+DIRECTIONS = np.array([[1, 1], [1, -1], [-1, 1], [-1, -1], [1, 0], [-1, 0], [0, 1], [0, -1]])
 DISTANCES = (2.5, 9, 17, 26, 38)
-LEADER = {
-    "arrowstyle": "-",
-    "color": "0.6",
-    "linewidth": 0.5,
-    "shrinkA": 0,
-    "shrinkB": 2,
-}
+LEADER = {"arrowstyle": "-", "color": "0.6", "linewidth": 0.5, "shrinkA": 0, "shrinkB": 2}
 POINT_RADIUS = 2.0
 
 ARROW = {"arrowstyle": "->", "color": "black", "shrinkA": 0, "shrinkB": 0}
@@ -47,11 +39,7 @@ def name_points(
     rows = [row for row in rows if np.isfinite(places[row]).all()]
     frame = ax.bbox.get_points() / pixels
     # Boxes are given by their lower left and upper right corners.
-    taken = [
-        Text.get_window_extent(x).get_points() / pixels
-        for x in ax.texts
-        if x.get_text()
-    ]
+    taken = [Text.get_window_extent(x).get_points() / pixels for x in ax.texts if x.get_text()]
     if not crowded:
         taken += [places[row] + [[-POINT_RADIUS], [POINT_RADIUS]] for row in rows]
 
@@ -105,9 +93,7 @@ def named_arrows(ax: Axes, tips: Numbers, names: Sequence[str], inner: Numbers) 
     on_right = tips[:, 0] >= 0
     sides = [np.flatnonzero(on_right == right) for right in (False, True)]
     # These are the two columns' widths, as shares of the axes' width, with some room.
-    left, right = (
-        min((sizes[side, 0].max(initial=0) + 12) / width, 0.3) for side in sides
-    )
+    left, right = (min((sizes[side, 0].max(initial=0) + 12) / width, 0.3) for side in sides)
     centre, (across, up) = inner.mean(axis=0), np.ptp(inner, axis=0)
     span = max(across / (1 - left - right), 1.05 * up * width / height) or 1.0
     start = centre[0] - span * (1 + left - right) / 2
@@ -117,9 +103,7 @@ def named_arrows(ax: Axes, tips: Numbers, names: Sequence[str], inner: Numbers) 
 
     for is_right, side in enumerate(sides):
         side = side[np.argsort(tips[side, 1])]
-        heights = _spread_out(
-            (tips[side, 1] - bottom) / tall, (sizes[side, 1] + 3) / height
-        )
+        heights = _spread_out((tips[side, 1] - bottom) / tall, (sizes[side, 1] + 3) / height)
         for index, level in zip(side, heights, strict=True):
             ax.annotate("", tuple(tips[index]), (0, 0), arrowprops=ARROW)
             ax.annotate(

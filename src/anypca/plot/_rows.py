@@ -93,13 +93,9 @@ def draw_rows(
         if labels is None
         else _groups(samples.align(labels, "labels"), count)
     )
-    level = ellipses and checked_level(
-        0.95 if ellipses is True else ellipses, "ellipses"
-    )
+    level = ellipses and checked_level(0.95 if ellipses is True else ellipses, "ellipses")
     if _is_a_scale(kinds) and level:
-        raise ValueError(
-            "ellipses needs groups, and these labels are a scale. Pass them as text."
-        )
+        raise ValueError("ellipses needs groups, and these labels are a scale. Pass them as text.")
     if len(kinds) > MAX_GROUPS and not _is_a_scale(kinds):
         raise ValueError(
             f"labels has {len(kinds):,} groups, and a legend can tell {MAX_GROUPS} "
@@ -128,12 +124,8 @@ def _per_row(given: Any, count: int, name: str) -> Numbers:
     # numpy would turn a NaN among text into "nan".
     plain = isinstance(given, list | tuple)
     values = np.array(given, dtype=object) if plain else canvas.host(given)
-    if values.size != count or (
-        values.ndim == 2 and 1 in values.shape[1:] and count > 1
-    ):
-        raise_bad_parameter(
-            f"The shape of {name}", values.shape, f"({count},), one per row"
-        )
+    if values.size != count or (values.ndim == 2 and 1 in values.shape[1:] and count > 1):
+        raise_bad_parameter(f"The shape of {name}", values.shape, f"({count},), one per row")
     return values.ravel()
 
 
@@ -158,9 +150,7 @@ def _groups(labels: Any, count: int) -> tuple[Numbers, list[Any]]:
 
 
 def _are_numbers(labels: Any) -> bool:
-    return all(
-        isinstance(label, int | float | np.integer | np.floating) for label in labels
-    )
+    return all(isinstance(label, int | float | np.integer | np.floating) for label in labels)
 
 
 def _is_a_scale(kinds: list[Any]) -> bool:
@@ -174,11 +164,7 @@ def _colour(group: int) -> Any:
     from matplotlib import colormaps, colors
 
     index = group % COLOURS
-    return (
-        colors.to_rgba(f"C{index}")
-        if index < 10
-        else colormaps["tab20"](2 * index - 19)
-    )
+    return colors.to_rgba(f"C{index}") if index < 10 else colormaps["tab20"](2 * index - 19)
 
 
 def _scatter(ax: Axes, points: Numbers, groups: Numbers, kinds: list[Any]) -> None:
@@ -202,9 +188,7 @@ def _scatter(ax: Axes, points: Numbers, groups: Numbers, kinds: list[Any]) -> No
         ax.scatter(*points[own].T, c=colours[groups[own]], marker=marker, **style)
     if kinds:
         handles = [
-            Line2D(
-                [], [], color=colour, marker=MARKERS[i // COLOURS], linestyle="", ms=5
-            )
+            Line2D([], [], color=colour, marker=MARKERS[i // COLOURS], linestyle="", ms=5)
             for i, colour in enumerate(colours)
         ]
         blanks = [" "] * len(kinds)  # Old releases drop a label that starts with "_".

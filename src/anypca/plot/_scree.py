@@ -17,9 +17,7 @@ if TYPE_CHECKING:
 
 
 @entry_point
-def scree(
-    pca: PCA, *, intervals: Bootstrap | None = None, ax: Axes | None = None
-) -> Axes:
+def scree(pca: PCA, *, intervals: Bootstrap | None = None, ax: Axes | None = None) -> Axes:
     """Draw each component's share of the variance, and their running sum.
 
     Parameters
@@ -37,24 +35,16 @@ def scree(
         The axes that were drawn on.
     """
     shares = 100 * canvas.shares(pca)
-    ends = intervals and 100 * np.array(
-        [*map(canvas.host, intervals.explained_variance_ratio)]
-    )
+    ends = intervals and 100 * np.array([*map(canvas.host, intervals.explained_variance_ratio)])
     if ends is not None and np.shape(ends) != (2, len(shares)):
-        raise_bad_parameter(
-            "The number of intervals", np.shape(ends)[-1], str(len(shares))
-        )
+        raise_bad_parameter("The number of intervals", np.shape(ends)[-1], str(len(shares)))
     numbers, ax = np.arange(1, len(shares) + 1), canvas.axes(ax)
     few = len(shares) <= 40
-    shown: list[Any] = [
-        ax.bar(numbers, shares, width=0.8 if few else 1.0, label="Each")
-    ]
+    shown: list[Any] = [ax.bar(numbers, shares, width=0.8 if few else 1.0, label="Each")]
     # Beside a sum that rises to 100%, small shares would lie flat on the axis.
     apart = not few or 0 < shares.max(initial=0) < 20
     sums, line = ax.twinx() if apart else ax, "o-" if few else "-"
-    shown += sums.plot(
-        numbers, np.cumsum(shares), line, c="C1", ms=4, label="Cumulative"
-    )
+    shown += sums.plot(numbers, np.cumsum(shares), line, c="C1", ms=4, label="Cumulative")
     if ends is not None:
         style = {"color": "black", "linewidth": 1.5, "zorder": 3}
         shown.append(ax.vlines(numbers, *ends, label="Interval", **style))

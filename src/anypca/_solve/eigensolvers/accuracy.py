@@ -7,20 +7,10 @@ from enum import Enum
 from ..._platform.backend import backend_of
 from ..._platform.jit import jittable
 from ..._platform.standard import Array
-from ..._platform.tracing import (
-    PassCount,
-    count_passed,
-    read_count,
-)
+from ..._platform.tracing import PassCount, count_passed, read_count
 from ..arithmetic import indicator, row_sums
 from ..operators.base import Operator
-from ..precision import (
-    FLOAT32_EPSILON,
-    REPEATED_ERROR,
-    SCATTERED_ERROR,
-    Precision,
-    allowed_error,
-)
+from ..precision import FLOAT32_EPSILON, REPEATED_ERROR, SCATTERED_ERROR, Precision, allowed_error
 from ..rank import is_reported
 from ..settings import Settings
 from .dense import eigh_failure, is_finite, too_rough_below
@@ -36,9 +26,7 @@ class Verdict(Enum):
     NEEDS_REFINEMENT = "one may be too small for a single eigh, or may be null"
 
 
-def check_accuracy(
-    operator: Operator, result: SolverResult, settings: Settings
-) -> Verdict:
+def check_accuracy(operator: Operator, result: SolverResult, settings: Settings) -> Verdict:
     """Make all the checks, in one host synchronisation.
 
     While tracing, the result is taken to be finite, and every other check counts as
@@ -47,9 +35,7 @@ def check_accuracy(
     precision, data = operator.precision, operator.data
     sensitivity = operator.rounding_sensitivity() if precision.is_mixed else None
     rounding = operator.rounding_bound() if result.tail is None else None
-    rough = (
-        too_rough_below(operator, result.pairs.vectors) if result.tail is None else 0.0
-    )
+    rough = too_rough_below(operator, result.pairs.vectors) if result.tail is None else 0.0
     arguments = (data.rank, data.variances, sensitivity, rounding, precision, settings)
     held = read_count(_checks(result.pairs, rough, *arguments), if_traced=1)
     if held == 0:
@@ -75,14 +61,10 @@ def _checks(
     values, checks = pairs.values, [is_finite(pairs)]
     impossible = backend_of(values).index_column(values.shape[-2]) >= rank
     if sensitivity is not None:
-        checks.append(
-            _within_error_bound(pairs, rank, variances, sensitivity, settings)
-        )
+        checks.append(_within_error_bound(pairs, rank, variances, sensitivity, settings))
     if rounding is not None:
         share = max(precision.refine_below, precision.floor)
-        checks.append(
-            (values > share * values[..., :1, :] + rounding + rough) | impossible
-        )
+        checks.append((values > share * values[..., :1, :] + rounding + rough) | impossible)
     return count_passed(*checks)
 
 
@@ -98,11 +80,7 @@ def are_accurate(operator: Operator, pairs: Eigenpairs, settings: Settings) -> A
 
 
 def _within_error_bound(
-    pairs: Eigenpairs,
-    rank: Array,
-    variances: Array,
-    sensitivity: Array,
-    settings: Settings,
+    pairs: Eigenpairs, rank: Array, variances: Array, sensitivity: Array, settings: Settings
 ) -> Array:
     """Compare the rounding error 54 ε Σ vⱼ²sⱼ of each variance with `allowed_error`."""
     (values, vectors), backend = pairs, backend_of(rank)

@@ -47,9 +47,7 @@ def solve_by_deflation(search: KrylovSearch, operator: Operator) -> SolverResult
     backend, least = backend_of(trace), operator.precision.refine_below
     unseen = (LEFT_BY_PROJECTING * backend.epsilon(backend.widest_float)) ** 2 * trace
     rounding = row_sums(operator.data.rounding**2)
-    locked = Eigenpairs(
-        backend.full((0, 1), 0.0), backend.full((0, operator.order), 0.0)
-    )
+    locked = Eigenpairs(backend.full((0, 1), 0.0), backend.full((0, operator.order), 0.0))
     wanted, noise = search.k, rounding
 
     while not known_true(trace <= unseen + backend.xp.clip(noise, min=0.0)):
@@ -66,20 +64,14 @@ def solve_by_deflation(search: KrylovSearch, operator: Operator) -> SolverResult
         locked = locked.followed_by(new)
         real = int(read_scalar(backend.xp.count_nonzero(new.values), 0))
         wanted, trace = wanted - real, operator.residual(locked.vectors)
-        noise = (
-            noise - column_sums(operator.rounding_along(new.vectors))
-            if real
-            else rounding
-        )
+        noise = noise - column_sums(operator.rounding_along(new.vectors)) if real else rounding
 
     # Only rounding is left, so any directions will do for the null components.
     count = max(search.k - locked.values.shape[0], 1)
     anywhere = random_normal(backend, (count, operator.order), search.seed + 1)
     zeros = backend.full((count, 1), 0.0)
     nulls = Eigenpairs(zeros, orthonormal_beyond(locked.vectors, anywhere))
-    return SolverResult(
-        locked.followed_by(nulls).sorted(), "krylov", Tail.of(zeros[:0, :])
-    )
+    return SolverResult(locked.followed_by(nulls).sorted(), "krylov", Tail.of(zeros[:0, :]))
 
 
 def _after_power_step(
@@ -87,9 +79,7 @@ def _after_power_step(
 ) -> Eigenpairs:
     """Take one power step on the resolved pairs, to rid them of weaker directions."""
     xp = backend_of(pairs.values).xp
-    count = int(
-        read_scalar(xp.count_nonzero(pairs.values > least * pairs.values[:1, :]), 0)
-    )
+    count = int(read_scalar(xp.count_nonzero(pairs.values > least * pairs.values[:1, :]), 0))
     values, vectors = pairs.leading(count)
     vectors = orthonormal(deflated.outside(deflated.times(vectors) / values), values)
     values, rotation = eigh(operator.projected(vectors)[1])

@@ -6,22 +6,10 @@ from ..._platform.backend import backend_of, namespace
 from ..._platform.jit import jittable
 from ..._platform.linalg import linalg
 from ..._platform.standard import Array
-from ..._platform.tracing import (
-    PassCount,
-    count_passed,
-    known_false,
-    read_count,
-    read_scalar,
-)
+from ..._platform.tracing import PassCount, count_passed, known_false, read_count, read_scalar
 from ..arithmetic import column_sums, diagonal, indicator, safe_divide, safe_sqrt
 from ..operators.base import Operator
-from ..precision import (
-    ALLOWED_SHARE,
-    FLOAT32_EPSILON,
-    REPEATED_ERROR,
-    SCATTERED_ERROR,
-    Precision,
-)
+from ..precision import ALLOWED_SHARE, FLOAT32_EPSILON, REPEATED_ERROR, SCATTERED_ERROR, Precision
 from ..rank import is_reported
 from ..settings import Settings
 from .eigenpairs import Eigenpairs, SolverResult, eigh
@@ -29,9 +17,7 @@ from .graded import graded_pairs
 
 
 def solve_by_eigh(operator: Operator) -> SolverResult:
-    return SolverResult(
-        _possible_pairs(operator.matrix, operator.data.rank), operator.name
-    )
+    return SolverResult(_possible_pairs(operator.matrix, operator.data.rank), operator.name)
 
 
 @jittable
@@ -73,9 +59,7 @@ def _too_rough_below(vectors: Array, sensitivity: Array) -> Array:
     return (vectors * vectors) @ sensitivity.mT * (error / (2 * ALLOWED_SHARE))
 
 
-def refine(
-    operator: Operator, result: SolverResult, settings: Settings
-) -> SolverResult:
+def refine(operator: Operator, result: SolverResult, settings: Settings) -> SolverResult:
     """Recompute the small variances, which suffer from the squared condition number.
 
     `eigh` errs by ε times its largest eigenvalue. Projecting the data on the vectors of
@@ -86,9 +70,7 @@ def refine(
     floor, arguments = precision.floor, (precision, settings)
     while start < operator.order:
         rough = 0.0 if start else too_rough_below(operator, pairs.vectors)
-        first = _first_to_refine(
-            pairs.values, rough, operator.data.rank, start, *arguments
-        )
+        first = _first_to_refine(pairs.values, rough, operator.data.rank, start, *arguments)
         # While tracing it is -1, and one SVD takes the place of the loop.
         start = int(read_scalar(first, -1))
         if start < operator.order and precision.scatter_only:
@@ -122,9 +104,7 @@ def _first_to_refine(
     # Discarded variances are reported only through their mean.
     discarded = indicator(possible & ~kept)
     mean = safe_divide(column_sums(values * discarded), column_sums(discarded))
-    unresolved = (
-        (values < limit) & (kept | (mean < limit)) & possible & (position > start)
-    )
+    unresolved = (values < limit) & (kept | (mean < limit)) & possible & (position > start)
     error = 16 * backend.epsilon(backend.widest_float) * top
     unresolved = unresolved & (error > precision.floor * values[..., :1, :])
     return backend.xp.min(backend.xp.where(unresolved, position, order))
@@ -152,14 +132,10 @@ def _resolved(pairs: Eigenpairs, image: Array, inner: Array) -> Eigenpairs:
     angles = backend.xp.where(backend.xp.abs(angles) < slight, angles, 0.0)
     small, large = small - angles @ large, large + angles.mT @ small
     values, rotation = eigh(inner - angles @ coupling.mT)
-    return Eigenpairs(large_values, large).followed_by(
-        Eigenpairs(values, rotation @ small)
-    )
+    return Eigenpairs(large_values, large).followed_by(Eigenpairs(values, rotation @ small))
 
 
-def zero_null_variances(
-    operator: Operator, pairs: Eigenpairs, floor: float
-) -> Eigenpairs:
+def zero_null_variances(operator: Operator, pairs: Eigenpairs, floor: float) -> Eigenpairs:
     """Set each variance that is only rounding error to 0, and move it to the end.
 
     The cheap bound on the rounding is tried first, and the exact one only if it
@@ -175,12 +151,7 @@ def zero_null_variances(
 
 @jittable
 def _zeroed_below(
-    pairs: Eigenpairs,
-    rank: Array,
-    floor: float,
-    is_mixed: bool,
-    rounding: Array,
-    highest: Array,
+    pairs: Eigenpairs, rank: Array, floor: float, is_mixed: bool, rounding: Array, highest: Array
 ) -> tuple[Eigenpairs, PassCount]:
     """Zero the null variances. Also count whether all others are above `highest`."""
     (values, vectors), backend = pairs, backend_of(rank)

@@ -41,9 +41,7 @@ def graded_pairs(covariance: Array) -> Eigenpairs:
     xp, variances = namespace(covariance), diagonal(covariance)
     varies = variances > MIN_VARIANCE
     deviations = xp.sqrt(xp.where(varies, variances, 0.0))
-    rows = _root_of_correlations(
-        safe_divide(safe_divide(covariance, deviations), deviations.mT)
-    )
+    rows = _root_of_correlations(safe_divide(safe_divide(covariance, deviations), deviations.mT))
     # A constant column has only the raised eigenvalue, so any size will do for it.
     deviations = xp.where(varies, deviations, xp.min(xp.where(varies, deviations, 1.0)))
     values, vectors = _singular_pairs(rows * deviations, deviations)

@@ -114,21 +114,15 @@ class KrylovBasis:
     def restart(self, ritz: Eigenpairs) -> None:
         """Keep only these Ritz vectors, and the block that is to be multiplied next."""
         (values, mix), basis, xp = ritz, self.rows.array, namespace(ritz.values)
-        kept = xp.concat(
-            [mix @ basis[: -self.block, :], basis[-self.block :, :]], axis=0
-        )
+        kept = xp.concat([mix @ basis[: -self.block, :], basis[-self.block :, :]], axis=0)
         self.rows.replace(kept)
         self.coupled = kept.shape[0]
         within = values * backend_of(mix).identity(mix.shape[0])
-        self.coefficients = xp.concat(
-            [within, mix @ self.coefficients[:, -self.block :]], axis=1
-        )
+        self.coefficients = xp.concat([within, mix @ self.coefficients[:, -self.block :]], axis=1)
 
 
 @jittable
-def _next_block(
-    coefficients: Array, image: Array, basis: Array, coupled: int
-) -> tuple[Array, ...]:
+def _next_block(coefficients: Array, image: Array, basis: Array, coupled: int) -> tuple[Array, ...]:
     """Orthogonalise a new product, `image`, against the basis.
 
     In exact arithmetic it has coefficients only on the last `coupled` rows (the Lanczos
@@ -150,17 +144,10 @@ def _next_block(
     new, cosine_eigenvalues, lengths = svqb(rest)
     # Rounding along the basis is amplified by as much as the projection shortened a
     # row, and by as much as the rows depend on one another.
-    surviving_share = xp.min(
-        safe_divide(lengths.mT, safe_sqrt(row_sums(image * image)))
-    )
+    surviving_share = xp.min(safe_divide(lengths.mT, safe_sqrt(row_sums(image * image))))
     new, rows = svqb(new)[0], xp.concat([coefficients, along], axis=0)
     coefficients = _with_last_block(rows, rest, new)
-    return (
-        coefficients,
-        rest,
-        new,
-        cosine_eigenvalues * surviving_share**2 > MIN_INDEPENDENCE,
-    )
+    return (coefficients, rest, new, cosine_eigenvalues * surviving_share**2 > MIN_INDEPENDENCE)
 
 
 @jittable
@@ -168,9 +155,7 @@ def _with_last_block(coefficients: Array, rest: Array, new: Array) -> Array:
     """Set the coefficients on the new rows, which are 0 but for the last product."""
     backend, m, block = backend_of(rest), coefficients.shape[0], new.shape[0]
     border = [backend.full((m - block, block), 0.0), rest @ new.mT]
-    return backend.xp.concat(
-        [coefficients[:, :m], backend.xp.concat(border, axis=0)], axis=1
-    )
+    return backend.xp.concat([coefficients[:, :m], backend.xp.concat(border, axis=0)], axis=1)
 
 
 @jittable
@@ -185,17 +170,12 @@ def solve_by_krylov(
     """Run Lanczos. A result near the rounding level counts as not converged."""
     trace = row_sums(operator.diagonal())
     result = lanczos(search, operator, trace, start)
-    reliable = result.converged and _is_above_rounding(
-        search.k, operator, result.pairs, trace
-    )
+    reliable = result.converged and _is_above_rounding(search.k, operator, result.pairs, trace)
     return result._replace(converged=reliable)
 
 
 def lanczos(
-    search: KrylovSearch,
-    operator: LinearOperator,
-    trace: Array,
-    start: Array | None = None,
+    search: KrylovSearch, operator: LinearOperator, trace: Array, start: Array | None = None
 ) -> SolverResult:
     """Iterate until the residuals converge, or until that would take too long.
 
@@ -211,9 +191,7 @@ def lanczos(
     step, ahead = 0, FIRST_CHECK * math.ceil(n_pairs / block)
     n_random = block if start is None else block - start.shape[0]
     with operator.repeated_products(block):
-        random, start_factor = random_basis(
-            backend_of(trace), (n_random, order), search.seed
-        )
+        random, start_factor = random_basis(backend_of(trace), (n_random, order), search.seed)
         space = KrylovBasis(random, start_factor, start, max_rows)
         while ahead:
             for _ in range(ahead):
@@ -226,9 +204,7 @@ def lanczos(
                 space.extend(operator)
             step += ahead
             ritz = space.ritz()
-            promised, checks = _check(
-                space.coefficients, ritz, trace, order, search, precision
-            )
+            promised, checks = _check(space.coefficients, ritz, trace, order, search, precision)
             # Tracing gives no values, which stops the search as not converged.
             excess, repeated = read_scalars(checks) or (math.inf, False)
             if start is not None and excess <= 1:
@@ -250,9 +226,7 @@ def lanczos(
         return lanczos(search._replace(block=n_pairs), operator, trace)
     pairs = _ritz_vectors(ritz.leading(n_pairs), space.rows.array)
     tail = _tail(
-        *other_eigenvalues or _other_eigenvalues(ritz, space.start_factor, n_pairs),
-        pairs,
-        trace,
+        *other_eigenvalues or _other_eigenvalues(ritz, space.start_factor, n_pairs), pairs, trace
     )
     return SolverResult(pairs, "krylov", tail, converged)
 
@@ -295,17 +269,12 @@ def _check(
     limit = xp.minimum(limit, xp.maximum(GAP_SHARE * gap, weight * limit))
     excess = xp.where(limit > 0, residual / limit, math.inf)
     wanted = values > search.ignore_below * values[:1, :]
-    excess = column_maxima(
-        xp.where(wanted, excess, 0.0) if search.ignore_below else excess
-    )
+    excess = column_maxima(xp.where(wanted, excess, 0.0) if search.ignore_below else excess)
 
     repeated = xp.zeros_like(excess)
     if block < k:
         first = slice(k - block + 1)
-        close = (
-            values[first, :] - values[block - 1 :, :]
-            < CLUSTER_WIDTH * promised[first, :]
-        )
+        close = values[first, :] - values[block - 1 :, :] < CLUSTER_WIDTH * promised[first, :]
         repeated = column_maxima(xp.astype(close & wanted[first, :], excess.dtype))
     return promised, xp.concat([excess, repeated], axis=1)
 
@@ -356,9 +325,7 @@ def _rounding_is_small(
     return known_true(squares < ROUNDING_PROBES * ROUNDING_SHARE**2)
 
 
-def _steps_to_next_check(
-    progress: list[tuple[int, float]], search: KrylovSearch
-) -> int:
+def _steps_to_next_check(progress: list[tuple[int, float]], search: KrylovSearch) -> int:
     """Predict how many more steps to take. 0 means converged, or too slow to go on."""
     step, excess = progress[-1]
     best_step = min(progress, key=lambda check: check[1])[0]
@@ -380,9 +347,7 @@ def _steps_to_next_check(
 
 
 @jittable
-def _other_eigenvalues(
-    ritz: Eigenpairs, start_factor: Array, n_pairs: int
-) -> tuple[Array, Array]:
+def _other_eigenvalues(ritz: Eigenpairs, start_factor: Array, n_pairs: int) -> tuple[Array, Array]:
     """Estimate the rest of the spectrum, by stochastic Lanczos quadrature.
 
     The random start's squared weight on a Ritz vector estimates how many eigenvalues
@@ -410,14 +375,10 @@ def _tail(values: Array, counts: Array, pairs: Eigenpairs, trace: Array) -> Tail
     shift = total / (order - size) - column_sums(shares * values)
     tilt = safe_divide(shift * offsets, column_sums(shares * offsets**2))
     counts = shares * xp.clip(1 + tilt, min=0.1)
-    return Tail(
-        values, counts * safe_divide(total, column_sums(counts * values)), total
-    )
+    return Tail(values, counts * safe_divide(total, column_sums(counts * values)), total)
 
 
-def _is_above_rounding(
-    k: int, operator: Operator, pairs: Eigenpairs, trace: Array
-) -> bool:
+def _is_above_rounding(k: int, operator: Operator, pairs: Eigenpairs, trace: Array) -> bool:
     """Tell whether the result can be reported without `refine`.
 
     No kept pair may be null, the vectors must be orthonormal, and the tail's sum must
@@ -447,9 +408,7 @@ def _check_above_rounding(
     tail, error = trace - column_sums(values[:k, :]), 8 * epsilon * trace
     # Above `min_tail`, that error is within the relative or the absolute tolerance.
     largest_tail = (data.moments.width - k) * values[:1, :]
-    min_tail = xp.minimum(
-        error / precision.rtol, (error / precision.atol / 2) ** 2 / largest_tail
-    )
+    min_tail = xp.minimum(error / precision.rtol, (error / precision.atol / 2) ** 2 / largest_tail)
     rounding = row_sums(data.rounding**2)
     if along is None:
         along = storage_rounding_bound(data)
@@ -458,7 +417,5 @@ def _check_above_rounding(
     not_null = values > along + rough + precision.floor * values[:1, :]
     overlaps = vectors @ vectors.mT - backend.identity(max(k, 1))
     return count_passed(
-        not_null
-        & (xp.abs(overlaps) < MAX_OVERLAP * epsilon)
-        & (tail > min_tail + rounding)
+        not_null & (xp.abs(overlaps) < MAX_OVERLAP * epsilon) & (tail > min_tail + rounding)
     )

@@ -25,11 +25,7 @@ def with_nulls_filled(axes: Array, variances: Array) -> Array:
     if first == count:
         return axes
     anywhere = random_normal(backend_of(axes), (count - first, d), seed=0) * d**-0.5
-    last = xp.where(
-        variances[..., first:, :] > 0,
-        axes[..., first:, :],
-        cast(anywhere, axes.dtype),
-    )
+    last = xp.where(variances[..., first:, :] > 0, axes[..., first:, :], cast(anywhere, axes.dtype))
     return xp.concat([axes[..., :first, :], last], axis=-2)
 
 
@@ -47,9 +43,7 @@ def orthonormal(axes: Array, variances: Array) -> Array:
         overlaps = square_in_float64(axes.mT, prefers_slices(backend))
         errors = xp.abs(overlaps - identity)
         leaks = row_sums((errors * strengths.mT) ** 2)
-        if known_true(
-            (errors < 16 * epsilon) & (leaks < _allowed_leak(strengths) ** 2)
-        ):
+        if known_true((errors < 16 * epsilon) & (leaks < _allowed_leak(strengths) ** 2)):
             break
         lengths = xp.sqrt(diagonal(overlaps))
         cosines = overlaps / lengths / lengths.mT

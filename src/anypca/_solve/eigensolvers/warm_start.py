@@ -53,8 +53,7 @@ def axes_of_sample(
         rows = rows - column_sums(rows) / rows.shape[0]
     if sample.weights is not None:
         rows = rows * xp.astype(
-            safe_sqrt(safe_divide(sample.weights, column_maxima(sample.weights))),
-            rows.dtype,
+            safe_sqrt(safe_divide(sample.weights, column_maxima(sample.weights))), rows.dtype
         )
     factors = widen(column_maxima(xp.abs(rows)))
     factors = (

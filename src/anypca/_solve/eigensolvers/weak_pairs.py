@@ -51,8 +51,7 @@ def remeasure_weak_pairs(
     accurate, discarded_are_accurate = flags[:-1, 0], flags[-1:, :]
     count = int(read_scalar(xp.count_nonzero(~accurate), 0))
     if not (
-        0 < count <= MAX_REMEASURED_SHARE * operator.order
-        and known_true(discarded_are_accurate)
+        0 < count <= MAX_REMEASURED_SHARE * operator.order and known_true(discarded_are_accurate)
     ):
         return None
     order = xp.argsort(xp.astype(accurate, xp.int8), axis=0, stable=True)
@@ -69,22 +68,14 @@ def remeasure_weak_pairs(
         new_values, rotation = eigh(inner - second_order)
         new = Eigenpairs(xp.clip(new_values, min=0.0), rotation @ weak.vectors)
         sensitivity = (rotation * rotation) @ diagonal(inner).mT
-        if dtype == xp.float64 or _float32_served(
-            operator, new, sensitivity, values[:1, :]
-        ):
+        if dtype == xp.float64 or _float32_served(operator, new, sensitivity, values[:1, :]):
             break
     pairs = others.followed_by(new).sorted()
-    return result._replace(
-        pairs=zero_null_variances(operator, pairs, operator.precision.floor)
-    )
+    return result._replace(pairs=zero_null_variances(operator, pairs, operator.precision.floor))
 
 
 def _second_order(
-    operator: Operator,
-    weak: Eigenpairs,
-    others: Eigenpairs,
-    image: Array,
-    largest: Array,
+    operator: Operator, weak: Eigenpairs, others: Eigenpairs, image: Array, largest: Array
 ) -> Array | None:
     """Return what the other pairs add to the weak ones' matrix, if that can be told.
 
@@ -98,13 +89,9 @@ def _second_order(
     neglected = row_sums(xp.where(far, ERROR_OF_OTHERS * shifts, shifts))
 
     sizes = xp.clip(weak.values, min=0.0)
-    allowed = (
-        allowed_error(sizes, largest) + operator.rounding_along(weak.vectors)
-    ) / 4
+    allowed = (allowed_error(sizes, largest) + operator.rounding_along(weak.vectors)) / 4
     residuals = safe_sqrt(row_sums(coupling * coupling))
-    if not known_true(
-        (neglected <= allowed) & (residuals <= 5e-5 * sizes + 5e-7 * largest)
-    ):
+    if not known_true((neglected <= allowed) & (residuals <= 5e-5 * sizes + 5e-7 * largest)):
         return None
     added = xp.where(far, angles, 0.0) @ coupling.mT
     return (added + added.mT) / 2
@@ -121,7 +108,5 @@ def _float32_served(
     scores = SCORE_NOISE * xp.minimum(partial_sums, largest)
     # The scores' noise only adds variance, so it cannot make a null of what is none.
     null = values + products <= operator.rounding_along(vectors)
-    clear = (products <= allowed_error(values, largest) / 2) & (
-        values > ABOVE_NOISE * scores
-    )
+    clear = (products <= allowed_error(values, largest) / 2) & (values > ABOVE_NOISE * scores)
     return known_true(null | clear)

@@ -36,12 +36,7 @@ from .measure import (
 from .moments import Moments, WeightSums
 from .sampling import RowSample
 from .scatter import Sums, plain_sums
-from .split import (
-    SplitSums,
-    low_rank_split_sums,
-    rebuilt,
-    symmetric_product,
-)
+from .split import SplitSums, low_rank_split_sums, rebuilt, symmetric_product
 
 # The inequality is divided by the share of S that it allows.
 NULL_FLOOR = (1.5 * FLOAT32_EPSILON) ** 2 / ALLOWED_SHARE
@@ -62,9 +57,7 @@ def checked_moments(
         return None
     widened = partial(move, backend=wide, dtype=wide.widest_float)
     sums, low_rank_bound = _sums(slab, request, weight_sums, directions, widened)
-    moments, _ = moments_from_sums(
-        sums, weight_sums, 32, widened(slab.epsilons()), None, request
-    )
+    moments, _ = moments_from_sums(sums, weight_sums, 32, widened(slab.epsilons()), None, request)
 
     sound = in_range(moments.magnitudes(), request)
     if not known_true(sound):  # Only a column of zeros may have no size.
@@ -104,9 +97,7 @@ def _sums(
         plain = plain_sums(slab, hint, weight_sums, origin, None, True)
         return Sums._make(x if x is None else widened(x) for x in plain), None
 
-    deviations, strong, weak = (
-        move(x, backend, backend.widest_float) for x in directions[:3]
-    )
+    deviations, strong, weak = (move(x, backend, backend.widest_float) for x in directions[:3])
     rows = safe_divide(cast(sample.shifted(origin), deviations.dtype), deviations)
     axes = cast(weak, slab.dtype) if weak.shape[-1] else None
     split = low_rank_split_sums(
@@ -129,10 +120,7 @@ def _with_weak_scores(
 
     Each column of scores then has this `share` of its own squares as its sensitivity.
     """
-    (origin, first, second, sensitivity), xp = (
-        rebuilt(split, rows),
-        namespace(split.back),
-    )
+    (origin, first, second, sensitivity), xp = (rebuilt(split, rows), namespace(split.back))
     weak, weak_back, thin = directions.weak, directions.weak_back, split.thin
     assert sensitivity is not None
     start, of_scores = 1 + split.back.shape[0], share * diagonal(thin).mT

@@ -34,18 +34,14 @@ class Directions(NamedTuple):
     """Eigenvectors of the rows' correlation matrix, from both ends of its spectrum."""
 
     deviations: Array  # (1, d)
-    strong: (
-        Array  # These are orthonormal columns, (d, s). With none, there is no split.
-    )
+    strong: Array  # These are orthonormal columns, (d, s). With none, there is no split.
     # Rows times this give their scores on the weak directions, (d, w). It holds float32
     # values, so that the scores are on exactly these axes.
     weak: Array
     weak_back: Array  # (w, d), with `weak_back @ weak` the identity.
 
 
-def choose_directions(
-    estimate: Moments, rows: int, most_columns: float
-) -> Directions | None:
+def choose_directions(estimate: Moments, rows: int, most_columns: float) -> Directions | None:
     """Pick the cheapest directions for batches of this many rows.
 
     Returns None if they would add more than `most_columns` to the cost of the product.

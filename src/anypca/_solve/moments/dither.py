@@ -54,11 +54,7 @@ def dither_pattern(backend: Backend, count: int) -> Array:
 
 def dither_offsets(spreads: Array) -> Array:
     """Return a different small shift for each column of these spreads, (..., 1, d)."""
-    return (
-        OFFSET_SHARE
-        * spreads
-        * dither_pattern(backend_of(spreads), spreads.shape[-1]).mT
-    )
+    return OFFSET_SHARE * spreads * dither_pattern(backend_of(spreads), spreads.shape[-1]).mT
 
 
 def rounding_multiplicity(
@@ -74,10 +70,7 @@ def rounding_multiplicity(
     sizes = xp.sqrt(squares)
     # A dither has no effect if it is finer than the spacing of floats at the origin.
     finest = ALIKE_WITHIN * sizes + FLOAT32_EPSILON * xp.abs(origin)
-    heavy = (
-        xp.maximum(squares, spread.mean_square)
-        > HEAVY_TAILED * spread.mean_magnitude**2
-    )
+    heavy = xp.maximum(squares, spread.mean_square) > HEAVY_TAILED * spread.mean_magnitude**2
     chance = xp.where(heavy, OUTLIER_FACTOR, safe_divide(finest, finest + dither_range))
     weights = safe_divide(safe_sqrt(chance), sizes)
     return xp.clip(1 - chance, min=0.0) + weights * (weights @ xp.abs(products)) / rows
@@ -92,8 +85,6 @@ def gram_rounding_sensitivity(squared_lengths: Array, variances: Array) -> Array
     """
     xp, trace = namespace(variances), row_sums(variances)
     small_total = row_sums(variances * indicator(variances < 4 * FLOAT32_EPSILON))
-    lost = xp.minimum(
-        small_total / (REPEATED_ERROR * FLOAT32_EPSILON), OUTLIER_FACTOR * trace
-    )
+    lost = xp.minimum(small_total / (REPEATED_ERROR * FLOAT32_EPSILON), OUTLIER_FACTOR * trace)
     is_large = HEAVY_TAILED * squared_lengths > trace
     return xp.where(is_large, OUTLIER_FACTOR * squared_lengths, squared_lengths) + lost

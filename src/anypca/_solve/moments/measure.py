@@ -14,13 +14,7 @@ from typing import NamedTuple
 from ..._platform.backend import backend_of, cast, namespace, widen
 from ..._platform.jit import jittable
 from ..._platform.standard import Array, DType
-from ..._platform.tracing import (
-    PassCount,
-    count_passed,
-    known_false,
-    known_true,
-    read_count,
-)
+from ..._platform.tracing import PassCount, count_passed, known_false, known_true, read_count
 from ..arithmetic import column_sums, diagonal, power_of_two, row_sums, two_sum
 from ..precision import Precision, float64_cost, prefers_slices
 from ..products import matmul
@@ -72,9 +66,7 @@ class MomentsRequest(NamedTuple):
         return BlockHint(axis, self.product_dtype, min_lines, size)
 
 
-def measure_moments(
-    source: Source, request: MomentsRequest, axis: int = ROWS
-) -> Moments:
+def measure_moments(source: Source, request: MomentsRequest, axis: int = ROWS) -> Moments:
     """Measure each slab along the axis, and merge them.
 
     NaN and infinity are refused.
@@ -123,9 +115,7 @@ def _measure_slab(request: MomentsRequest, slab: Source) -> Moments:
     sample, hint = slab.sample(), request.hint(slab)
     with slab.repeated_passes(hint):
         sums = _cheapest_sums(slab, sample, weight_sums, request, hint)
-    moments, checks = moments_from_sums(
-        sums, weight_sums, bits, epsilons, None, request
-    )
+    moments, checks = moments_from_sums(sums, weight_sums, bits, epsilons, None, request)
     # The count is 1 if the squares are in range, and 2 if the guess was near as well.
     held = read_count(checks, if_traced=0)
     if held == 0:
@@ -139,9 +129,7 @@ def _measure_slab(request: MomentsRequest, slab: Source) -> Moments:
         if not known_true(in_range(sizes, request) | (sizes == 0)):
             # Dividing each column by a power of two brings its squares into range.
             unit = power_of_two(sizes)
-            moments = about(
-                rough_mean(sample, weight_sums, unit, request.product_dtype), unit
-            )
+            moments = about(rough_mean(sample, weight_sums, unit, request.product_dtype), unit)
         held = 2 * known_true(is_near(moments, sums.origin))
     if held < 2:  # The guess was far off, so centre on the mean that was just measured.
         moments = about(moments.mean, moments.unit)
@@ -149,18 +137,12 @@ def _measure_slab(request: MomentsRequest, slab: Source) -> Moments:
 
 
 def _cheapest_sums(
-    slab: Source,
-    sample: Block,
-    weight_sums: WeightSums,
-    request: MomentsRequest,
-    hint: BlockHint,
+    slab: Source, sample: Block, weight_sums: WeightSums, request: MomentsRequest, hint: BlockHint
 ) -> Sums:
     """Pick among the kinds of pass in `scatter` and `split`, and run it."""
     backend, (*stack, n, d) = slab.backend, slab.shape
     xp, kind = backend.xp, sample.values.dtype
-    large = (
-        request.scatter and not stack and slab.density is None and n * d > FEW_VALUES
-    )
+    large = request.scatter and not stack and slab.density is None and n * d > FEW_VALUES
     in_bytes = large and sample.weights is None and kind in (xp.uint8, xp.int8, xp.bool)
     if in_bytes and 1 < float64_cost(backend) < math.inf:
         return exact_sums(slab, hint, n, middle=128 * (kind == xp.uint8))
@@ -183,9 +165,7 @@ def _cheapest_sums(
 
 
 @jittable
-def rough_mean(
-    sample: Block, weight_sums: WeightSums, unit: Array | None, dtype: DType
-) -> Array:
+def rough_mean(sample: Block, weight_sums: WeightSums, unit: Array | None, dtype: DType) -> Array:
     """Average a sample about its first row, which is exact for a constant column."""
     first = sample.first_row().dense(dtype if unit is None else unit.dtype)
     first = first if unit is None else cast(first / unit, dtype)

@@ -8,14 +8,7 @@ from typing import Any, NamedTuple
 from ..._platform.backend import backend_of, cast, namespace
 from ..._platform.standard import Array
 from ..._platform.tracing import read_scalar
-from ..arithmetic import (
-    column_maxima,
-    column_sums,
-    minimum,
-    power_of_two,
-    safe_divide,
-    two_sum,
-)
+from ..arithmetic import column_maxima, column_sums, minimum, power_of_two, safe_divide, two_sum
 from ..products import product_over_rows
 
 
@@ -43,10 +36,7 @@ class WeightSums(NamedTuple):
         ties = cast(xp.count_nonzero(tied, axis=-2, keepdims=True) - 1, weights.dtype)
         lighter = xp.where(tied, 0.0, weights)
         squares = product_over_rows(safe_divide(lighter, heaviest), lighter)
-        sums = [
-            heaviest,
-            *(x + ties * heaviest for x in (column_sums(lighter), squares)),
-        ]
+        sums = [heaviest, *(x + ties * heaviest for x in (column_sums(lighter), squares))]
         rows = int(read_scalar(xp.max(xp.count_nonzero(weights, axis=-2)), n))
         return cls(rows, *(x if x.ndim > 2 else read_scalar(x[0, 0], x) for x in sums))
 
@@ -54,9 +44,7 @@ class WeightSums(NamedTuple):
         a, b = (self, other) if self.heaviest >= other.heaviest else (other, self)
         squares = (b.heaviest + b.other_squares) * (b.heaviest / a.heaviest)
         others = a.others + b.total
-        return WeightSums(
-            a.rows + b.rows, a.heaviest, others, a.other_squares + squares
-        )
+        return WeightSums(a.rows + b.rows, a.heaviest, others, a.other_squares + squares)
 
     def times(self, factor: float) -> WeightSums:
         """Multiply the weight of every row by a factor."""
@@ -133,11 +121,7 @@ class Moments(NamedTuple):
         """
         xp = namespace(self.mean)
         # Starting from the heavier set keeps the change small, and so its rounding too.
-        a, b = (
-            (self, other)
-            if self.weight_sums.total >= other.weight_sums.total
-            else (other, self)
-        )
+        a, b = (self, other) if self.weight_sums.total >= other.weight_sums.total else (other, self)
         if b.weight_sums.rows == 0:
             return a
         if a.unit is not None or b.unit is not None:
@@ -157,9 +141,7 @@ class Moments(NamedTuple):
             return spread
 
         squares = blend(a.squares, b.squares, between * step)
-        sensitivity = (
-            1 - share
-        ) * a.rounding_sensitivity + share * b.rounding_sensitivity
+        sensitivity = (1 - share) * a.rounding_sensitivity + share * b.rounding_sensitivity
         merged = Moments(
             weight_sums,
             max(a.result_bits, b.result_bits),
@@ -174,14 +156,8 @@ class Moments(NamedTuple):
         merged = merged._replace(scatter=blend(a.scatter, b.scatter, between.mT * step))
         if a.sqrt_scatter is None or b.sqrt_scatter is None:
             return merged
-        parts = [
-            (1 - share, a.sqrt_scatter),
-            (share, b.sqrt_scatter),
-            (share * (1 - share), step),
-        ]
-        return merged._replace(
-            sqrt_scatter=xp.concat([s**0.5 * x for s, x in parts], axis=-2)
-        )
+        parts = [(1 - share, a.sqrt_scatter), (share, b.sqrt_scatter), (share * (1 - share), step)]
+        return merged._replace(sqrt_scatter=xp.concat([s**0.5 * x for s, x in parts], axis=-2))
 
     def concat_columns(self, other: Moments) -> Moments:
         """Join the moments of two sets of the same rows' columns, without scatter."""
@@ -208,7 +184,5 @@ class Moments(NamedTuple):
             rounding_sensitivity=self.rounding_sensitivity * ratio * ratio,
             unit=unit,
             scatter=None if self.scatter is None else self.scatter * ratio * ratio.mT,
-            sqrt_scatter=None
-            if self.sqrt_scatter is None
-            else self.sqrt_scatter * ratio,
+            sqrt_scatter=None if self.sqrt_scatter is None else self.sqrt_scatter * ratio,
         )

@@ -61,9 +61,7 @@ def summarise_sample(shifted: Array) -> tuple[RowSample, Array]:
     return RowSample(rows, lengths, axes), strengths
 
 
-def choose_method(
-    squares: Array, n: int, d: int, k: int | float | Rule | None
-) -> ProductMethod:
+def choose_method(squares: Array, n: int, d: int, k: int | float | Rule | None) -> ProductMethod:
     """Pick the cheapest products that should resolve the smallest reported variance."""
     found = read_scalars(squares)
     # The sample is traced, constant or out of range, and so says nothing.
@@ -72,9 +70,7 @@ def choose_method(
     strengths, live = sorted(found[:-1]), round(found[-1])
     rest = max(live - sum(strengths), 0.0)
     weakest = _weakest_reported(strengths[0], rest, len(strengths), live, k)
-    weakest *= (
-        1 if isinstance(k, int | float) else (1 - math.sqrt(min(d / n, 0.8))) ** 2
-    )
+    weakest *= 1 if isinstance(k, int | float) else (1 - math.sqrt(min(d / n, 0.8))) ** 2
     allowed = allowed_error(weakest, strengths[-1]) / FLOAT32_EPSILON
     if allowed >= MARGIN * (SCATTERED_ERROR + REPEATED_ERROR):
         return ProductMethod.FLOAT32
@@ -95,9 +91,7 @@ def _weakest_reported(
 
     def beyond(count: int, power: float) -> float:
         low, high = ((x + 0.5) / r for x in (count, d))
-        return float(
-            last * r * (low ** (1 - power) - high ** (1 - power)) / (power - 1)
-        )
+        return float(last * r * (low ** (1 - power) - high ** (1 - power)) / (power - 1))
 
     # No midpoint of this interval is 1, where the integral would divide by 0.
     low, high = 0.0, 30.0

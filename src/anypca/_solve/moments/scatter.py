@@ -15,12 +15,7 @@ from ..._platform.standard import Array
 from ..arithmetic import column_sums, diagonal
 from ..products import product_over_rows, square_in_slices
 from ..source import ROWS, Block, BlockHint, Source, sum_over_blocks
-from .dither import (
-    OFFSET_SHARE,
-    ColumnSpread,
-    dither_offsets,
-    rounding_multiplicity,
-)
+from .dither import OFFSET_SHARE, ColumnSpread, dither_offsets, rounding_multiplicity
 from .moments import WeightSums
 
 # Products of bytes add up exactly in float32 over this many rows.
@@ -49,13 +44,9 @@ def plain_sums(
     spread = None
     if scatter and origin.dtype == slab.backend.xp.float32:
         origin, spread = _dithered(slab.sample(), weight_sums, origin, unit)
-    first, second = sum_over_blocks(
-        slab, partial(_plain, weight_sums, origin, unit, scatter), hint
-    )
+    first, second = sum_over_blocks(slab, partial(_plain, weight_sums, origin, unit, scatter), hint)
     sensitivity = (
-        None
-        if spread is None
-        else _rounding_sensitivity(second, weight_sums, spread, origin)
+        None if spread is None else _rounding_sensitivity(second, weight_sums, spread, origin)
     )
     return Sums(origin, first, second, sensitivity)
 
@@ -89,19 +80,13 @@ def weighted_rows(
     backend, shifted = backend_of(origin), block.shifted(origin, unit)
     if block.weights is None:
         return backend.full((block.values.shape[ROWS], 1), 1.0, origin.dtype), shifted
-    sqrt_weights = cast(
-        backend.xp.sqrt(weight_sums.normalised(block.weights)), origin.dtype
-    )
+    sqrt_weights = cast(backend.xp.sqrt(weight_sums.normalised(block.weights)), origin.dtype)
     return sqrt_weights, shifted * sqrt_weights
 
 
 @jittable
 def _plain(
-    weight_sums: WeightSums,
-    origin: Array,
-    unit: Array | None,
-    scatter: bool,
-    block: Block,
+    weight_sums: WeightSums, origin: Array, unit: Array | None, scatter: bool, block: Block
 ) -> list[Array]:
     sqrt_weights, rows = weighted_rows(block, weight_sums, origin, unit)
     if scatter:
@@ -111,11 +96,7 @@ def _plain(
 
 
 def sliced_sums(
-    slab: Source,
-    hint: BlockHint,
-    weight_sums: WeightSums,
-    origin: Array,
-    unit: Array | None,
+    slab: Source, hint: BlockHint, weight_sums: WeightSums, origin: Array, unit: Array | None
 ) -> Sums:
     """Shift each block in float32, and multiply it with no further rounding."""
     kernel = partial(_sliced, weight_sums, origin, unit)

@@ -87,9 +87,7 @@ def _low_rank_split(
     backend = backend_of(origin)
     sqrt_weights, rows = weighted_rows(block, weight_sums, origin)
     dither = cast(dither_pattern(backend, rows.shape[ROWS]), rows.dtype)
-    thin = backend.xp.concat(
-        [sqrt_weights, dither * sqrt_weights, rows @ take], axis=-1
-    )
+    thin = backend.xp.concat([sqrt_weights, dither * sqrt_weights, rows @ take], axis=-1)
     rows -= thin[:, 1:] @ back
     if weak is not None:  # From R, less cancels in these scores than from the rows.
         scores = matmul_in_runs(rows, weak, SCORE_RUN)

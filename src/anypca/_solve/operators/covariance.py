@@ -49,9 +49,7 @@ class ExplicitCovariance:
         return scores.mT @ rows, scores.mT @ scores
 
     def residual(self, vectors: Array) -> Array:
-        return row_sums(self.diagonal()) - column_sums(
-            row_sums(self.times(vectors) * vectors)
-        )
+        return row_sums(self.diagonal()) - column_sums(row_sums(self.times(vectors) * vectors))
 
     def rounding_along(self, vectors: Array) -> Array:
         # With no second pass, the rounding of any float32 products stays in the result.
@@ -59,9 +57,7 @@ class ExplicitCovariance:
         deviations = xp.sqrt(data.moments.rounding_sensitivity) * data.factor
         typical, aligned = _norms_along(vectors, deviations)
         error = typical * (SCATTERED_ERROR * aligned + REPEATED_ERROR * typical)
-        return xp.maximum(
-            self._storage_rounding_along(vectors), FLOAT32_EPSILON * error
-        )
+        return xp.maximum(self._storage_rounding_along(vectors), FLOAT32_EPSILON * error)
 
     def rounding_bound(self) -> Array:
         data, sensitivity = self.data, row_sums(self.rounding_sensitivity())
@@ -86,9 +82,7 @@ class Covariance(ExplicitCovariance):
     rows.
     """
 
-    def __init__(
-        self, source: Source, precision: Precision, data: Standardised
-    ) -> None:
+    def __init__(self, source: Source, precision: Precision, data: Standardised) -> None:
         super().__init__(precision, data)
         self.source, self.explicit = source, data.moments.scatter is not None
 
@@ -114,9 +108,7 @@ class Covariance(ExplicitCovariance):
         axes = (vectors * data.factor).mT
         back = xp.concat([safe_divide(vectors, data.factor), offset], axis=-2)
         kernel = partial(_residuals, origin, data.moments.unit, weight_sums, axes, back)
-        (squares,) = sum_over_blocks(
-            self.source, kernel, BlockHint(ROWS, vectors.dtype)
-        )
+        (squares,) = sum_over_blocks(self.source, kernel, BlockHint(ROWS, vectors.dtype))
         return row_sums(squares * data.factor * data.factor) / weight_sums.rows
 
     def rounding_along(self, vectors: Array) -> Array:
@@ -137,9 +129,7 @@ class Covariance(ExplicitCovariance):
         data, count = self.data, vectors.shape[-2]
         origin, offset, axes, along = _for_shifted_rows(data, vectors, dtype)
         weight_sums = data.moments.weight_sums
-        kernel = partial(
-            _products, origin, data.moments.unit, weight_sums, axes, along, inner
-        )
+        kernel = partial(_products, origin, data.moments.unit, weight_sums, axes, along, inner)
         hint = BlockHint(ROWS, dtype, LINES_PER_VECTOR * count, count * self.order)
         image, sums, *others = sum_over_blocks(self.source, kernel, hint)
         image = (image - sums.mT * offset) * (data.factor / weight_sums.rows)

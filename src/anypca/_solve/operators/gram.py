@@ -60,16 +60,12 @@ class Gram:
         weights = source.row_weights()
         shares = backend.full((1, self.order), 1 / self.order)
         # These square roots make a unit vector. Projecting it out centres the rows.
-        self.sqrt_weights = safe_sqrt(
-            shares if weights is None else weights.mT / weight_sums.total
-        )
+        self.sqrt_weights = safe_sqrt(shares if weights is None else weights.mT / weight_sums.total)
         self.uniform = data.scale is None and data.moments.unit is None
         # `gains` scales each row by its weight, and by any factor that all columns
         # share.
         self.gains = (
-            self.sqrt_weights * row_maxima(data.factor)
-            if self.uniform
-            else self.sqrt_weights
+            self.sqrt_weights * row_maxima(data.factor) if self.uniform else self.sqrt_weights
         )
 
     @cached_property
@@ -106,21 +102,15 @@ class Gram:
     def residual(self, vectors: Array) -> Array:
         known = [vectors, self.sqrt_weights] if self.data.centred else [vectors]
         known_rows = namespace(vectors).concat(known, axis=-2)
-        kernel = partial(
-            _residuals, self._reader(vectors.dtype), self.gains, known_rows
-        )
-        return sum_over_blocks(self.source, kernel, BlockHint(COLUMNS, vectors.dtype))[
-            0
-        ]
+        kernel = partial(_residuals, self._reader(vectors.dtype), self.gains, known_rows)
+        return sum_over_blocks(self.source, kernel, BlockHint(COLUMNS, vectors.dtype))[0]
 
     def rounding_along(self, vectors: Array) -> Array:
         dtype = vectors.dtype if self.in_slices else self.precision.product_dtype
         data = self.data
         mixes = self._to_data(vectors, dtype, self.gains)
         kernel = partial(_norms, self._reader(dtype), mixes, data.rounding)
-        lengths, squares, sizes = sum_over_blocks(
-            self.source, kernel, BlockHint(COLUMNS, dtype)
-        )
+        lengths, squares, sizes = sum_over_blocks(self.source, kernel, BlockHint(COLUMNS, dtype))
         typical = safe_sqrt(safe_divide(squares, lengths))
         aligned = safe_divide(sizes, safe_sqrt(lengths))
         return rounding_variance(typical, aligned, data.moments.weight_sums.rows)
@@ -150,11 +140,7 @@ class Gram:
         if not self.in_slices:
             return self.precision.product_dtype
         large = variances > self.precision.refine_below * variances[..., :1, :]
-        return (
-            self.source.dtype
-            if known_true(large | (variances == 0))
-            else variances.dtype
-        )
+        return self.source.dtype if known_true(large | (variances == 0)) else variances.dtype
 
     def repeated_products(self, vectors: int) -> AbstractContextManager[None]:
         hint = BlockHint(COLUMNS, self.precision.product_dtype, 1, vectors * self.order)
@@ -205,18 +191,14 @@ def _mixed(read: ColumnReader, mixes: Array, block: Block) -> Array:
 
 
 @jittable
-def _products(
-    read: ColumnReader, mixes: Array, inner: bool, block: Block
-) -> list[Array]:
+def _products(read: ColumnReader, mixes: Array, inner: bool, block: Block) -> list[Array]:
     columns = read(block).mT
     scores = matmul(columns, mixes)
     image = block.product(scores, columns)
     return [image, product_over_rows(scores, scores)] if inner else [image]
 
 
-def _residuals(
-    read: ColumnReader, gains: Array, vectors: Array, block: Block
-) -> list[Array]:
+def _residuals(read: ColumnReader, gains: Array, vectors: Array, block: Block) -> list[Array]:
     columns = read(block) * gains.mT
     return [row_sums(block.residual_squares(columns, vectors.mT, vectors @ columns))]
 

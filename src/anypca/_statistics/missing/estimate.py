@@ -61,9 +61,7 @@ def estimate(
     p = min(k + SPARE_FACTORS, n, d) + 1 if isinstance(k, int) else d
     rows_suffice = settings.has_rows_for_any_count(n, d)
     missing_per_row = d * (1 - columns.observed_fraction)
-    cheap = (d <= NARROW and missing_per_row <= FEW_MISSING) or p > max(
-        missing_per_row, 2 * d**0.5
-    )
+    cheap = (d <= NARROW and missing_per_row <= FEW_MISSING) or p > max(missing_per_row, 2 * d**0.5)
     if not isinstance(k, int) or (rows_suffice and cheap):
         moments = expected_moments(source, columns)
         # Rules such as "mle" depend on n. Each covariance rests only on the rows in
@@ -94,9 +92,7 @@ def estimate(
         filler = filler._replace(all_scores=source.map(filler.scores, posterior.hint()))
     # The spare axes let the kept ones rotate when the conditional covariance is added.
     # They need not have converged.
-    plain, spectrum = solve(
-        view(filler.fill), settings_for_filled_data(settings), spare=SPARE_AXES
-    )
+    plain, spectrum = solve(view(filler.fill), settings_for_filled_data(settings), spare=SPARE_AXES)
     # That fit has applied Bessel's correction, which `factor` holds too.
     unit = plain.working_unit**2 / (1 + 1 / data.dof)
     axes = widen(spectrum.axes)
@@ -108,9 +104,7 @@ def estimate(
 
     data = data._replace(variances=plain.variances * unit + left + own)
     beyond = row_sums(left + own) - row_sums(diagonal(uncertain))
-    rest = (
-        spectrum.tail.total * unit + safe_sqrt(beyond) ** 2 + column_sums(values[k:, :])
-    )
+    rest = spectrum.tail.total * unit + safe_sqrt(beyond) ** 2 + column_sums(values[k:, :])
     tail = Tail.of(spectrum.variances[k:, :], spectrum.tail)
     observed_fraction = columns.observed_fraction
     tail = Tail(tail.variances * unit, tail.counts, rest * float(k < d))
@@ -122,9 +116,7 @@ def estimate(
         tail = _undo_shrinkage(tail, values[k:, :], observed_fraction)
         observed_fraction = 1.0
     kept = Eigenpairs(values, rotation @ axes).leading(k)
-    found = Spectrum(
-        kept.values, fix_signs(kept.vectors, values), tail, spectrum.solver
-    )
+    found = Spectrum(kept.values, fix_signs(kept.vectors, values), tail, spectrum.solver)
     return data, _without_floor(data, found, FLOOR), observed_fraction
 
 
@@ -150,12 +142,9 @@ class _Filler(NamedTuple):
             scores = self.all_scores
             if axis == ROWS or scores is None:
                 scores = self.posterior.scores(values, observed)[0][:, :, 0]
-            values = values + (1 - observed) * (
-                scores @ block.own_columns(self.loadings.mT)
-            )
+            values = values + (1 - observed) * (scores @ block.own_columns(self.loadings.mT))
             return cast(
-                values * block.own_columns(self.gain) + block.own_columns(self.offset),
-                slab.dtype,
+                values * block.own_columns(self.gain) + block.own_columns(self.offset), slab.dtype
             )
 
         by_columns = BlockHint(COLUMNS, self.gain.dtype, dense_width=slab.shape[ROWS])
@@ -173,9 +162,7 @@ def _undo_shrinkage(tail: Tail, spare: Array, observed_fraction: float) -> Tail:
         return tail
     others, counts = tail.variances[count:, :], tail.counts[count:, :]
     total = safe_sqrt(tail.total - column_sums(taken)) ** 2
-    level, mean = (
-        safe_divide(x, column_sums(counts)) for x in (total, counts.mT @ others)
-    )
+    level, mean = (safe_divide(x, column_sums(counts)) for x in (total, counts.mT @ others))
     others = xp.minimum(
         safe_sqrt(level + (others - mean) / observed_fraction**2) ** 2, taken[-1:, :]
     )
@@ -187,16 +174,10 @@ def _without_floor(data: Standardised, spectrum: Spectrum, floor: float) -> Spec
     """Zero the variances that come only from EM's floor, or from rounding."""
     xp, squares = namespace(spectrum.axes), widen(spectrum.axes) ** 2
     least = ABOVE_FLOOR * floor * data.variances + data.rounding**2
-    variances = xp.where(
-        spectrum.variances > squares @ least.mT, spectrum.variances, 0.0
-    )
+    variances = xp.where(spectrum.variances > squares @ least.mT, spectrum.variances, 0.0)
     total = spectrum.tail.total
-    total = xp.where(
-        total > row_sums(least * xp.abs(1 - column_sums(squares))), total, 0.0
-    )
-    return spectrum._replace(
-        variances=variances, tail=spectrum.tail._replace(total=total)
-    )
+    total = xp.where(total > row_sums(least * xp.abs(1 - column_sums(squares))), total, 0.0)
+    return spectrum._replace(variances=variances, tail=spectrum.tail._replace(total=total))
 
 
 def _conditional_covariance(
@@ -219,7 +200,5 @@ def _conditional_covariance(
         return [xp.sum(reach @ covariances @ reach.mT, axis=0), by_column]
 
     among, by_column = sum_over_blocks(source, sums, posterior.hint())
-    left = (
-        loadings[:, None, :] @ xp.reshape(by_column, (d, p, p)) @ loadings[:, :, None]
-    )
+    left = loadings[:, None, :] @ xp.reshape(by_column, (d, p, p)) @ loadings[:, :, None]
     return among / columns.rows, left[:, :, 0].mT / columns.rows

@@ -123,8 +123,7 @@ class Factors(NamedTuple):
         moments = moments + ((ours.squares - theirs.squares) / size) ** 2
         noise = xp.log((self.noise + SMALL_NOISE) / (other.noise + SMALL_NOISE))
         factors = xp.log(
-            (1 + safe_sqrt(self.strengths()) ** 2)
-            / (1 + safe_sqrt(other.strengths()) ** 2)
+            (1 + safe_sqrt(self.strengths()) ** 2) / (1 + safe_sqrt(other.strengths()) ** 2)
         )
         factors = factors[: max(self.kept, 1), :] * self.missing_fraction
         distances = [
@@ -142,24 +141,18 @@ def fit_factors(
 
     def em_step(now: Factors) -> Factors:
         posterior = now.posterior()
-        sums = sum_over_blocks(
-            source, partial(_score_sums, columns, posterior), posterior.hint()
-        )
+        sums = sum_over_blocks(source, partial(_score_sums, columns, posterior), posterior.hint())
         return _updated(columns, trend, now, *sums)
 
     trend = _trend(columns)
     loadings, noise = _start(source, columns, count, seed)
     zeros, certain = 0 * noise.mT, source.backend.full((1, 1, 1), 0.0)
     completed = Completed(zeros, zeros, zeros)
-    start = Factors(
-        loadings, noise, certain, completed, kept, 1 - columns.observed_fraction
-    )
+    start = Factors(loadings, noise, certain, completed, kept, 1 - columns.observed_fraction)
     return fixed_point(em_step, start, min_slowness=4 / columns.observed_fraction**2)
 
 
-def _start(
-    source: Source, columns: ObservedColumns, count: int, seed: int
-) -> tuple[Array, Array]:
+def _start(source: Source, columns: ObservedColumns, count: int, seed: int) -> tuple[Array, Array]:
     """Start from a rough PCA of the data with 0 in place of its missing values."""
     backend, d = source.backend, source.shape[-1]
     xp, axes = backend.xp, random_normal(backend, (d, count), seed)
@@ -171,14 +164,10 @@ def _start(
     for _ in range(POWER_STEPS):
         axes, _ = linalg.qr(axes)
         axes = sum_over_blocks(
-            source,
-            products,
-            BlockHint(ROWS, backend.widest_float, 4 * count, d * count),
+            source, products, BlockHint(ROWS, backend.widest_float, 4 * count, d * count)
         )[0]
     eigenvalues, rotation = eigh(axes.mT @ axes)
-    loadings = safe_divide(
-        axes @ rotation.mT, safe_sqrt(safe_sqrt(eigenvalues.mT) * columns.rows)
-    )
+    loadings = safe_divide(axes @ rotation.mT, safe_sqrt(safe_sqrt(eigenvalues.mT) * columns.rows))
     loadings = xp.concat([backend.full((d, 1), 0.0), loadings], axis=-1)
     return loadings, xp.clip(1 - row_sums(loadings**2), min=0.01)
 
@@ -197,19 +186,13 @@ def _trend(columns: ObservedColumns) -> Array:
     return xp.concat([level, slope / xp.sqrt(column_sums(slope**2) + 1)], axis=-1)
 
 
-def _score_sums(
-    columns: ObservedColumns, posterior: Posterior, block: Block
-) -> list[Array]:
+def _score_sums(columns: ObservedColumns, posterior: Posterior, block: Block) -> list[Array]:
     """Sum E[zzᵀ] over each column's observed rows and over all rows, and sum x E[z]."""
     values, observed, weights = columns.read(block)
     means, squares = posterior.scores(values, observed)
     squares += means * means.mT
     squares = namespace(values).reshape(squares, (-1, means.shape[1] ** 2)) * weights
-    return [
-        observed.mT @ squares,
-        column_sums(squares),
-        values.mT @ (means[:, :, 0] * weights),
-    ]
+    return [observed.mT @ squares, column_sums(squares), values.mT @ (means[:, :, 0] * weights)]
 
 
 def _updated(
@@ -234,9 +217,7 @@ def _updated(
     loadings = (uncertainty @ (products / factors.noise)[:, :, None])[:, :, 0]
 
     explained = row_sums((where_observed @ loadings[:, :, None])[:, :, 0] * loadings)
-    from_uncertainty = xp.reshape(where_observed, (d, 1, -1)) @ xp.reshape(
-        uncertainty, (d, -1, 1)
-    )
+    from_uncertainty = xp.reshape(where_observed, (d, 1, -1)) @ xp.reshape(uncertainty, (d, -1, 1))
     live = indicator(columns.spread.mT > 0)
     errors = counts * live - 2 * row_sums(loadings * products) + explained
     errors = errors + from_uncertainty[:, :, 0]

@@ -58,9 +58,7 @@ class Gaussian(NamedTuple):
     def of(cls, mean: Array, covariance: Array) -> Gaussian:
         xp, (variances, vectors) = namespace(mean), eigh(covariance)
         logs = xp.log(xp.clip(variances, min=0.0) + SMALL_VARIANCE)
-        functions = (
-            vectors.mT @ (each * vectors) for each in (safe_sqrt(variances), logs)
-        )
+        functions = (vectors.mT @ (each * vectors) for each in (safe_sqrt(variances), logs))
         return cls(mean, covariance, *functions)
 
     def coordinates(self) -> Array:
@@ -113,9 +111,7 @@ def expected_moments(source: Source, columns: ObservedColumns) -> Moments:
     return moments._replace(scatter=covariance * columns.spread * columns.spread.mT)
 
 
-def _pairwise(
-    source: Source, columns: ObservedColumns, hint: BlockHint
-) -> tuple[Array, Array]:
+def _pairwise(source: Source, columns: ObservedColumns, hint: BlockHint) -> tuple[Array, Array]:
     """Start from the pairwise-complete correlations, made positive definite.
 
     Also returns the number of rows that each two columns share.
@@ -162,8 +158,7 @@ def _expected_sums(
     counts = d - xp.sum(observed, axis=-1)
     order = xp.argsort(-counts, axis=0, stable=True)
     centred, observed, weights, counts = (
-        xp.take(x, order, axis=0)
-        for x in ((values - mean) * observed, observed, weights, counts)
+        xp.take(x, order, axis=0) for x in ((values - mean) * observed, observed, weights, counts)
     )
     parts, left, start = [], backend.full((d, d), 0.0), 0
     while start < m and (most := int(read_scalar(counts[start], 0))):
@@ -172,9 +167,7 @@ def _expected_sums(
         filled, covariance = _conditional(precision, most, *own)
         parts.append(filled)
         left, start = left + covariance, group.stop
-    filled = xp.concat(
-        [*parts, centred[start:, :]] if start < m else parts or [centred], axis=0
-    )
+    filled = xp.concat([*parts, centred[start:, :]] if start < m else parts or [centred], axis=0)
     weighted = filled * weights
     return [column_sums(weighted), weighted.mT @ filled + left]
 

@@ -35,15 +35,11 @@ class ObservedColumns(NamedTuple):
         # The second pass is about the mean, which avoids cancellation.
         for _ in range(2):
             counts, first, second = sum_over_blocks(
-                source,
-                sums,
-                BlockHint(ROWS, backend.widest_float, dense_width=source.shape[-1]),
+                source, sums, BlockHint(ROWS, backend.widest_float, dense_width=source.shape[-1])
             )
             offset = safe_divide(first, counts)
             columns = columns._replace(mean=columns.mean + offset, counts=counts)
-        return columns._replace(
-            spread=safe_sqrt(safe_divide(second, counts) - offset * offset)
-        )
+        return columns._replace(spread=safe_sqrt(safe_divide(second, counts) - offset * offset))
 
     @property
     def rows(self) -> float:
@@ -55,9 +51,7 @@ class ObservedColumns(NamedTuple):
 
     def read(self, block: Block) -> tuple[Array, Array, Array]:
         """Return standardised values with 0 for NaN, the observed mask and weights."""
-        values = safe_divide(
-            block.shifted(self.mean, self.unit), block.own_columns(self.spread)
-        )
+        values = safe_divide(block.shifted(self.mean, self.unit), block.own_columns(self.spread))
         xp = namespace(values)
         observed = xp.isfinite(values)
         weights = xp.ones_like(values[:, :1])
@@ -71,12 +65,5 @@ class ObservedColumns(NamedTuple):
         mean, low = two_sum(self.mean, mean * self.spread)
         squares = squares * self.spread**2
         return Moments(
-            self.weight_sums,
-            bits,
-            mean,
-            low,
-            squares,
-            0 * squares,
-            source.epsilons(),
-            self.unit,
+            self.weight_sums, bits, mean, low, squares, 0 * squares, source.epsilons(), self.unit
         )

@@ -70,9 +70,7 @@ def fixed_point(em_step: Callable[[E], E], start: E, min_slowness: float) -> E:
         )
         if not math.isfinite(distance):
             break
-        slowness.append(
-            math.sqrt(squared_step / squared_curvature) if squared_curvature else 1.0
-        )
+        slowness.append(math.sqrt(squared_step / squared_curvature) if squared_curvature else 1.0)
         if distance * min(max(min_slowness, *slowness), MAX_SLOWNESS) < 1:
             return latest
         if (step_length := min(slowness[-1], max_step_length)) > MIN_STEP_LENGTH:
