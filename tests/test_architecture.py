@@ -11,7 +11,7 @@ import pytest
 import anypca
 
 SOURCE = Path(anypca.__file__).parent
-LAYERS = ["_platform", "_solve", "_sources", "_labels", "_model", "_interop"]
+LAYERS = ["_platform", "_solve", "_statistics", "_sources", "_labels", "_model", "_interop"]
 
 
 @pytest.mark.parametrize("path", sorted(SOURCE.glob("_solve/**/*.py")), ids=lambda p: p.name)

@@ -14,11 +14,11 @@ from ._labels.names import as_objects
 from ._model.assigning import Assigned, assembled
 from ._model.entry import entry_points
 from ._model.fit import Fit
+from ._model.parameters import Parameters
 from ._model.stream import Stream, as_fit
 from ._model.unknown import NotFittedError, known
 from ._platform.backend import namespace
 from ._platform.context import outside_inference_mode
-from ._solve.settings import Settings
 
 # A model's arrays are in the library of its data, which no annotation can know.
 Array: TypeAlias = Any
@@ -30,7 +30,7 @@ class FittedAttributes:
     # Assigned arrays wait here while their shapes disagree with the model's.
     _assigned: Assigned | None = None
 
-    def _settings(self) -> Settings:
+    def _settings(self) -> Parameters:
         raise NotImplementedError
 
     @property

@@ -18,26 +18,27 @@ from numpy.typing import NDArray
 from ._attributes import Array, FittedAttributes
 from ._interop.sklearn import Transformer, defaults_of
 from ._labels.names import Names, as_objects
-from ._labels.reading import Input, require_width
+from ._labels.reading import Input
 from ._labels.samples import raising_on_all_ranks
 from ._model import apply
 from ._model.entry import entry_point, entry_points
 from ._model.fit import Fit
 from ._model.fitting import fit_at_once, read_training_data
 from ._model.parameters import (
+    Missing,
     Normalizer,
+    Parameters,
     Solver,
     consistent,
-    is_count,
     one_of,
-    raise_bad_parameter,
     settings_from,
 )
 from ._model.stream import checked_batch, read_batch, with_batch
 from ._model.summary import Summary, summarise
 from ._platform.backend import is_tensor
 from ._platform.threads import ModelLock
-from ._solve.settings import Missing, Rule, Settings, Whiten
+from ._solve.checks import is_count, raise_bad_parameter, require_width
+from ._solve.settings import Rule, Whiten
 from ._sources.batches import unpacked, with_progress
 from ._statistics import likelihood
 
@@ -415,7 +416,7 @@ class PCA(FittedAttributes, Transformer):
             settings = self._checked_across_ranks(settings, data)
             return fit_at_once(settings, self._feature_weight, data, sample_weight), data
 
-    def _checked_across_ranks(self, settings: Settings, data: Input | None) -> Settings:
+    def _checked_across_ranks(self, settings: Parameters, data: Input | None) -> Parameters:
         """Check the settings against the other ranks', if the rows are a DTensor's."""
         if data is None or data.source.ranks is None:
             return settings
@@ -431,7 +432,7 @@ class PCA(FittedAttributes, Transformer):
         """Return PCA's parameters, including any that a subclass does not take."""
         return {name: getattr(self, name, x) for name, x in DEFAULTS.items()}
 
-    def _settings(self) -> Settings:
+    def _settings(self) -> Parameters:
         return settings_from(self._own_parameters())
 
     def _copy_with_fit(self, fit: Fit | None) -> Self:

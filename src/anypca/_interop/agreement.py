@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._labels.features import Features
-from .._solve.settings import Settings
+from .._model.parameters import Parameters
 from .format import LAYOUT, VERSION
 from .rules import Record, checked
 from .saved_labels import from_features, to_features, with_tuples
@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 
 
 def agree_across_ranks(
-    ranks: Ranks, settings: Settings, features: Features | None, extra: Any = None
-) -> tuple[Settings, Features | None, Any]:
+    ranks: Ranks, settings: Parameters, features: Features | None, extra: Any = None
+) -> tuple[Parameters, Features | None, Any]:
     """Share the first rank's settings and features, and raise if this rank's differ.
 
     The first rank is the first that has labels, or else features. They travel as JSON,
@@ -39,7 +39,7 @@ def agree_across_ranks(
     content = json.loads(text)
     content["layout"] = checked("layout", content["layout"], Record(LAYOUT), VERSION)
     arrays = {name: np.array(x) for name, x in content["arrays"].items() if x is not None}
-    first = Settings(**with_tuples(content["settings"]))
+    first = Parameters(**with_tuples(content["settings"]))
     theirs = to_features(content, arrays)
     if differences := first.differences_from(settings):
         raise ValueError(f"All ranks need equal parameters; got {differences}.")

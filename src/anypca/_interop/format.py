@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .._model.unknown import DISCARDED, PER_COMPONENT
 from .._platform.standard import Shape
-from .._solve.model import DISCARDED, PER_COMPONENT
 from .rules import (
     ByVersion,
     ListOf,

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._model.fit import Fit
+from .._model.parameters import Parameters
 from .._model.unknown import Unknown
 from .._model.without_float64 import on_host
 from .._platform.backend import NUMPY, backend_of, cast, is_array
@@ -17,7 +18,6 @@ from .._platform.host import move, to_host
 from .._platform.tracing import stop_gradient
 from .._solve.model import Model
 from .._solve.moments.moments import Moments, WeightSums
-from .._solve.settings import Settings
 from . import npz
 from .format import ARRAYS, MASS, MODEL, SETTINGS, Arrays, Header, check_values, checked_header
 from .npz import HEADER, as_corrupt, checked_text, require_readable
@@ -88,7 +88,7 @@ def restored(header: Header, arrays: Arrays) -> Saved:
     def held(group: str) -> dict[str, Any]:
         return {field: arrays.get(name) for field, name in _entries(group)}
 
-    settings = Settings(**with_tuples(header["settings"]))
+    settings = Parameters(**with_tuples(header["settings"]))
     model, moments = header["model"], header["moments"]
     if model:
         unknown = {name: Unknown(name) for name in model.pop("unknown")}

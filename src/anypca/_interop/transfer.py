@@ -9,13 +9,13 @@ from typing import Any
 
 from .._model.batch import Shortcut
 from .._model.fit import Fit, device_marker_on
-from .._model.parameters import raise_bad_parameter
 from .._model.unknown import Unknown
 from .._model.without_float64 import on_host
 from .._platform.backend import Backend, backend_named, cast
 from .._platform.context import computing_on, outside_inference_mode
 from .._platform.host import host_float64, move
 from .._platform.tracing import known_false
+from .._solve.checks import raise_bad_parameter
 from .._solve.model import Model
 
 

@@ -12,13 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._platform.backend import Backend, backend_of, cast
+from .._platform.dtypes import float_type_on
 from .._platform.host import move, to_host
 from .._platform.standard import Array, Shape
 from .._platform.tracing import is_in_graph
 from .._solve.source import COLUMNS
 from .._sources.base import BaseSource
 from .._sources.frames import is_frame
-from .._sources.values import Indices, as_array, computed, float_type_on, rearranged, take
+from .._sources.values import Indices, as_array, computed, rearranged, take
 from .._sources.view import selected
 from . import frames
 from .grid import COMPONENT, Grid, is_data_array, is_dataset, is_xarray

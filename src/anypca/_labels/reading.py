@@ -13,6 +13,7 @@ import numpy as np
 
 from .._platform.standard import Array, Shape
 from .._platform.tracing import is_one_of_a_batch
+from .._solve.checks import require_two_axes, require_width
 from .._solve.source import COLUMNS, ROWS, BlockHint, Source
 from .._sources import unsupported
 from .._sources.base import UNKNOWN_LENGTH, Axes, BaseSource
@@ -358,16 +359,3 @@ def _require_counting_up(labels: Sequence[Any]) -> None:
 def _among_all(places: Indices, count: int, slab: Source, axis: int) -> Array:
     hint = BlockHint(ROWS, slab.dtype, dense_width=count)
     return slab.map(lambda block: scatter_into(block.dense(slab.dtype), places, count, 0.0), hint)
-
-
-def require_two_axes(shape: Shape) -> None:
-    if len(shape) < 2:
-        raise ValueError(
-            f"X has shape {shape}, and PCA needs rows and columns. Reshape your data "
-            "to (1, -1) if it is one row, or to (-1, 1) if it is one feature."
-        )
-
-
-def require_width(width: int, expected: int, unit: str = "features") -> None:
-    if width != expected:
-        raise ValueError(f"X has {width} {unit}, but PCA is expecting {expected} {unit} as input.")

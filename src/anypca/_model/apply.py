@@ -14,12 +14,13 @@ from .._platform.backend import cast, namespace, widen
 from .._platform.buffers import compact
 from .._platform.standard import Array
 from .._platform.tracing import is_in_graph, known_false, python_float
+from .._solve.blocks import MIN_ROWS
 from .._solve.model import Model
 from .._solve.moments.measure import column_magnitudes
 from .._solve.precision import products_for
 from .._solve.route import require_square_fits
 from .._solve.source import ROWS, Block, BlockHint
-from .._sources.arrays import MIN_ROWS, ArraySource
+from .._sources.arrays import ArraySource
 from .._sources.base import Axes
 from .._sources.values import computed
 from .._statistics import likelihood
@@ -230,8 +231,9 @@ def outlier_tests(fit: Fit, alpha: float, *, pvalues: bool = False) -> RowFuncti
     Its columns are T², Q over the noise variance, the limit of each, and with `pvalues`
     the p-value of each. Only the first two must be finite.
     """
+    from .._solve.checks import checked_level
     from .._statistics import outliers
-    from .._statistics.limits import NullDistributions, checked_level
+    from .._statistics.limits import NullDistributions
 
     distributions = NullDistributions.of(fit.model)
     level = checked_level(alpha)

@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 from .._labels.features import Features, labels_of_last_axis
 from .._labels.names import Names
 from .._platform.backend import backend_of, cast, instance_of, namespace
+from .._platform.dtypes import float_type_on
 from .._platform.host import to_host
 from .._platform.standard import Array
 from .._platform.tracing import is_in_graph, known_false, known_true
-from .._solve.model import DISCARDED, PER_COMPONENT, Model, round_mean
-from .._solve.settings import Settings
-from .._sources.values import as_array, float_type_on
+from .._solve.model import Model, round_mean
+from .._sources.values import as_array
 from .fit import Fit, require_same_device
-from .unknown import NotFittedError, Unknown
+from .parameters import Parameters
+from .unknown import DISCARDED, PER_COMPONENT, NotFittedError, Unknown
 
 
 class Assigned(NamedTuple):
@@ -72,7 +73,9 @@ def _require_zero_where_skipped(components: Array, features: Features) -> None:
         )
 
 
-def assembled(fit: Fit | None, settings: Settings, feature_weight: Any, assigned: Assigned) -> Fit:
+def assembled(
+    fit: Fit | None, settings: Parameters, feature_weight: Any, assigned: Assigned
+) -> Fit:
     """Return the fit with the assigned arrays, or raise if they make no model."""
     arrays = assigned.arrays
     components = arrays.get("components_")
@@ -141,7 +144,7 @@ def _with_components(fit: Fit, components: Array) -> Model:
     return model._replace(components=components, correlations=None, correlated_axes=None)
 
 
-def _from_nothing(settings: Settings, arrays: dict[str, Any], earlier: Fit | None) -> Fit:
+def _from_nothing(settings: Parameters, arrays: dict[str, Any], earlier: Fit | None) -> Fit:
     """Make a model that knows only the shape of the assigned components."""
     if "components_" not in arrays:
         raise NotFittedError("This PCA has no components. Assign components_ too, or call fit.")

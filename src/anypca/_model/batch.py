@@ -16,12 +16,12 @@ from .._solve.moments.directions import Directions, choose_directions
 from .._solve.moments.measure import MomentsRequest, measure_moments
 from .._solve.moments.moments import Moments
 from .._solve.precision import accurate_precision, columns_to_spare, needs_the_host
-from .._solve.settings import Settings
 from .._solve.source import ROWS
 from .._sources.arrays import ArraySource
 from .._sources.base import BaseSource
 from .._sources.opening import with_all_ranks
-from .without_float64 import on_host, persistent
+from .parameters import Parameters
+from .without_float64 import on_host, with_square_root
 
 # These count rows for each column. With fewer in a batch, its smallest variances are
 # too far below the whole's. The directions are estimated from at least the second
@@ -44,7 +44,7 @@ class Shortcut(NamedTuple):
 
 
 def batch_moments(
-    source: BaseSource, settings: Settings, earlier: Moments | None, shortcut: Shortcut
+    source: BaseSource, settings: Parameters, earlier: Moments | None, shortcut: Shortcut
 ) -> tuple[Moments, Shortcut]:
     """Measure a batch. `earlier` are the moments of the rows before it."""
     n, d = source.shape
@@ -76,7 +76,7 @@ def _sample(source: BaseSource, count: int) -> ArraySource:
     return ArraySource(values, source.dtype, source.backend, weights=weights)
 
 
-def _accurate(source: BaseSource, settings: Settings) -> Moments:
+def _accurate(source: BaseSource, settings: Parameters) -> Moments:
     """Measure moments that need no check. Without float64, they end on the host."""
     backend, traced = source.backend, is_in_graph(source.storage)
     narrow = not (backend.has_float64 or traced)
@@ -88,7 +88,7 @@ def _accurate(source: BaseSource, settings: Settings) -> Moments:
     settings = replace(settings, scale=True) if narrow else settings
     source = with_all_ranks(source)
     request = MomentsRequest.of(source, accurate_precision(source), True, settings)
-    moments = persistent(source, measure_moments(source, request), settings)
+    moments = with_square_root(source, measure_moments(source, request), settings)
     if not narrow:
         return moments
     return on_host(moments._replace(rounding_sensitivity=0 * moments.squares))

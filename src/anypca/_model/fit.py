@@ -15,12 +15,14 @@ from .._platform.context import outside_inference_mode
 from .._platform.standard import Array
 from .._platform.tracing import is_in_graph, outside_any_trace, stop_gradient
 from .._solve.arithmetic import row_sums
+from .._solve.checks import checked_size, checked_whiten
 from .._solve.model import Model
 from .._solve.moments.moments import Moments
-from .._solve.settings import MAX_KEPT_MOMENTS_WIDTH, Settings
+from .._solve.settings import MAX_KEPT_MOMENTS_WIDTH
 from .._solve.solve import solve
 from .batch import Shortcut
-from .parameters import checked_size, checked_whiten, require_streamable
+from .parameters import Parameters, require_streamable
+from .truncation import truncated
 from .unknown import NotFittedError
 from .without_float64 import on_host
 
@@ -43,7 +45,7 @@ MAY_DIFFER_IN_A_MERGE = ("n_components", "whiten", "whiten_ridge")
 class Fit:
     """Holds a model, or moments from which to solve for one, or both."""
 
-    settings: Settings
+    settings: Parameters
     features: Features
     moments: Moments | None
     # This caches the model. It needs no lock, since racing threads get equal models.
@@ -60,7 +62,7 @@ class Fit:
     @classmethod
     def of(
         cls,
-        settings: Settings,
+        settings: Parameters,
         features: Features,
         moments: Moments | None,
         model: Model,
@@ -176,7 +178,7 @@ class Fit:
             )
         return self.moments
 
-    def require_mergeable_with(self, settings: Settings) -> Moments:
+    def require_mergeable_with(self, settings: Parameters) -> Moments:
         if differences := self.settings.differences_from(settings, *MAY_DIFFER_IN_A_MERGE):
             raise ValueError(f"merge needs equal parameters; got {differences}.")
         return self.require_moments()
@@ -224,7 +226,7 @@ class Fit:
     def truncate(self, count: int) -> Fit:
         with outside_inference_mode():
             settings = replace(self.settings, n_components=count)
-            model = self.model.truncate(count)
+            model = truncated(self.model, count)
             return Fit.of(settings, self.features, None, model, self.weighted)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -10,31 +9,28 @@ from .._labels.features import Features
 from .._labels.reading import Input, read_for_fit, read_for_model
 from .._platform.backend import Backend
 from .._platform.context import outside_inference_mode
-from .._platform.standard import Shape
-from .._platform.tracing import is_in_graph, is_one_of_a_batch
+from .._platform.tracing import is_in_graph
 from .._solve.arithmetic import column_sums, indicator
+from .._solve.checks import require_training_shape
+from .._solve.fit import fit_source, require_fittable
 from .._solve.model import Model
 from .._solve.moments.moments import Moments
-from .._solve.precision import needs_the_host
-from .._solve.settings import MAX_KEPT_MOMENTS_WIDTH, Settings
 from .._solve.solve import solve, takes_single_pass
-from .._solve.source import COLUMNS, ROWS, Block, BlockHint
+from .._solve.source import ROWS, Block
 from .._sources import unsupported
-from .._sources.arrays import THREADED_FROM, ArraySource
-from .._sources.base import BaseSource, require_two_weighted_rows
+from .._sources.arrays import ArraySource
+from .._sources.base import BaseSource
 from .._sources.opening import with_all_ranks
 from .fit import MAX_HALVINGS, Fit, require_same_device
 from .missing import imputed_model, require_imputable, without_empty
-from .without_float64 import persistent
-
-# From this many operations on, the overhead of calls is under a tenth of a fit's time.
-FIT_ALONE_FROM = 2**27
+from .parameters import Parameters
+from .without_float64 import with_square_root
 
 
-def read_training_data(X: Any, settings: Settings) -> Input:
+def read_training_data(X: Any, settings: Parameters) -> Input:
     """Read the input of a first fit, and refuse what the settings cannot work on."""
     data = read_for_fit(X, settings.sample_axes, settings.batched, settings.missing != "raise")
-    _require_training_shape(data.source.shape, settings.batched)
+    require_training_shape(data.source.shape, settings.batched)
     if settings.differentiable and (data.source.density is not None or not data.source.in_memory):
         raise unsupported.DIFFERENTIABLE_STORAGE.error()
     if len(data.source.shape) > 2 and not data.source.has_whole_columns:
@@ -48,7 +44,7 @@ def read_training_data(X: Any, settings: Settings) -> Input:
     return data
 
 
-def fit_at_once(settings: Settings, feature_weight: Any, data: Input, weights: Any) -> Fit:
+def fit_at_once(settings: Parameters, feature_weight: Any, data: Input, weights: Any) -> Fit:
     """Do the work of `PCA.fit`."""
     with outside_inference_mode():
         features = data.features.with_weights(feature_weight)
@@ -64,67 +60,36 @@ def fit_at_once(settings: Settings, feature_weight: Any, data: Input, weights: A
 
 
 def model_of(
-    source: BaseSource, settings: Settings, features: Features, complete: bool = True
+    source: BaseSource, settings: Parameters, features: Features, complete: bool = True
 ) -> tuple[Model, Moments | None]:
     """Return the model, and the moments if a fit keeps them.
 
     Unless the source is `complete`, its missing values are imputed.
     """
-    *stack, n, d = source.shape
-    if stack and _is_fitted_one_by_one(source, settings, complete):
+    *stack, _, d = source.shape
+    together = settings.differentiable or is_in_graph(source.storage)
+    if stack and not (together or (complete and isinstance(source, ArraySource))):
         alone = replace(settings, batched=len(stack) > 1)
         members = map(source.member, range(stack[0]))
         return Model.stacked([model_of(x, alone, features, complete)[0] for x in members]), None
 
-    constant = source.detached()
+    constant = with_all_ranks(source.detached())
     if source.ranks is not None:
-        constant = with_all_ranks(constant)
-        n, source = constant.weight_sums().rows, constant
-    settings.require_fittable(
-        n if source.weights is None else require_two_weighted_rows(source.weights), d
-    )
+        settings.require_fittable(constant.weight_sums().rows, d)
+    require_fittable(constant, settings)
     if not complete:
         return imputed_model(constant, settings, features), None
-    if needs_the_host(source.backend) and not _is_traced(source, settings):
-        model, moments = model_of(constant.on_host(), settings, features)
-        return model.to(source.backend, source.dtype), moments
     sqrt_feature_weights = features.sqrt_weights_on(source.backend)
     if settings.differentiable:
         from .._statistics import gradients
 
         whole = solve(constant, replace(settings, n_components=None), sqrt_feature_weights)
         block = Block(source.whole(), source.weights)
-        data, spectrum = gradients.attach(block, *whole, settings)
-    else:
-        rows = constant.without_ignored_rows()
-        # A small `eigh` gains nothing from BLAS's threads, which would then spin for a
-        # while and slow the `transform` that follows.
-        small = min(n, d) <= MAX_KEPT_MOMENTS_WIDTH and n * d >= THREADED_FROM
-        with rows.repeated_passes(BlockHint(ROWS, rows.dtype)) if small else nullcontext():
-            data, spectrum = solve(rows, settings, sqrt_feature_weights)
-    model = Model.of(data, spectrum, settings)
-    kept = settings.keeps_moments(model.n_samples, d)
-    return model, persistent(constant, data.moments, settings) if kept else None
-
-
-def _is_traced(source: BaseSource, settings: Settings) -> bool:
-    return settings.differentiable or is_one_of_a_batch(source.storage)
-
-
-def _is_fitted_one_by_one(stack: BaseSource, settings: Settings, complete: bool) -> bool:
-    """Tell whether to loop over a stack.
-
-    Together, small matrices share the overhead of calls. Alone, a large one can take
-    its own best route.
-    """
-    if settings.differentiable or is_in_graph(stack.storage):
-        return False
-    if not (complete and isinstance(stack, ArraySource)):
-        return True
-    n, d = stack.shape[-2:]
-    same_count = settings.n_components is not None or stack.weights is None
-    large = n * d * min(n, d) > FIT_ALONE_FROM and not stack.backend.is_gpu
-    return large and same_count
+        return Model.of(*gradients.attach(block, *whole, settings), settings), None
+    model, moments = fit_source(constant, settings, sqrt_feature_weights)
+    if moments is None or not settings.keeps_moments(model.n_samples, d):
+        return model, None
+    return model, with_square_root(constant, moments, settings)
 
 
 def rows_like_the_fit(fit: Fit, X: Any, weights: Any) -> tuple[BaseSource, bool]:
@@ -155,16 +120,16 @@ def with_decay_weights(source: BaseSource, half_life: float | None) -> BaseSourc
 
 
 def read_more_training_data(
-    X: Any, features: Features, settings: Settings, backend: Backend
+    X: Any, features: Features, settings: Parameters, backend: Backend
 ) -> Input:
     data = read_for_model(X, features, False, settings.missing != "raise")
-    _require_training_shape(data.source.shape, batched=False)
+    require_training_shape(data.source.shape, batched=False)
     require_same_device(data.source.backend, backend)
     return data
 
 
 def without_skipped(
-    settings: Settings, source: BaseSource, features: Features
+    settings: Parameters, source: BaseSource, features: Features
 ) -> tuple[BaseSource | None, Features, bool]:
     """Drop the skipped rows and features.
 
@@ -176,16 +141,3 @@ def without_skipped(
         require_imputable(source, settings)
     rest, features, complete = without_empty(source, features, settings.missing)
     return rest, features, complete or settings.missing == "skip"
-
-
-def _require_training_shape(shape: Shape, batched: bool) -> None:
-    if len(shape) > 2 and not batched:
-        raise ValueError(
-            f"X has shape {shape}, and fit takes two axes. Say which axes count rows "
-            f"with sample_axes, or flatten it: reshape to (-1, {shape[-1]}). For one "
-            "PCA per leading index, use batched=True."
-        )
-    if shape[COLUMNS] == 0 and shape[ROWS]:
-        raise ValueError(f"X has 0 feature(s) (shape={shape}) while a minimum of 1 is required.")
-    if 0 in shape[:-2]:
-        raise ValueError(f"X has shape {shape}: a stack needs at least one matrix.")

@@ -9,17 +9,19 @@ from functools import partial
 import numpy as np
 
 from .._labels.features import Features
-from .._platform.backend import cast
+from .._platform.backend import cast, widen
+from .._platform.buffers import compact
 from .._platform.host import to_host
 from .._platform.standard import Array, DType
 from .._platform.tracing import known_false, require_scalar
+from .._solve.arithmetic import row_sums, safe_divide
 from .._solve.model import Model
 from .._solve.route import choose_route
-from .._solve.settings import Missing, Settings
 from .._solve.source import COLUMNS, ROWS, Block, BlockHint, Source
 from .._sources.base import BaseSource
 from .._sources.opening import with_all_ranks
 from .._sources.view import mapped
+from .parameters import Missing, Parameters
 
 # These count the NaN in each row, as a list by block, and in each column.
 Counts = tuple[list[Array], Array]
@@ -91,7 +93,7 @@ def _merged(first: Counts, second: Counts) -> Counts:
     return first[0] + second[0], first[1] + second[1]
 
 
-def require_imputable(source: Source, settings: Settings) -> None:
+def require_imputable(source: Source, settings: Parameters) -> None:
     """Refuse data that is past the size limit, before any of it is read."""
     # EM is imported on first use, which keeps `import anypca` quick.
     from .._statistics.missing.estimate import settings_for_filled_data
@@ -100,7 +102,7 @@ def require_imputable(source: Source, settings: Settings) -> None:
     choose_route(n, d, settings_for_filled_data(settings), True, source.backend.is_gpu)
 
 
-def imputed_model(source: BaseSource, settings: Settings, features: Features) -> Model:
+def imputed_model(source: BaseSource, settings: Parameters, features: Features) -> Model:
     """Fit by EM, which needs float64 and so may move to the host."""
     from .._statistics.missing.estimate import estimate
     from .._statistics.missing.observed import ObservedColumns
@@ -126,7 +128,14 @@ def imputed_model(source: BaseSource, settings: Settings, features: Features) ->
     data, spectrum, observed_fraction = estimate(
         source, columns, settings, sqrt_feature_weights, filled
     )
-    return Model.of(data, spectrum, settings, observed_fraction)
+    model = Model.of(data, spectrum, settings)
+    left = data.variances - spectrum.variances.mT @ widen(spectrum.axes) ** 2
+    # The floor is for columns where that difference has cancelled to rounding.
+    left = backend.xp.maximum(left, 64 * data.moments.epsilon * data.variances)
+    return model._replace(
+        noise_shares=cast(safe_divide(left, row_sums(left))[..., 0, :], model.mean.dtype),
+        observed_fraction=compact((0 * data.rank + observed_fraction)[..., 0, 0], model.mean.dtype),
+    )
 
 
 def _dense(slab: Source, axis: int) -> Array:

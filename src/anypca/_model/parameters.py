@@ -1,22 +1,33 @@
-"""Checking the constructor's parameters, and turning them into `Settings`."""
+"""Checking the constructor's parameters, and turning them into `Parameters`."""
 
 from __future__ import annotations
 
 import copy
 import math
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from functools import lru_cache
-from numbers import Integral, Real
-from typing import Any, Literal, NoReturn, TypeAlias, TypeVar, get_args
+from numbers import Real
+from typing import Any, Literal, TypeAlias, TypeVar, get_args
 
 import numpy as np
 
-from .._solve.settings import Missing, Rule, Settings, Whiten
+from .._solve.checks import (
+    checked_flag,
+    checked_size,
+    checked_whiten,
+    is_count,
+    is_share,
+    raise_bad_parameter,
+)
+from .._solve.settings import MAX_KEPT_MOMENTS_WIDTH, Rule, Settings
 from .._sources import unsupported
+from .._statistics.missing import has_rows_for_any_count
 
 Solver: TypeAlias = Literal[
     "auto", "covariance_eigh", "gram_eigh", "krylov", "full", "arpack", "randomized"
 ]
+Missing: TypeAlias = Literal["raise", "impute", "skip"]
 Normalizer: TypeAlias = Literal["auto", "QR", "LU", "none"]
 Text = TypeVar("Text", bound=str)
 
@@ -27,17 +38,34 @@ RULES, MISSING = get_args(Rule), get_args(Missing)
 PLAIN = frozenset([type(None), bool, int, float, str])
 
 
-def raise_bad_parameter(name: str, given: object, needed: str) -> NoReturn:
-    raise ValueError(f"{name} must be {needed}; got {given!r}.")
+@dataclass(frozen=True)
+class Parameters(Settings):
+    """All of `PCA`'s parameters but `feature_weight`, which `Features` holds."""
 
+    missing: Missing = "raise"
+    sample_axes: tuple[int, ...] | tuple[str, ...] | None = None
+    half_life: float | None = None
 
-def is_count(given: object, least: int = 0) -> bool:
-    whole = isinstance(given, (int, Integral)) and not isinstance(given, bool)
-    return whole and int(given) >= least  # type: ignore[call-overload]
+    def differences_from(self, other: Parameters, *ignored: str) -> str:
+        """Describe the differences for an error message, or return "" if none."""
+        return ", ".join(
+            f"{name}={own!r} and {getattr(other, name)!r}"
+            for name, own in vars(self).items()
+            if own != getattr(other, name) and name not in ("seed", *ignored)
+        )
 
+    def keeps_moments(self, n: int, d: int) -> bool:
+        return self.missing != "impute" and super().keeps_moments(n, d)
 
-def is_share(given: object) -> bool:
-    return isinstance(given, Real) and 0 < float(given) < 1
+    def require_fittable(self, n: int, d: int) -> None:
+        super().require_fittable(n, d)
+        k = self.n_components
+        any_count = d <= MAX_KEPT_MOMENTS_WIDTH and has_rows_for_any_count(n, d)
+        if self.missing == "impute" and not (isinstance(k, int) or any_count):
+            raise ValueError(
+                f'missing="impute" needs an int n_components, unless d ≤ '
+                f"{MAX_KEPT_MOMENTS_WIDTH} and n ≥ 10 d; got {k!r} for {n}×{d} data."
+            )
 
 
 def one_of(name: str, given: object, known: Collection[Text]) -> Text:
@@ -46,7 +74,7 @@ def one_of(name: str, given: object, known: Collection[Text]) -> Text:
     return next(text for text in known if text == given)
 
 
-def settings_from(given: Mapping[str, Any]) -> Settings:
+def settings_from(given: Mapping[str, Any]) -> Parameters:
     """Check the parameters.
 
     The result is cached, as that is 5% of a small fit's time.
@@ -58,29 +86,13 @@ def settings_from(given: Mapping[str, Any]) -> Settings:
 
 
 @lru_cache(maxsize=64, typed=True)
-def _remembered(names: tuple[str, ...], *values: Any) -> Settings:
+def _remembered(names: tuple[str, ...], *values: Any) -> Parameters:
     return _checked(dict(zip(names, values, strict=True)))
 
 
-def checked_whiten(given: object) -> Whiten:
-    if isinstance(given, str) and given == "zca":
-        return "zca"
-    if not isinstance(given, (bool, np.bool_)):
-        raise_bad_parameter("whiten", given, "True, False or 'zca'")
-    return bool(given)
-
-
-def checked_size(name: str, given: object) -> float:
-    if not (isinstance(given, (float, Real)) and 0 <= float(given) < math.inf):
-        raise_bad_parameter(name, given, "a number of at least 0")
-    return float(given)
-
-
-def _checked(given: Mapping[str, Any]) -> Settings:
-    flags = ("center", "scale", "batched", "differentiable")
-    for name in (*flags, "copy"):
-        if not isinstance(given[name], (bool, np.bool_)):
-            raise_bad_parameter(name, given[name], "True or False")
+def _checked(given: Mapping[str, Any]) -> Parameters:
+    flags = {x: checked_flag(x, given[x]) for x in ("center", "scale", "batched", "differentiable")}
+    checked_flag("copy", given["copy"])
     power = given["iterated_power"]
     if not is_count(given["n_oversamples"], least=1):
         raise_bad_parameter("n_oversamples", given["n_oversamples"], "an int of at least 1")
@@ -90,7 +102,7 @@ def _checked(given: Mapping[str, Any]) -> Settings:
     one_of(name, given[name], NORMALIZERS)
     solver = one_of("svd_solver", given["svd_solver"], SOLVERS)
 
-    settings = Settings(
+    settings = Parameters(
         n_components=_n_components(given["n_components"]),
         missing=one_of("missing", given["missing"], MISSING),
         whiten=checked_whiten(given["whiten"]),
@@ -101,12 +113,12 @@ def _checked(given: Mapping[str, Any]) -> Settings:
         tol=checked_size("tol", given["tol"]),
         n_oversamples=int(given["n_oversamples"]),
         seed=seed_from(given["random_state"]),
-        **{name: bool(given[name]) for name in flags},
+        **flags,
     )
     return consistent(settings)
 
 
-def consistent(settings: Settings) -> Settings:
+def consistent(settings: Parameters) -> Parameters:
     if settings.batched and not isinstance(settings.n_components, int | None):
         raise unsupported.BATCHED_RULE.error()
     if settings.missing == "impute" and settings.differentiable:
@@ -140,22 +152,23 @@ def _n_components(given: Any) -> int | float | Rule | None:
         return given  # type: ignore[return-value]
     if is_count(given):
         return int(given)
-    if is_share(given):
-        return float(given)
-    needed = "None, an int of at least 0, a float between 0 and 1, or one of "
-    raise_bad_parameter("n_components", given, needed + ", ".join(map(repr, RULES)))
+    if not is_share(given):
+        needed = "None, an int of at least 0, a float between 0 and 1, or one of "
+        raise_bad_parameter("n_components", given, needed + ", ".join(map(repr, RULES)))
+    return float(given)
 
 
 def seed_from(given: Any) -> int:
     """Turn `random_state` into an int, without advancing the caller's generator."""
     if given is None or is_count(given):
         return int(given or 0)
-    if isinstance(given, np.random.RandomState | np.random.Generator):
-        return int.from_bytes(copy.deepcopy(given).bytes(4))
-    raise_bad_parameter("random_state", given, "None, an int of at least 0 or a numpy generator")
+    if not isinstance(given, np.random.RandomState | np.random.Generator):
+        needed = "None, an int of at least 0 or a numpy generator"
+        raise_bad_parameter("random_state", given, needed)
+    return int.from_bytes(copy.deepcopy(given).bytes(4))
 
 
-def require_streamable(settings: Settings) -> None:
+def require_streamable(settings: Parameters) -> None:
     for chosen, case in [
         (settings.batched, unsupported.BATCHED_STREAM),
         (settings.differentiable, unsupported.DIFFERENTIABLE_STREAM),

@@ -17,16 +17,17 @@ from .._solve.moments.standardise import standardise
 from .._solve.operators.covariance import ExplicitCovariance
 from .._solve.precision import precision_of_moments
 from .._solve.rank import share_to_exceed
-from .._solve.settings import Settings
 from .._solve.spectrum import fix_signs
 from .._sources.values import take
 from .fit import WHO_HAS_MOMENTS, Fit
+from .parameters import Parameters
+from .truncation import truncated
 from .unknown import Unknown, known
 
 CHANGEABLE = ("n_components", "whiten", "whiten_ridge", "center", "scale")
 
 
-def refit(fit: Fit, settings: Settings, features: Features, recount: bool) -> Fit:
+def refit(fit: Fit, settings: Parameters, features: Features, recount: bool) -> Fit:
     """Truncate the model if its components suffice, or else solve from the moments.
 
     `recount` says that `n_components` was given, even if as it was.
@@ -39,7 +40,7 @@ def refit(fit: Fit, settings: Settings, features: Features, recount: bool) -> Fi
         may_truncate = same_axes and fit.solved
         count = _count_among_kept(fit, settings, recount) if may_truncate else None
         if count is not None:
-            model, ratios = fit.model.truncate(count), fit.model.ratios
+            model, ratios = truncated(fit.model, count), fit.model.ratios
             if not (steady_signs or isinstance(ratios, Unknown)):
                 axes = fix_signs(model.components, widen(ratios)[..., None])
                 model = model._replace(components=axes)
@@ -65,7 +66,7 @@ def refit(fit: Fit, settings: Settings, features: Features, recount: bool) -> Fi
     )
 
 
-def _count_among_kept(fit: Fit, settings: Settings, recount: bool) -> int | None:
+def _count_among_kept(fit: Fit, settings: Parameters, recount: bool) -> int | None:
     """Return the k that `n_components` gives, or None if that takes more components."""
     rule, (k, d) = settings.n_components, fit.model.components.shape[-2:]
     # Without moments, the k that a share or a rule gave at the fit has to stand.
@@ -102,7 +103,7 @@ def _of_features(moments: Moments, old: Features, new: Features) -> Moments:
     return moments._replace(scatter=take(moments.scatter, places, -2))
 
 
-def _require_precision(moments: Moments, settings: Settings, features: Features) -> None:
+def _require_precision(moments: Moments, settings: Parameters, features: Features) -> None:
     """Check any float32 products again, since only the first fit's k was checked."""
     backend = backend_of(moments.mean)
     if not (backend.has_float64 and to_host(moments.rounding_sensitivity).any()):

@@ -17,9 +17,9 @@ from .._labels.reading import Input
 from .._platform.backend import Backend
 from .._platform.context import computing_on, outside_inference_mode
 from .._platform.tracing import known_false, known_true, tracing_error
+from .._solve.checks import raise_bad_parameter
 from .._solve.moments.measure import column_magnitudes
 from .._solve.route import require_streamable_width
-from .._solve.settings import Settings
 from .._solve.source import ROWS
 from .._sources.arrays import ArraySource
 from .._sources.base import BaseSource
@@ -32,7 +32,7 @@ from .fitting import (
     with_decay_weights,
     without_skipped,
 )
-from .parameters import raise_bad_parameter, require_streamable
+from .parameters import Parameters, require_streamable
 
 # The buffer is full at this many rows for each column, or this many values if that is
 # more. In float32 that is the memory of two sets of moments.
@@ -42,7 +42,7 @@ BUFFER_ROWS_PER_COLUMN, MIN_BUFFER_VALUES = 4, 2**18
 class Batch(NamedTuple):
     """Rows that were checked, and copied so that the caller may overwrite theirs."""
 
-    settings: Settings
+    settings: Parameters
     features: Features
     rows: ArraySource
     weighted: bool
@@ -63,7 +63,7 @@ class BufferedStream:
     cache: list[Fit] = field(default_factory=list)
 
     @property
-    def settings(self) -> Settings:
+    def settings(self) -> Parameters:
         return (self.earlier or self.batches[0]).settings
 
     @property
@@ -92,7 +92,7 @@ def _itself(fit: Fit) -> Fit:
 Stream = Fit | BufferedStream
 
 
-def read_batch(stream: Stream | None, settings: Settings, X: Any) -> Input | None:
+def read_batch(stream: Stream | None, settings: Parameters, X: Any) -> Input | None:
     """Read a batch, and check its features. An empty list gives None."""
     require_streamable(settings)
     if isinstance(stream, Fit):
@@ -106,7 +106,11 @@ def read_batch(stream: Stream | None, settings: Settings, X: Any) -> Input | Non
 
 
 def checked_batch(
-    stream: Stream | None, settings: Settings, feature_weight: Any, data: Input | None, weights: Any
+    stream: Stream | None,
+    settings: Parameters,
+    feature_weight: Any,
+    data: Input | None,
+    weights: Any,
 ) -> Fit | Batch | None:
     """Return a small batch's rows, or a large one's moments. No rows give None."""
     if data is None or (data.source.shape[ROWS] == 0 and data.source.ranks is None):
@@ -206,7 +210,11 @@ def _concatenated(batches: list[ArraySource]) -> ArraySource:
 
 
 def _measured(
-    settings: Settings, features: Features, source: BaseSource, weighted: bool, earlier: Fit | None
+    settings: Parameters,
+    features: Features,
+    source: BaseSource,
+    weighted: bool,
+    earlier: Fit | None,
 ) -> Fit | None:
     """Measure the moments of the rows that follow an earlier fit's."""
     moments, shortcut = batch_moments(

@@ -7,6 +7,10 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, NoReturn, Self
 
+# These fields of a `Model` have a value for each component, or describe the discarded variance.
+PER_COMPONENT = ("deviations", "variances", "ratios", "singular_values")
+DISCARDED = ("noise_deviation", "noise_variance", "tail_deviations", "tail_counts")
+
 
 class NotFittedError(ValueError, AttributeError):
     """Raised when a model is asked for a result that it does not have.

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from .._platform.backend import backend_of
 from .._platform.host import host_float64
 from .._platform.tracing import known_true
 from .._solve.arithmetic import diagonal, safe_divide, two_sum
@@ -21,10 +22,10 @@ from .._solve.settings import Settings
 from .._solve.source import Source
 
 
-def persistent(source: Source, moments: Moments, settings: Settings) -> Moments:
+def with_square_root(source: Source, moments: Moments, settings: Settings) -> Moments:
     """Add a square root to the moments, if the scatter alone would lose digits."""
     backend = source.backend
-    if backend.has_float64 or moments.scatter is None:
+    if backend_of(moments.mean).has_float64 or moments.scatter is None:
         return moments
     data = standardise(moments, replace(settings, center=True, scale=True))
     precision = precision_for(backend, source.dtype, backend.widest_float)

@@ -5,26 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from .._model.unknown import Unknown
-from .._platform.backend import Backend, backend_of, cast, namespace, widen
+from .._platform.backend import Backend, backend_of, cast, namespace
 from .._platform.buffers import compact, subtract_row
 from .._platform.host import move
 from .._platform.jit import jittable
 from .._platform.standard import Array, DType
-from .._platform.tracing import is_in_graph, known_false, stop_gradient
-from .arithmetic import column_sums, row_sums, safe_divide, safe_sqrt
+from .._platform.tracing import is_in_graph, stop_gradient
+from .arithmetic import column_sums, safe_divide, safe_sqrt
 from .eigensolvers.eigenpairs import Tail
 from .moments.standardise import Standardised
 from .products import matmul
 from .settings import Settings, Whiten
 from .spectrum import Spectrum
-
-PER_COMPONENT = ("deviations", "variances", "ratios", "singular_values")
-DISCARDED = ("noise_deviation", "noise_variance", "tail_deviations", "tail_counts")
-
-# This is ten times the rounding of TF32 products, and of components that were published
-# with three decimals.
-NEARLY_ORTHONORMAL = 1e-2
 
 
 class Model(NamedTuple):
@@ -66,12 +58,7 @@ class Model(NamedTuple):
 
     @staticmethod
     @jittable
-    def of(
-        data: Standardised,
-        spectrum: Spectrum,
-        settings: Settings,
-        observed_fraction: Array | float = 1.0,
-    ) -> Model:
+    def of(data: Standardised, spectrum: Spectrum, settings: Settings) -> Model:
         """Convert a solver's result to the data's units and the output type."""
         xp, moments = namespace(data.mean), data.moments
         dtype = xp.float32 if moments.result_bits == 32 else xp.float64
@@ -87,15 +74,9 @@ class Model(NamedTuple):
         def flat(x: Array) -> Array:
             return cast(x[..., 0, :], dtype)
 
-        fields = _noise(tail, data.working_unit, axes.shape, dtype)
+        fields = noise_fields(tail, data.working_unit, axes.shape, dtype)
         if data.own_scale is not None:
             fields["own_scale"] = flat(data.own_scale)
-        if settings.missing == "impute":
-            left = data.variances - variances.mT @ widen(axes) ** 2
-            # The floor is for columns where that difference has cancelled to rounding.
-            left = xp.maximum(left, 64 * moments.epsilon * data.variances)
-            fields["noise_shares"] = flat(safe_divide(left, row_sums(left)))
-            fields["observed_fraction"] = compact((0 * total + observed_fraction)[..., 0, 0], dtype)
         if correlations is not None:
             fields["correlations"] = cast(correlations, dtype)
             fields["correlated_axes"] = compact(stop_gradient(axes), dtype)
@@ -139,7 +120,7 @@ class Model(NamedTuple):
 
     def map(self, function: Callable[[Array], Array]) -> Model:
         arrays: Any = self[N_SCALAR_FIELDS:]
-        mapped = [x if isinstance(x, Unknown | None) else function(x) for x in arrays]
+        mapped = [function(x) if hasattr(x, "shape") else x for x in arrays]
         return Model._make([*self[:N_SCALAR_FIELDS], *mapped])
 
     def astype(self, dtype: DType) -> Model:
@@ -157,43 +138,6 @@ class Model(NamedTuple):
     def with_own_components(self) -> Model:
         xp, components = namespace(self.mean), self.components
         return self._replace(components=xp.astype(components, components.dtype, copy=True))
-
-    def truncate(self, count: int) -> Model:
-        """Keep the first components, and add the others to the tail and the noise."""
-        dtype, (k, d) = self.mean.dtype, self.components.shape[-2:]
-        if count == k:
-            return self.with_own_components()
-        fields: dict[str, Any] = {"components": compact(self.components[..., :count, :], dtype)}
-        for name in PER_COMPONENT:
-            if not isinstance(own := getattr(self, name), Unknown):
-                fields[name] = compact(own[..., :count], dtype)
-        if isinstance(self.tail_counts, Unknown):
-            fields |= {name: Unknown(name) for name in DISCARDED}
-            return self._replace(**fields)
-
-        wide = self.astype(backend_of(self.mean).widest_float)
-        unit = wide.deviations[..., None, :1]
-        noise = safe_divide(wide.noise_deviation[..., None, None], unit) ** 2
-        earlier = safe_divide(wide.tail_deviations[..., None], unit) ** 2
-        dropped = safe_divide(wide.deviations[..., count:, None], unit) ** 2
-        tail = Tail.of(dropped, Tail(earlier, wide.tail_counts[..., None], noise * (d - k)))
-
-        fields |= _noise(tail, unit, (count, d), dtype)
-        if wide.noise_shares is not None:
-            left = wide.noise_shares[..., None, :] * noise * (d - k)
-            left = left + dropped.mT @ wide.components[..., count:, :] ** 2
-            fields["noise_shares"] = compact(safe_divide(left, tail.total)[..., 0, :], dtype)
-        return self._replace(**fields)
-
-    def require_orthonormal(self) -> None:
-        """Check that V Vᵀ z = z for one z, which costs far less than forming V Vᵀ."""
-        backend, axes = backend_of(self.mean), self.components
-        z = cast(1 + 1 / (1 + backend.index_column(axes.shape[-2]).mT), axes.dtype)
-        if known_false(backend.xp.abs(z @ axes @ axes.mT - z) < NEARLY_ORTHONORMAL):
-            raise ValueError(
-                "This needs orthonormal components, and the rows that were assigned to "
-                "components_ are not. Keep rescaled components in an array of your own."
-            )
 
     def loadings(self) -> Array:
         """Return the loadings as rows, (..., k, d), with any feature weights undone."""
@@ -292,7 +236,7 @@ def round_mean(mean: Array, mean_low: Array, dtype: DType) -> tuple[Array, Array
     return rounded, (mean - rounded) + mean_low
 
 
-def _noise(tail: Tail, unit: Array, shape: tuple[int, ...], dtype: DType) -> dict[str, Any]:
+def noise_fields(tail: Tail, unit: Array, shape: tuple[int, ...], dtype: DType) -> dict[str, Any]:
     """Return the fields of `Model` that describe the discarded variance."""
     k, d = shape[-2:]
     deviation = safe_sqrt(tail.total / max(d - k, 1)) * unit

@@ -1,4 +1,4 @@
-"""The parameters of a fit, after they were checked. `PCA` documents each one."""
+"""The parameters that the solver takes, after they were checked. `PCA` documents each one."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 Rule: TypeAlias = Literal["mle", "gavish-donoho", "parallel"]
-Missing: TypeAlias = Literal["raise", "impute", "skip"]
 Whiten: TypeAlias = bool | Literal["zca"]
 
 # Up to this width, `fit` keeps its d×d moments so that a stream can go on from them.
@@ -18,32 +17,20 @@ MAX_PARALLEL_ORDER = 5000
 @dataclass(frozen=True)
 class Settings:
     n_components: int | float | Rule | None
-    whiten: Whiten
-    center: bool
-    scale: bool
-    missing: Missing
-    batched: bool
-    differentiable: bool
-    svd_solver: str
-    tol: float
-    n_oversamples: int
-    whiten_ridge: float
-    sample_axes: tuple[int, ...] | tuple[str, ...] | None
-    half_life: float | None
+    center: bool = True
+    scale: bool = False
+    batched: bool = False
+    whiten: Whiten = False
+    whiten_ridge: float = 0.0
+    differentiable: bool = False
+    svd_solver: str = "auto"
+    tol: float = 0.0
+    n_oversamples: int = 10
     # The seed changes no result beyond the stated accuracy.
-    seed: int = field(compare=False)
-
-    def differences_from(self, other: Settings, *ignored: str) -> str:
-        """Describe the differences for an error message, or return "" if none."""
-        return ", ".join(
-            f"{name}={own!r} and {getattr(other, name)!r}"
-            for name, own in vars(self).items()
-            if own != getattr(other, name) and name not in ("seed", *ignored)
-        )
+    seed: int = field(default=0, compare=False)
 
     def keeps_moments(self, n: int, d: int) -> bool:
-        streams = not (self.batched or self.differentiable or self.missing == "impute")
-        return streams and d <= min(n, MAX_KEPT_MOMENTS_WIDTH)
+        return not (self.batched or self.differentiable) and d <= min(n, MAX_KEPT_MOMENTS_WIDTH)
 
     def rows_needed(self, d: int) -> int:
         if self.n_components == "mle":
@@ -72,14 +59,3 @@ class Settings:
                 f"n_components='parallel' has a limit of {MAX_PARALLEL_ORDER:,} "
                 f"for min(n, d); X is {n:,}×{d:,}. Use 'gavish-donoho'."
             )
-        any_count = d <= MAX_KEPT_MOMENTS_WIDTH and self.has_rows_for_any_count(n, d)
-        if self.missing == "impute" and not (isinstance(k, int) or any_count):
-            raise ValueError(
-                f'missing="impute" needs an int n_components, unless d ≤ '
-                f"{MAX_KEPT_MOMENTS_WIDTH} and n ≥ 10 d; got {k!r} for {n}×{d} data."
-            )
-
-    @staticmethod
-    def has_rows_for_any_count(n: int, d: int) -> bool:
-        """Tell whether n ≥ 10 d. With fewer rows, EM's whole covariance collapses."""
-        return n >= 10 * d

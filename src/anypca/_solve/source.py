@@ -8,13 +8,17 @@ memory is a single slab.
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol, TypeVar
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self, TypeVar
 
 from .._platform.backend import Backend, backend_of, cast, namespace, widen
 from .._platform.buffers import subtract_row
+from .._platform.host import host_float64, to_host
 from .._platform.standard import Array, DType, Shape
+from .._platform.tracing import known_false, require_scalar, stop_gradient
 from .arithmetic import column_maxima, column_sums
 from .moments.moments import WeightSums
 from .products import product_over_rows
@@ -105,71 +109,136 @@ class BlockHint(NamedTuple):
     dense_width: int = 0
 
 
-class Source(Protocol):
-    """Rows of any kind of storage. It decides on block sizes, threads and clusters.
+@dataclass(eq=False, repr=False)
+class Source(ABC):
+    """Rows in any kind of storage. It decides on block sizes, threads and clusters.
 
-    A *kernel* is a function of one block or slab. Kernels and merges must pickle, since
-    they may run on a cluster, and a merge may write into its first argument.
+    A new kind defines `fold_slabs` and `map_slabs`. A *kernel* is a function of one block or slab.
+    Kernels and merges must pickle, since they may run on a cluster, and a merge may write into its
+    first argument.
     """
 
-    @property
-    def shape(self) -> Shape: ...
-    @property
-    def dtype(self) -> DType:
-        """The float type that the values are treated as."""
+    storage: Any  # This is whatever holds the numbers: an array, a file or another source.
+    dtype: DType  # The values are treated as this float type.
+    backend: Backend
+    # If columns were stored in other types than `dtype`, this has each one's ε.
+    stored_epsilons: Array | None = None
+    weights: Array | None = None  # They are (..., n, 1), in the widest float.
+    describe: Callable[[int], str] = "column {}".format
+    first_column: int = 0  # A slab of columns starts here in the whole input.
 
     @property
-    def backend(self) -> Backend: ...
-    @property
-    def read_once(self) -> bool:
-        """Whether a fit of tall data from this source must take a single pass."""
-
-    @property
-    def in_memory(self) -> bool:
-        """Whether a pass costs nothing but its arithmetic."""
+    def shape(self) -> Shape:
+        return tuple(self.storage.shape)
 
     @property
     def density(self) -> float | None:
         """The share of values that are stored, or None for dense data."""
+        return None
 
-    def epsilons(self) -> Array:
-        """Return the machine epsilon of each column's storage type, (1, d)."""
+    @property
+    def read_once(self) -> bool:
+        """Whether a fit of tall data from this source must take a single pass."""
+        return False
+
+    @property
+    def in_memory(self) -> bool:
+        """Whether a pass costs nothing but its arithmetic."""
+        return False
 
     @property
     def has_whole_columns(self) -> bool:
         """Whether a block can hold whole columns, as the Gram route needs."""
-
-    def row_weights(self) -> Array | None: ...
-    def weight_sums(self) -> WeightSums: ...
-    def without_ignored_rows(self) -> Source:
-        """Leave out the rows of weight 0, if that saves time. No sum changes."""
+        return True
 
     @property
     def has_sample(self) -> bool:
         """Whether `sample` works, which it does for a slab."""
+        return False
 
-    def sample(self, count: int = 0) -> Block:
-        """Return about `count` evenly spaced rows, or by default 2√n."""
+    def epsilons(self) -> Array:
+        """Return the machine epsilon of each column's storage type, (1, d)."""
+        if self.stored_epsilons is not None:
+            return self.stored_epsilons
+        return self.backend.full((1, self.shape[COLUMNS]), self.backend.epsilon(self.dtype))
+
+    def weight_sums(self) -> WeightSums:
+        return WeightSums.of(self.weights, self.shape[ROWS])
+
+    # The same numbers in another form
+
+    def without_ignored_rows(self) -> Source:
+        """Leave out the rows of weight 0, if that saves time. No sum changes."""
+        return self
+
+    def member(self, index: int) -> Self:
+        """Select one entry along the first axis of a stack."""
+        return replace(self, storage=self.storage[index, ...], weights=self._weights_of(index))
+
+    def _weights_of(self, member: int) -> Array | None:
+        shared = self.weights is None or self.weights.ndim < len(self.shape)
+        return self.weights if shared or self.weights is None else self.weights[member, ...]
+
+    def detached(self) -> Self:
+        """Detach the values and the weights from any graph of gradients."""
+        storage, weights = stop_gradient(self.storage), stop_gradient(self.weights)
+        unchanged = storage is self.storage and weights is self.weights
+        return self if unchanged else replace(self, storage=storage, weights=weights)
+
+    def on_host(self) -> Self:
+        """Copy the rows to the host, for a device without float64."""
+        weights = None if self.weights is None else host_float64(self.weights)
+        storage: Any = to_host(self.storage)
+        host = backend_of(storage)
+        dtype = host.xp.float32 if self.backend.itemsize(self.dtype) == 4 else host.widest_float
+        return replace(self, storage=storage, dtype=dtype, backend=host, weights=weights)
+
+    # Errors
+
+    def first_flagged(self, flags: Array) -> str:
+        """Name the first column that has a flag set, among flags (..., 1, d)."""
+        xp = self.backend.xp
+        flagged = xp.any(xp.reshape(flags, (-1, self.shape[COLUMNS])), axis=0)
+        first = int(require_scalar(xp.argmax(xp.astype(flagged, xp.int8)), "An error"))
+        return self.describe(self.first_column + first)
 
     def require_finite(self, sizes: Array, remedy: str) -> None:
         """Raise an error that names the first column whose size is not finite."""
+        finite = self.backend.xp.isfinite(sizes)
+        if known_false(finite):
+            raise ValueError(
+                f"X contains NaN or infinity in {self.first_flagged(~finite)}, and PCA "
+                f"needs finite numbers. {remedy}"
+            )
 
-    def fold(self, kernel: Callable[[Block], T], merge: Callable[[T, T], T], hint: BlockHint) -> T:
-        """Apply the kernel to each block, and merge the results."""
+    # Reading
 
+    def sample(self, count: int = 0) -> Block:
+        """Return about `count` evenly spaced rows, or by default 2√n."""
+        raise NotImplementedError("Only a part in memory has a sample.")
+
+    def repeated_passes(self, hint: BlockHint) -> AbstractContextManager[None]:
+        """Set up the threads for several folds, with only small products in between."""
+        return nullcontext()
+
+    @abstractmethod
     def fold_slabs(
         self, kernel: Callable[[Source], T], merge: Callable[[T, T], T], hint: BlockHint
     ) -> T:
         """Apply the kernel to each slab, and merge the results."""
 
-    def map(self, kernel: Callable[[Block], Array], hint: BlockHint) -> Array:
-        """Apply the kernel to each block, and concatenate along the hint's axis."""
-
+    @abstractmethod
     def map_slabs(self, function: Callable[[Source], Array]) -> Array:
         """Apply a function to each slab of rows, and concatenate, lazily if able."""
 
-    def repeated_passes(self, hint: BlockHint) -> AbstractContextManager[None]:
-        """Set up the threads for several folds, with only small products in between."""
+    def fold(self, kernel: Callable[[Block], T], merge: Callable[[T, T], T], hint: BlockHint) -> T:
+        """Apply the kernel to each block, and merge the results."""
+        return self.fold_slabs(lambda slab: slab.fold(kernel, merge, hint), merge, hint)
+
+    def map(self, kernel: Callable[[Block], Array], hint: BlockHint) -> Array:
+        """Apply the kernel to each block, and concatenate along the hint's axis."""
+        pieces = self.fold_slabs(lambda slab: [slab.map(kernel, hint)], list.__add__, hint)
+        return self.backend.xp.concat(pieces, axis=hint.axis)
 
 
 def sum_over_blocks(

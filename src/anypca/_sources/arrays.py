@@ -1,162 +1,20 @@
-"""Arrays in memory, cut into blocks that suit the device."""
+"""Arrays in memory, as an input."""
 
 from __future__ import annotations
 
-import math
-import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, fields, replace
-from typing import Any, Self
+from dataclasses import dataclass, replace
 
-from .._platform import buffers, threads
-from .._platform.standard import Array, Shape
-from .._platform.tracing import is_in_graph, read_scalar
-from .._solve.products import LONG_RUN
-from .._solve.source import FEW_VALUES, ROWS, Block, BlockHint, Source, T, spans
+from .._solve.blocks import DenseSource
+from .._solve.source import BlockHint
 from .base import Axes, BaseSource
 from .values import rearranged
 
-# A block that one thread works on should fit in its cache. Libraries that thread every
-# operation pay more for each call, and a GPU needs enough work to fill it.
-THREAD_BLOCK_BYTES, CPU_BLOCK_BYTES, GPU_BLOCK_BYTES = 2**20, 2**23, 2**29
-# On JAX, each block of another size is another program to compile.
-FUSED_BLOCK_BYTES = 2**25
-
-THREADED_FROM = 2**22  # Starting threads takes as long as a pass over this many values.
-# Rows of weight 0 are dropped if fewer than this share of the rows remain, since
-# gathering the others costs about a tenth of a pass.
-DROPPED_BELOW = 0.9
-
-MIN_ROWS = 64  # A product needs this many rows to run at full speed.
-
 
 @dataclass(eq=False, repr=False)
-class ArraySource(BaseSource):
-    """A dense array in memory, which is a single slab."""
-
-    max_workers: int = sys.maxsize
-
-    @property
-    def in_memory(self) -> bool:
-        return True
-
+class ArraySource(DenseSource, BaseSource):
     def flattened(self, axes: Axes) -> BaseSource:
         shape = axes.flat_shape(self.shape)
         return replace(self, storage=rearranged(self.storage, axes.order, shape))
-
-    def piece(self, axis: int, span: slice) -> Self:
-        """Return a source of some whole rows or whole columns."""
-        if span.stop - span.start == self.shape[axis]:
-            return self
-        values, weights, first_column = self._block(axis, span)
-        return replace(self, storage=values, weights=weights, first_column=first_column)
-
-    @property
-    def has_sample(self) -> bool:
-        return True
-
-    def sample(self, count: int = 0) -> Block:
-        return self._block(ROWS, self._sampled_rows(count))
-
-    def _sampled_rows(self, count: int) -> slice:
-        n = self.shape[ROWS]
-        return slice(0, n, max(1, n // count if count else math.isqrt(n) // 2))
-
-    def as_block(self) -> Block:
-        return self._block(ROWS, slice(0, self.shape[ROWS]))
-
-    def without_ignored_rows(self) -> BaseSource:
-        weights: Any = self.weights
-        *stack, n, d = self.shape
-        if weights is None or stack or n * d <= FEW_VALUES or not self.backend.is_mutable:
-            return self
-        xp: Any = self.backend.xp
-        if not 0 < read_scalar(xp.count_nonzero(weights), 0) < DROPPED_BELOW * n:
-            return self
-        rows = xp.nonzero(weights[:, 0])[0]
-        shared: dict[str, Any] = {x.name: getattr(self, x.name) for x in fields(ArraySource)}
-        return ChosenRows(**shared | {"weights": weights[rows]}, rows=rows)
-
-    def fold_slabs(
-        self, kernel: Callable[[Source], T], merge: Callable[[T, T], T], hint: BlockHint
-    ) -> T:
-        return kernel(self)
-
-    def map_slabs(self, function: Callable[[Source], Array]) -> Array:
-        return function(self)
-
-    def fold(self, kernel: Callable[[Block], T], merge: Callable[[T, T], T], hint: BlockHint) -> T:
-        block_spans, workers = self._schedule(hint)
-        return threads.fold(
-            lambda span: kernel(self._block(hint.axis, span)), block_spans, merge, workers
-        )
-
-    def map(self, kernel: Callable[[Block], Array], hint: BlockHint) -> Array:
-        block_spans, workers = self._schedule(hint)
-        return buffers.join(
-            lambda span: kernel(self._block(hint.axis, span)), block_spans, hint.axis, workers
-        )
-
-    def repeated_passes(self, hint: BlockHint) -> AbstractContextManager[None]:
-        """Hold BLAS to one thread, since its idle threads spin and would slow ours."""
-        _, workers = self._schedule(hint)
-        return threads.single_threaded_blas() if workers > 1 else nullcontext()
-
-    def _block(self, axis: int, span: slice) -> Block:
-        if span.step in (None, 1) and span.stop - span.start == self.storage.shape[axis]:
-            return Block(self.storage, self.weights, self.first_column * (axis != ROWS))
-        if axis != ROWS:
-            first = self.first_column + span.start
-            return Block(self.storage[..., span], self.weights, first)
-        weights = None if self.weights is None else self.weights[..., span, :]
-        return Block(self.storage[..., span, :], weights)
-
-    def _schedule(self, hint: BlockHint) -> tuple[list[slice], int]:
-        """Return the spans of the blocks, and how many threads to share them among."""
-        size, length = math.prod(self.shape), self.shape[hint.axis]
-        few = size <= FEW_VALUES and hint.dense_width * length <= FEW_VALUES
-        # Under autograd or tracing, each block would lengthen the graph.
-        if few or is_in_graph(self.storage):
-            return [slice(0, length)], 1
-        block_spans = spans(length, self._step(hint))
-        if len(block_spans) < 4 or size < THREADED_FROM or not self.backend.threads_only_in_blas:
-            return block_spans, 1
-        allowed = min(threads.allowed_threads(), self.max_workers)
-        # Each worker holds a result of its own, which must not outweigh the data. BLAS
-        # threads such large products well by itself.
-        if 8 * allowed * hint.result_size > size:
-            return block_spans, 1
-        return block_spans, min(allowed, len(block_spans) // 2)
-
-    def _step(self, hint: BlockHint) -> int:
-        """Choose the number of rows or columns in a block."""
-        backend, length = self.backend, self.shape[hint.axis]
-        size = FUSED_BLOCK_BYTES if backend.uses_jit else CPU_BLOCK_BYTES
-        size = GPU_BLOCK_BYTES if backend.is_gpu else size
-        threaded = backend.threads_only_in_blas and math.prod(self.shape) >= THREADED_FROM
-        size = (
-            THREAD_BLOCK_BYTES
-            if threaded or (backend.threads_only_in_blas and hint.dense_width)
-            else size
-        )
-        line = math.prod(self.shape[:ROWS]) * hint.dense_width
-        line = line or math.prod(self.shape) // max(length, 1)
-        lines = size // max(line * backend.itemsize(hint.dtype), 1)
-        step = max(lines, min(hint.min_lines, LONG_RUN), 1)
-        if LONG_RUN / 4 < step < 2 * LONG_RUN and not hint.dense_width:
-            step = LONG_RUN  # `product_over_rows` then makes exactly one product.
-        if not backend.multiplies_views and line >= 128:
-            # A longer block would be viewed as a stack of runs, which this library
-            # would copy.
-            step = min(step, LONG_RUN)
-        if step >= length:
-            return step
-        # An even number of equal blocks keeps the threads equally busy. Sizes with many
-        # factors of two split into runs without a remainder.
-        count = 2 * math.ceil(length / step / 2)
-        grain = 1 << max((length // count).bit_length() - 7, 3 * (step > 16))
-        return grain * math.ceil(length / count / grain)
 
 
 @dataclass(eq=False, repr=False)
@@ -171,23 +29,3 @@ class MappedSource(ArraySource):
     def _step(self, hint: BlockHint) -> int:
         min_lines = min(hint.min_lines, self.shape[hint.axis] // 64)
         return super()._step(hint._replace(min_lines=min_lines))
-
-
-@dataclass(eq=False, repr=False, kw_only=True)
-class ChosenRows(ArraySource):
-    """Some rows of an array, which are gathered one block at a time."""
-
-    rows: Array
-
-    @property
-    def shape(self) -> Shape:
-        return (self.rows.shape[0], self.storage.shape[-1])
-
-    def without_ignored_rows(self) -> BaseSource:
-        return self
-
-    def _block(self, axis: int, span: slice) -> Block:
-        weights = self.weights
-        if axis != ROWS:
-            return Block(self.storage[self.rows, span], weights, self.first_column + span.start)
-        return Block(self.storage[self.rows[span]], None if weights is None else weights[span, :])

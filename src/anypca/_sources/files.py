@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from .._platform.backend import NUMPY, instance_of
+from .._platform.dtypes import float_type
 from .._solve.source import COLUMNS, ROWS, spans
 from .frames import frame_source
 from .slabs import FILE_SLAB_BYTES, IndexedSource, ScannedSource, slab_length
-from .values import float_type
 
 _ARRAYS = (("h5py", "Dataset"), ("zarr", "Array"), ("netCDF4", "Variable"))
 _SPARSE = (("anndata.abc", "CSRDataset"), ("anndata.abc", "CSCDataset"))

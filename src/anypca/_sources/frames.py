@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from .._platform.backend import NUMPY, instance_of
+from .._platform.dtypes import FLOAT32, float_type
 from .arrays import ArraySource
-from .values import FLOAT32, as_array, float_type, is_vector
+from .values import as_array, is_vector
 
 _FRAMES = (
     ("pandas", "DataFrame"),

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from .._platform.backend import NUMPY, backend_of
+from .._platform.dtypes import float_type, float_type_on
 from .._platform.sparse import is_sparse
 from .arrays import ArraySource, MappedSource
 from .frames import frame_source, is_column_of_vectors, is_frame
-from .values import as_array, float_type, float_type_on
+from .values import as_array
 
 
 def in_memory(given: Any, *, masks_allowed: bool = False) -> ArraySource:

@@ -15,6 +15,7 @@ import numpy as np
 
 from .._platform.backend import NUMPY, instance_of
 from .._platform.buffers import is_contiguous
+from .._platform.dtypes import float_type
 from .._platform.tracing import is_in_graph
 from . import files, unsupported
 from .arrays import ArraySource
@@ -22,7 +23,7 @@ from .base import Axes, BaseSource
 from .frames import frame_source
 from .memory import in_memory
 from .slabs import MAX_COPIED_WHOLE, IndexedSource, SideBySide
-from .values import float_type, is_dask, rearranged
+from .values import is_dask, rearranged
 
 
 def as_source(

@@ -12,13 +12,14 @@ import numpy as np
 from .._platform import threads
 from .._platform.backend import NUMPY, backend_of
 from .._platform.context import computing_on
+from .._platform.dtypes import FLOAT32, float_type_on
 from .._platform.host import host_float64, to_host
 from .._platform.standard import Array, Shape
 from .._solve.source import ROWS, BlockHint, Source, T
 from .base import Axes, BaseSource
 from .memory import in_memory
 from .slabs import SlabSource
-from .values import FLOAT32, float_type_on, rearranged
+from .values import rearranged
 
 
 def shard_source(given: Any) -> ShardSource:

@@ -17,6 +17,7 @@ from typing import Any, Self
 import numpy as np
 
 from .._platform.backend import backend_of, cast, namespace, widen
+from .._platform.dtypes import float_type_on
 from .._platform.host import to_host
 from .._platform.sparse import Compressed, compressed
 from .._platform.standard import Array, DType
@@ -25,7 +26,6 @@ from .._solve.arithmetic import column_sums, indicator
 from .._solve.source import COLUMNS, ROWS, Block, BlockHint, spans
 from .arrays import ArraySource
 from .base import Axes
-from .values import float_type_on
 
 FULL_SHARE = 0.8
 STORED_PER_BLOCK = 2**19

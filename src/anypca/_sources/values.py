@@ -8,24 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._platform.backend import (
-    NUMPY,
-    Backend,
-    backend_of,
-    cast,
-    instance_of,
-    is_array,
-    is_tensor,
-    namespace,
-)
+from .._platform.backend import backend_of, cast, instance_of, is_array, is_tensor, namespace
+from .._platform.dtypes import complex_error, float_type, float_type_on
 from .._platform.sparse import Compressed, is_sparse
-from .._platform.standard import Array, DType, Shape
+from .._platform.standard import Array, Shape
 from . import unsupported
 
 Indices = NDArray[np.intp]
-
-FLOAT32 = np.dtype(np.float32)
-NOT_NUMBERS = {"U": "text", "S": "text", "T": "text", "M": "dates"}
 
 
 def is_dask(given: object) -> bool:
@@ -156,45 +145,10 @@ def _from_objects(array: Any, name: str) -> Any:
         # `float_type` refuses this, so that text is never parsed as numbers.
         return array.astype(str)
     if any(issubclass(each, complex | np.complexfloating) for each in types):
-        raise _complex_error(name)
+        raise complex_error(name)
     if types & {np.datetime64, np.timedelta64}:
         raise TypeError(f"{name} holds dates, which are not numbers. Convert them.")
     try:
         return array.astype(np.float64)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} holds values that are not numbers: {error}") from error
-
-
-def float_type(dtype: Any, name: str) -> DType:
-    """Return the float type that values of a numpy type are treated as."""
-    if dtype.kind in "fiub":
-        return FLOAT32 if dtype.kind == "f" and dtype.itemsize <= 4 else NUMPY.widest_float
-    if dtype.kind == "c":
-        raise _complex_error(name)
-    if dtype.name == "bfloat16":
-        return FLOAT32
-    raise TypeError(
-        f"{name} holds {NOT_NUMBERS.get(dtype.kind, 'values')} of type {dtype}, and "
-        "PCA needs real numbers. Convert or drop those columns."
-    )
-
-
-def float_type_on(backend: Backend, dtype: DType, name: str) -> DType:
-    """Return the float type that values of any library's type are treated as."""
-    xp = backend.xp
-    if backend is NUMPY:
-        return float_type(dtype, name)
-    if dtype == xp.float32 or dtype == backend.widest_float:
-        return dtype
-    if "float16" in str(dtype):  # CuPy's `isdtype` does not know bfloat16.
-        return xp.float32
-    if xp.isdtype(dtype, "complex floating"):
-        raise _complex_error(name)
-    return backend.widest_float if xp.isdtype(dtype, ("integral", "bool")) else xp.float32
-
-
-def _complex_error(name: str) -> ValueError:
-    return ValueError(
-        f"Complex data not supported: {name} holds complex numbers, and PCA needs real "
-        "ones. Pass the real and imaginary parts as separate columns."
-    )

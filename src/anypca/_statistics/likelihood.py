@@ -9,13 +9,28 @@ from __future__ import annotations
 
 import math
 
-from .._platform.backend import backend_of, namespace
+from .._platform.backend import backend_of, cast, namespace
 from .._platform.linalg import linalg
 from .._platform.standard import Array
-from .._platform.tracing import known_true, stop_gradient
+from .._platform.tracing import known_false, known_true, stop_gradient
 from .._solve.arithmetic import column_sums, diagonal, indicator, row_sums, safe_divide
 from .._solve.model import Model
 from .._solve.products import matmul
+
+# This is ten times the rounding of TF32 products, and of components that were published
+# with three decimals.
+NEARLY_ORTHONORMAL = 1e-2
+
+
+def require_orthonormal(model: Model) -> None:
+    """Check that V Vᵀ z = z for one z, which costs far less than forming V Vᵀ."""
+    backend, axes = backend_of(model.mean), model.components
+    z = cast(1 + 1 / (1 + backend.index_column(axes.shape[-2]).mT), axes.dtype)
+    if known_false(backend.xp.abs(z @ axes @ axes.mT - z) < NEARLY_ORTHONORMAL):
+        raise ValueError(
+            "This needs orthonormal components, and the rows that were assigned to "
+            "components_ are not. Keep rescaled components in an array of your own."
+        )
 
 
 def _split(model: Model, X: Array) -> tuple[Array, Array]:
@@ -80,7 +95,7 @@ class Gaussian:
     """
 
     def __init__(self, model: Model) -> None:
-        model.require_orthonormal()
+        require_orthonormal(model)
         self.model, backend = model, backend_of(model.mean)
         xp, (k, d) = backend.xp, model.components.shape[-2:]
         deviations, scale = model.deviations[..., None, :], model.scale[..., None, :]

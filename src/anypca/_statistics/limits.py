@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._model.parameters import is_share, raise_bad_parameter
 from .._platform.host import to_host
 from .._solve.model import Model
+from .likelihood import require_orthonormal
 
 Numbers = NDArray[Any]
 CONTOUR_POINTS = 512
@@ -40,7 +40,7 @@ class NullDistributions(NamedTuple):
 
     @classmethod
     def of(cls, model: Model) -> NullDistributions:
-        model.require_orthonormal()
+        require_orthonormal(model)
         *stack, k, d = model.components.shape
         arrays = [model.deviations, model.tail_deviations, model.tail_counts]
         arrays += [model.noise_deviation, model.effective_rows]
@@ -132,12 +132,6 @@ class NullDistributions(NamedTuple):
     def _chi2(self) -> tuple[Numbers, Numbers]:
         """Return the χ²'s dof and scale that match three moments of Q (Pearson)."""
         return self.q_second**3 / self.q_third**2, self.q_third / self.q_second
-
-
-def checked_level(alpha: float, name: str = "alpha") -> float:
-    if not is_share(alpha):
-        raise_bad_parameter(name, alpha, "a probability between 0 and 1")
-    return float(alpha)
 
 
 def _noise_shares(model: Model) -> Numbers:

@@ -13,6 +13,7 @@ from .._platform.tracing import known_true
 from .._solve.arithmetic import column_sums, diagonal, indicator, row_sums, safe_sqrt
 from .._solve.model import Model
 from .._solve.source import ROWS, spans
+from .likelihood import require_orthonormal
 
 # Each row needs a (k, d) matrix of its own, so rows are taken a few at a time.
 VALUES_AT_ONCE = 2**21
@@ -30,7 +31,7 @@ def with_missing_values(
         incomplete = xp.any(xp.isnan(X), axis=-1, keepdims=True)
         if known_true(~incomplete):
             return complete(X)
-        model.require_orthonormal()
+        require_orthonormal(model)
         parts = [partial(RowPosterior(model, X[..., s, :])) for s in spans(X.shape[ROWS], step)]
         whole = complete(xp.where(incomplete, model.mean[..., None, :], X))
         return xp.where(incomplete, xp.concat(parts, axis=ROWS), whole)

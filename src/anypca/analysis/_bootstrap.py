@@ -12,11 +12,11 @@ import numpy as np
 from .._model.entry import entry_point
 from .._model.fit import Fit
 from .._model.fitting import rows_like_the_fit
-from .._model.parameters import is_count, raise_bad_parameter, seed_from
+from .._model.parameters import seed_from
 from .._pca import PCA
 from .._platform.host import to_host
+from .._solve.checks import checked_level, is_count, raise_bad_parameter
 from .._sources.base import BaseSource
-from .._statistics.limits import checked_level
 from ._resamples import Fitted, Numbers, Resampling, fitted, resamples
 from ._tables import by_feature, like_model, single_fit
 

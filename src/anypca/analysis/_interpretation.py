@@ -24,7 +24,7 @@ from .._solve.arithmetic import (
     safe_sqrt,
 )
 from .._solve.model import Model
-from .._sources.base import require_two_weighted_rows
+from .._solve.weights import require_two_weighted_rows
 from .._sources.values import computed
 from ._tables import by_feature, by_row, single_fit
 

@@ -77,7 +77,7 @@ class Resampling(NamedTuple):
 
     @classmethod
     def of(cls, source: BaseSource, frequency_weights: bool | None) -> Resampling:
-        n, given = source.shape[ROWS], source.row_weights()
+        n, given = source.shape[ROWS], source.weights
         if given is None:
             return cls(n, np.full(n, 1 / n), None)
         weights = to_host(given)[:, 0].astype(float)

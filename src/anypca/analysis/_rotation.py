@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 
 from .._model import apply
 from .._model.entry import entry_point
-from .._model.parameters import one_of, raise_bad_parameter
+from .._model.parameters import one_of
 from .._pca import PCA
 from .._platform.backend import backend_of
 from .._platform.host import move, to_host
+from .._solve.checks import raise_bad_parameter
 from .._solve.model import Model
 from .._solve.products import matmul
 from ._tables import by_feature, by_row, like_model, single_fit

@@ -14,11 +14,11 @@ from .._labels.grid import is_data_array
 from .._labels.names import as_objects
 from .._labels.samples import Samples
 from .._model import apply
-from .._model.parameters import is_count, raise_bad_parameter
 from .._model.summary import printable, require_single
 from .._pca import PCA
 from .._platform.backend import NUMPY, backend_of, is_array
 from .._platform.host import to_host
+from .._solve.checks import is_count, raise_bad_parameter
 from .._sources.values import computed, is_dask
 
 if TYPE_CHECKING:

@@ -10,9 +10,8 @@ import numpy as np
 
 from .._model import apply
 from .._model.entry import entry_point
-from .._model.parameters import raise_bad_parameter
 from .._pca import PCA
-from .._statistics.limits import checked_level
+from .._solve.checks import checked_level, raise_bad_parameter
 from . import _canvas as canvas
 from ._canvas import Numbers
 from ._names import name_points

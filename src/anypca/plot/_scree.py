@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._model.entry import entry_point
-from .._model.parameters import raise_bad_parameter
 from .._pca import PCA
-from ..analysis import Bootstrap
+from .._solve.checks import raise_bad_parameter
+from ..analysis._bootstrap import Bootstrap
 from . import _canvas as canvas
 
 if TYPE_CHECKING:

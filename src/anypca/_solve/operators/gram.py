@@ -57,7 +57,7 @@ class Gram:
         self.precision, self.data, self.order = precision, data, source.shape[ROWS]
         self.in_slices, backend = explicit and precision.in_slices, source.backend
         weight_sums = data.moments.weight_sums
-        weights = source.row_weights()
+        weights = source.weights
         shares = backend.full((1, self.order), 1 / self.order)
         # These square roots make a unit vector. Projecting it out centres the rows.
         self.sqrt_weights = safe_sqrt(shares if weights is None else weights.mT / weight_sums.total)

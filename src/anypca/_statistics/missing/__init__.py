@@ -4,3 +4,8 @@ EM estimates the expected scatter: that of the rows filled with their conditiona
 plus the conditional covariance of each row's missing values. Start at estimate.py,
 which chooses between the estimators in full.py and factors.py.
 """
+
+
+def has_rows_for_any_count(n: int, d: int) -> bool:
+    """Tell whether n ≥ 10 d. With fewer rows, EM's whole covariance collapses."""
+    return n >= 10 * d

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import NamedTuple
 
 from ..._platform.backend import cast, namespace, widen
@@ -17,7 +17,7 @@ from ..._solve.settings import Settings
 from ..._solve.solve import solve
 from ..._solve.source import COLUMNS, ROWS, Block, BlockHint, Source, sum_over_blocks
 from ..._solve.spectrum import Spectrum, fix_signs
-from . import full
+from . import full, has_rows_for_any_count
 from .factors import FLOOR, Factors, Posterior, fit_factors
 from .full import expected_moments
 from .observed import ObservedColumns
@@ -32,10 +32,10 @@ ABOVE_FLOOR = 100
 
 def settings_for_filled_data(settings: Settings) -> Settings:
     """Adapt the settings to the filled rows, which need be no more exact than EM is."""
+    of_the_solver = Settings(**{x.name: getattr(settings, x.name) for x in fields(Settings)})
     return replace(
-        settings,
+        of_the_solver,
         scale=False,
-        missing="raise",
         tol=max(settings.tol, full.TOLERANCE),
         n_oversamples=max(settings.n_oversamples, 2 * SPARE_AXES),
     )
@@ -59,7 +59,7 @@ def estimate(
     """
     k, n, d = settings.n_components, columns.weight_sums.rows, source.shape[-1]
     p = min(k + SPARE_FACTORS, n, d) + 1 if isinstance(k, int) else d
-    rows_suffice = settings.has_rows_for_any_count(n, d)
+    rows_suffice = has_rows_for_any_count(n, d)
     missing_per_row = d * (1 - columns.observed_fraction)
     cheap = (d <= NARROW and missing_per_row <= FEW_MISSING) or p > max(missing_per_row, 2 * d**0.5)
     if not isinstance(k, int) or (rows_suffice and cheap):

@@ -1,0 +1,40 @@
+"""Keeping the leading components of a model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .._platform.backend import backend_of
+from .._platform.buffers import compact
+from .._solve.arithmetic import safe_divide
+from .._solve.eigensolvers.eigenpairs import Tail
+from .._solve.model import Model, noise_fields
+from .unknown import DISCARDED, PER_COMPONENT, Unknown
+
+
+def truncated(model: Model, count: int) -> Model:
+    """Keep the first components, and add the others to the tail and the noise."""
+    dtype, (k, d) = model.mean.dtype, model.components.shape[-2:]
+    if count == k:
+        return model.with_own_components()
+    fields: dict[str, Any] = {"components": compact(model.components[..., :count, :], dtype)}
+    for name in PER_COMPONENT:
+        if not isinstance(own := getattr(model, name), Unknown):
+            fields[name] = compact(own[..., :count], dtype)
+    if isinstance(model.tail_counts, Unknown):
+        fields |= {name: Unknown(name) for name in DISCARDED}
+        return model._replace(**fields)
+
+    wide = model.astype(backend_of(model.mean).widest_float)
+    unit = wide.deviations[..., None, :1]
+    noise = safe_divide(wide.noise_deviation[..., None, None], unit) ** 2
+    earlier = safe_divide(wide.tail_deviations[..., None], unit) ** 2
+    dropped = safe_divide(wide.deviations[..., count:, None], unit) ** 2
+    tail = Tail.of(dropped, Tail(earlier, wide.tail_counts[..., None], noise * (d - k)))
+
+    fields |= noise_fields(tail, unit, (count, d), dtype)
+    if wide.noise_shares is not None:
+        left = wide.noise_shares[..., None, :] * noise * (d - k)
+        left = left + dropped.mT @ wide.components[..., count:, :] ** 2
+        fields["noise_shares"] = compact(safe_divide(left, tail.total)[..., 0, :], dtype)
+    return model._replace(**fields)

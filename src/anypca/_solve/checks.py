@@ -1,0 +1,76 @@
+"""Checks of parameters and shapes, whose errors the class and the functions share."""
+
+from __future__ import annotations
+
+import math
+from numbers import Integral, Real
+from typing import NoReturn
+
+from .._platform.dtypes import is_flag
+from .._platform.standard import Shape
+from .settings import Whiten
+
+
+def raise_bad_parameter(name: str, given: object, needed: str) -> NoReturn:
+    raise ValueError(f"{name} must be {needed}; got {given!r}.")
+
+
+def is_count(given: object, least: int = 0) -> bool:
+    whole = isinstance(given, (int, Integral)) and not isinstance(given, bool)
+    return whole and int(given) >= least  # type: ignore[call-overload]
+
+
+def is_share(given: object) -> bool:
+    return isinstance(given, Real) and 0 < float(given) < 1
+
+
+def checked_flag(name: str, given: object) -> bool:
+    if not is_flag(given):
+        raise_bad_parameter(name, given, "True or False")
+    return bool(given)
+
+
+def checked_whiten(given: object) -> Whiten:
+    if isinstance(given, str) and given == "zca":
+        return "zca"
+    if not is_flag(given):
+        raise_bad_parameter("whiten", given, "True, False or 'zca'")
+    return bool(given)
+
+
+def checked_size(name: str, given: object) -> float:
+    if not (isinstance(given, (float, Real)) and 0 <= float(given) < math.inf):
+        raise_bad_parameter(name, given, "a number of at least 0")
+    return float(given)
+
+
+def checked_level(alpha: float, name: str = "alpha") -> float:
+    if not is_share(alpha):
+        raise_bad_parameter(name, alpha, "a probability between 0 and 1")
+    return float(alpha)
+
+
+def require_two_axes(shape: Shape) -> None:
+    if len(shape) < 2:
+        raise ValueError(
+            f"X has shape {shape}, and PCA needs rows and columns. Reshape your data "
+            "to (1, -1) if it is one row, or to (-1, 1) if it is one feature."
+        )
+
+
+def require_width(width: int, expected: int, unit: str = "features") -> None:
+    if width != expected:
+        raise ValueError(f"X has {width} {unit}, but PCA is expecting {expected} {unit} as input.")
+
+
+def require_training_shape(shape: Shape, batched: bool) -> None:
+    if len(shape) > 2 and not batched:
+        raise ValueError(
+            f"X has shape {shape}, and fit takes two axes. Say which axes count rows "
+            f"with sample_axes, or flatten it: reshape to (-1, {shape[-1]}). For one "
+            "PCA per leading index, use batched=True."
+        )
+    if shape[-1] == 0 and shape[-2]:
+        raise ValueError(f"X has 0 feature(s) (shape={shape}) while a minimum of 1 is required.")
+    if 0 in shape[:-2]:
+        raise ValueError(f"X has shape {shape}: a stack needs at least one matrix.")

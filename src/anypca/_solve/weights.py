@@ -1,0 +1,54 @@
+"""Checking the weights of rows."""
+
+from __future__ import annotations
+
+from .._platform.backend import Backend, backend_of, namespace
+from .._platform.dtypes import float_type_on
+from .._platform.host import move
+from .._platform.standard import Array, Shape
+from .._platform.tracing import known_false
+from .moments.moments import WeightSums
+from .source import ROWS
+
+MAX_TOTAL_WEIGHT = 1e36  # A model holds the sum of the weights, perhaps in float32.
+
+
+def weights_column(weights: Array, shape: Shape, backend: Backend) -> Array:
+    """Check weights for data of this shape, and make them a column on its device."""
+    xp = backend.xp
+    float_type_on(backend_of(weights), weights.dtype, "sample_weight")
+    if tuple(weights.shape) not in ((), shape[ROWS:-1], shape[:-1]):
+        raise ValueError(
+            f"sample_weight has shape {tuple(weights.shape)}; X of shape {shape} "
+            f"needs one weight per row, shape {shape[:-1]}."
+        )
+    weights = move(weights, backend, backend.widest_float)
+    if known_false(xp.isfinite(weights) & (weights >= 0)):
+        raise ValueError(
+            "sample_weight has a negative, NaN or infinite value; each weight must be "
+            "a finite number of at least 0."
+        )
+    weights = weights if weights.ndim else xp.broadcast_to(weights, (shape[ROWS],))
+    if known_false(xp.sum(weights / MAX_TOTAL_WEIGHT, axis=-1) < 1):
+        raise ValueError(
+            f"sample_weight sums to over {MAX_TOTAL_WEIGHT:g}, and weights count as "
+            "numbers of rows. Rescale them."
+        )
+    return weights[..., None]
+
+
+def require_two_weighted_rows(weights: Array) -> int:
+    """Count the rows of positive weight, and raise if there are fewer than two."""
+    counts = namespace(weights).count_nonzero(weights, axis=ROWS)
+    if known_false(counts > 0):
+        raise ValueError(
+            "Every sample_weight is zero, or too small for the device's widest float; "
+            "at least 2 must be positive."
+        )
+    weight_sums = WeightSums.of(weights, weights.shape[ROWS])
+    dof = backend_of(weights).full((), 0.0) + weight_sums.dof
+    if known_false(counts > 1) or known_false(dof > 0):
+        raise ValueError(
+            "sample_weight puts all its weight on 1 sample, and a variance needs at least 2 rows."
+        )
+    return weight_sums.rows
