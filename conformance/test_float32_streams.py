@@ -80,13 +80,14 @@ def test_columns_in_any_units_are_kept_and_a_total_of_quiet_ones_is_null(lib):
 
 @pytest.mark.parametrize("quiet", [1e-3, 1e-12])
 def test_quiet_columns_are_kept_beside_a_dependence_among_loud_ones(lib, quiet):
+    if quiet < 1e-3 and not lib.has_float64:
+        pytest.skip("without float64, columns below the null's rounding are not promised")
     X = datasets.noise(N, D).astype(np.float32) * np.float32(1e4)
     X[:, 2], X[:, -2:] = X[:, 0], datasets.noise(N, 2, seed=1) * [quiet, quiet / 2]
     found = lib.host(streamed(lib, X).explained_variance_)
-    # The null's rounding is one more variable. By chance it explains a few parts in m
-    # of these, where m is as few as the 4 d rows that its direction was found from.
+    # The null's rounding is one more variable, which by chance explains a few parts in N of these.
     expected = SVD(np.delete(X, 2, axis=1)).by_jacobi()[0][-2:]
-    assert_close(found[-3:], np.r_[expected, 0], rtol=10 / (4 * D))
+    assert_close(found[-3:], np.r_[expected, 0], rtol=10 / N)
 
 
 @pytest.mark.parametrize("change", ["a null", "outliers", "a far mean", "tiny units"])
@@ -119,3 +120,36 @@ def test_a_bad_batch_is_refused_and_the_stream_goes_on(lib, activations, halves)
     with pytest.raises(ValueError, match="NaN or infinity in column 9"):
         pca.partial_fit(lib.array(bad))
     assert_accurate(pca, activations[: N // 2], lib=lib)
+
+
+@pytest.mark.arithmetic
+@pytest.mark.parametrize("how", ["fit", "stream"])
+@pytest.mark.parametrize(
+    ("n", "levels", "groups"), [(4500, 100, 1), (9000, 10, 12), (9000, 200, 1)]
+)
+def test_each_one_hot_group_leaves_a_null(lib, how, n, levels, groups):
+    picks = np.random.default_rng(0).integers(levels, size=(n, groups))
+    X = np.eye(levels, dtype=np.float32)[picks].reshape(n, -1)
+    pca = PCA().fit(lib.array(X)) if how == "fit" else streamed(lib, X, count=n // 4500)
+    assert_accurate(pca, X, lib=lib)
+    assert nulls(lib, pca) == groups
+
+
+def test_a_later_batch_whose_squares_underflow(lib):
+    X = datasets.noise(9000, 200).astype(np.float32)
+    X[:, 0] *= np.repeat([0, 1e-23], 4500)
+    assert_accurate(streamed(lib, X, scale=True), X, lib=lib)
+
+
+@pytest.mark.parametrize("case", ["a dead column", "a loud first row", "a light loud row"])
+def test_weights_that_span_more_than_float32_does(lib, case):
+    X, weights = datasets.noise(4000, 64).astype(np.float32), 0.5 ** (np.arange(4000)[::-1] / 25)
+    if case == "a dead column":
+        X[50:, 0] = 0
+    else:
+        X[0] = 1e15
+    if case == "a light loud row":
+        pca = streamed(lib, X, weights := np.r_[1e-30, np.ones(3999)], count=1)
+    else:
+        pca = streamed(lib, X, count=1, half_life=25, scale=case == "a dead column")
+    assert_accurate(pca, X, weights, lib=lib)

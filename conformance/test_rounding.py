@@ -137,3 +137,17 @@ def test_two_outliers_before_rows_of_a_few_values(lib, how, seed):
     share = rng.uniform(0.66, 0.7)
     X[1:3, :2] = rng.uniform(2000, 4000) * np.array([[1, share], [share, 1]])
     assert_accurate(getattr(PCA(), how)(lib.array(X)), X, lib=lib)
+
+
+@pytest.mark.arithmetic
+@pytest.mark.parametrize("unit", [1e-30, 1e-22, 1e19, 1e30])
+@pytest.mark.parametrize("shape", [(150, 1000), (1000, 150)])
+def test_steep_data_in_extreme_units(lib, unit, shape):
+    assert_fits(lib, datasets.planted(*shape, 3, 0.03) * unit, None)
+
+
+@pytest.mark.parametrize("shape", [(3000, 64), (150, 1000)])
+def test_loud_rows_of_tiny_weight(lib, float64, shape):
+    X, weights = datasets.noise(*shape).astype(np.float32), np.ones(shape[0])
+    X[::2], weights[::2] = X[::2] * 1e15, 1e-30
+    assert_accurate(PCA().fit(lib.array(X), sample_weight=weights), X, weights, lib=lib)

@@ -215,3 +215,10 @@ def test_vmap_over_single_rows():
     scores = jax.vmap(pca.transform)(X)
     assert_close(np.asarray(scores), np.asarray(pca.transform(X)), atol=1e-5)
     assert_close(np.asarray(jax.vmap(pca.inverse_transform)(scores)), np.asarray(X), atol=1e-4)
+
+
+def test_a_stream_of_constant_rows_inside_jit():
+    X = datasets.decaying(60, 8).astype(np.float32)
+    rows = jnp.asarray(X)
+    found = jax.jit(lambda new: PCA(3).partial_fit(rows).transform(new))(rows)
+    assert_close(np.asarray(found), expected_scores(X), atol=1e-4)

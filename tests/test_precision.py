@@ -145,9 +145,9 @@ def test_products_of_slices_are_exact(tf32, rows):
     X = np.c_[spike, halves, rng.normal(size=(rows, 4)) * [1e-9, 1, 1, 1e9], 0 * spike]
     X = np.c_[X, 4 * X[:, 3]].astype(np.float32)
     with StandIn("cuda", tf32=tf32) as gpu:
-        found = square_in_slices(torch.asarray(X, device=gpu.device)).cpu().numpy()
+        found = square_in_slices(torch.asarray(X, device=gpu.device))[0].cpu().numpy()
     with StandIn("cuda", arithmetic=False) as gpu:
-        in_another_order = square_in_slices(torch.asarray(X, device=gpu.device)).cpu()
+        in_another_order = square_in_slices(torch.asarray(X, device=gpu.device))[0].cpu()
     assert np.array_equal(found, in_another_order)
     exact = X.astype(float).T @ X
     sizes = np.sqrt(np.outer(*[np.diag(exact)] * 2))

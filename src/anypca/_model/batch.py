@@ -7,6 +7,7 @@ batch tries those products first.
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,19 +16,25 @@ from .._solve.moments.checked import checked_moments
 from .._solve.moments.directions import Directions, choose_directions
 from .._solve.moments.measure import MomentsRequest, measure_moments
 from .._solve.moments.moments import Moments
-from .._solve.precision import accurate_precision, columns_to_spare, needs_the_host
-from .._solve.source import ROWS
+from .._solve.precision import (
+    WEIGHT_BITS,
+    accurate_precision,
+    columns_to_spare,
+    has_even_weights,
+    needs_the_host,
+)
 from .._sources.arrays import ArraySource
 from .._sources.base import BaseSource
 from .._sources.opening import with_all_ranks
+from .decay import with_decay_weights
 from .parameters import Parameters
 from .without_float64 import on_host, with_square_root
 
-# These count rows for each column. With fewer in a batch, its smallest variances are
-# too far below the whole's. The directions are estimated from at least the second
-# number. Their `eigh` takes about as long as a float32 product of the third, and a
-# shorter stream would not repay it.
-LEAST_BATCH, LEAST_ESTIMATE, LEAST_STREAM = 3, 4, 16
+# With fewer rows for each column, a batch's smallest variances are too far below the whole's.
+LEAST_BATCH = 3
+LEAST_ESTIMATE = 4  # The directions are found from at least this many rows for each column.
+# Their `eigh` takes as long as a product of this many, so a shorter stream would not repay it.
+LEAST_STREAM = 16
 
 # After this many failed checks in a row the directions are given up.
 MOST_FAILURES = 2
@@ -46,19 +53,22 @@ class Shortcut(NamedTuple):
 def batch_moments(
     source: BaseSource, settings: Parameters, earlier: Moments | None, shortcut: Shortcut
 ) -> tuple[Moments, Shortcut]:
-    """Measure a batch. `earlier` are the moments of the rows before it."""
-    n, d = source.shape
+    """Measure a batch, under any half-life. `earlier` are the moments of the rows before it."""
+    backend, (n, d) = source.backend, source.shape
+    if not (backend.has_float64 or is_in_graph(source.storage)) and _goes_to_host(source, settings):
+        source = source.on_host()
+    source = with_decay_weights(source, settings.half_life)
     whole = source.has_sample and source.ranks is None and source.density is None
     if not (whole and n >= LEAST_BATCH * d and not is_in_graph(source.storage)):
         return _accurate(source, settings), shortcut
-    if (spare := columns_to_spare(source)) <= 0:
+    if (spare := columns_to_spare(source)) <= 0 or not has_even_weights(source):
         return _accurate(source, settings), shortcut
 
     seen = earlier.weight_sums.rows if earlier else 0
     if not shortcut.directions and seen + n >= max(shortcut.next_search, LEAST_STREAM * d):
-        if earlier is None or seen < LEAST_ESTIMATE * d:
-            earlier = _accurate(_sample(source, LEAST_ESTIMATE * d), settings)
-        shortcut = Shortcut(choose_directions(earlier, n, spare), 0, 2 * (seen + n))
+        estimate = earlier if seen >= LEAST_ESTIMATE * d else None
+        estimate = estimate or _accurate(_sample(source, LEAST_ESTIMATE * d), settings)
+        shortcut = Shortcut(choose_directions(estimate, n, spare), 0, 2 * (seen + n))
     if shortcut.directions:
         request = MomentsRequest(source.dtype, True, settings)
         with source.repeated_passes(request.hint(source)):
@@ -76,19 +86,22 @@ def _sample(source: BaseSource, count: int) -> ArraySource:
     return ArraySource(values, source.dtype, source.backend, weights=weights)
 
 
+def _goes_to_host(source: BaseSource, settings: Parameters) -> bool:
+    """Tell whether a device without float64 should leave a batch to the host."""
+    n, d = source.shape
+    few = n <= d  # These rows are no more to send than their scatter.
+    uneven = n > WEIGHT_BITS * (settings.half_life or math.inf) or not has_even_weights(source)
+    return few or uneven or source.density is not None or needs_the_host(source.backend)
+
+
 def _accurate(source: BaseSource, settings: Parameters) -> Moments:
     """Measure moments that need no check. Without float64, they end on the host."""
-    backend, traced = source.backend, is_in_graph(source.storage)
-    narrow = not (backend.has_float64 or traced)
-    # Up to d rows are no more to send than their scatter.
-    few = source.shape[ROWS] <= source.shape[-1] or source.density is not None
-    if narrow and (few or needs_the_host(backend)):
-        source, narrow = source.on_host(), False
-    # The moments must serve a later `refit` that scales the columns.
-    settings = replace(settings, scale=True) if narrow else settings
+    ends_on_host = not (source.backend.has_float64 or is_in_graph(source.storage))
+    # Float32 must then keep the range of each column, in case a `refit` scales them.
+    settings = replace(settings, scale=True) if ends_on_host else settings
     source = with_all_ranks(source)
     request = MomentsRequest.of(source, accurate_precision(source), True, settings)
     moments = with_square_root(source, measure_moments(source, request), settings)
-    if not narrow:
+    if not ends_on_host:
         return moments
     return on_host(moments._replace(rounding_sensitivity=0 * moments.squares))

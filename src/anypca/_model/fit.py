@@ -21,6 +21,7 @@ from .._solve.moments.moments import Moments
 from .._solve.settings import MAX_KEPT_MOMENTS_WIDTH
 from .._solve.solve import solve
 from .batch import Shortcut
+from .decay import decay_after
 from .parameters import Parameters, require_streamable
 from .truncation import truncated
 from .unknown import NotFittedError
@@ -32,10 +33,6 @@ WHO_HAS_MOMENTS = (
     "differentiable. truncate drops them, and so does passing through JAX as a "
     "pytree."
 )
-
-# With `half_life`, a row keeps at least 2⁻⁹⁰⁰ of its weight, so that it is still
-# counted.
-MAX_HALVINGS = 900
 
 # These only affect how the moments are read, so the first model's values are used.
 MAY_DIFFER_IN_A_MERGE = ("n_components", "whiten", "whiten_ridge")
@@ -206,7 +203,7 @@ class Fit:
         if (half_life := self.settings.half_life) is None:
             return replace(self.merge(later), shortcut=later.shortcut)
         moments = self.require_moments()
-        weight_sums = moments.weight_sums.times(2.0 ** -min(later.count / half_life, MAX_HALVINGS))
+        weight_sums = moments.weight_sums.times(decay_after(later.count, half_life))
         merged = replace(self, moments=moments._replace(weight_sums=weight_sums)).merge(later)
         return replace(merged, last_read=self.components_last_read, shortcut=later.shortcut)
 

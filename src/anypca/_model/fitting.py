@@ -10,18 +10,18 @@ from .._labels.reading import Input, read_for_fit, read_for_model
 from .._platform.backend import Backend
 from .._platform.context import outside_inference_mode
 from .._platform.tracing import is_in_graph
-from .._solve.arithmetic import column_sums, indicator
 from .._solve.checks import require_training_shape
 from .._solve.fit import fit_source, require_fittable
 from .._solve.model import Model
 from .._solve.moments.moments import Moments
 from .._solve.solve import solve, takes_single_pass
-from .._solve.source import ROWS, Block
+from .._solve.source import Block
 from .._sources import unsupported
 from .._sources.arrays import ArraySource
 from .._sources.base import BaseSource
 from .._sources.opening import with_all_ranks
-from .fit import MAX_HALVINGS, Fit, require_same_device
+from .decay import with_decay_weights
+from .fit import Fit, require_same_device
 from .missing import imputed_model, require_imputable, without_empty
 from .parameters import Parameters
 from .without_float64 import with_square_root
@@ -100,23 +100,6 @@ def rows_like_the_fit(fit: Fit, X: Any, weights: Any) -> tuple[BaseSource, bool]
     if source is None:
         raise ValueError("X has no values in any row of positive weight.")
     return with_decay_weights(source, fit.settings.half_life).with_row_count().detached(), complete
-
-
-def with_decay_weights(source: BaseSource, half_life: float | None) -> BaseSource:
-    """Halve a row's weight for every `half_life` later rows of positive weight."""
-    if half_life is None:
-        return source
-    source, backend = source.with_row_count(), source.backend
-    weights = source.weights
-    weights = backend.full((source.shape[ROWS], 1), 1.0) if weights is None else weights
-    counted = indicator(weights > 0)
-    after = column_sums(counted) - backend.xp.cumulative_sum(counted, axis=ROWS)
-    if source.ranks is not None:
-        after = after + source.ranks.before_and_after(float(column_sums(counted)))[1]
-    # float32 ends near 2⁻¹²⁶, so there the limit is 100 halvings.
-    most = MAX_HALVINGS if backend.has_float64 else MAX_HALVINGS // 9
-    halvings = backend.xp.clip(after / half_life, max=most)
-    return source.weighted((weights * 2.0**-halvings)[..., 0]).with_row_count()
 
 
 def read_more_training_data(

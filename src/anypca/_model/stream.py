@@ -16,7 +16,7 @@ from .._labels.features import Features
 from .._labels.reading import Input
 from .._platform.backend import Backend
 from .._platform.context import computing_on, outside_inference_mode
-from .._platform.tracing import known_false, known_true, tracing_error
+from .._platform.tracing import known_false, known_true, outside_any_trace, tracing_error
 from .._solve.checks import raise_bad_parameter
 from .._solve.moments.measure import column_magnitudes
 from .._solve.route import require_streamable_width
@@ -26,12 +26,7 @@ from .._sources.base import BaseSource
 from .._sources.batches import require_not_collated
 from .batch import Shortcut, batch_moments
 from .fit import Fit, marker_for, require_same_device
-from .fitting import (
-    read_more_training_data,
-    read_training_data,
-    with_decay_weights,
-    without_skipped,
-)
+from .fitting import read_more_training_data, read_training_data, without_skipped
 from .parameters import Parameters, require_streamable
 
 # The buffer is full at this many rows for each column, or this many values if that is
@@ -217,12 +212,9 @@ def _measured(
     earlier: Fit | None,
 ) -> Fit | None:
     """Measure the moments of the rows that follow an earlier fit's."""
-    moments, shortcut = batch_moments(
-        with_decay_weights(source, settings.half_life),
-        settings,
-        earlier.moments if earlier else None,
-        earlier.shortcut if earlier else Shortcut(),
-    )
+    known, shortcut = (earlier.moments, earlier.shortcut) if earlier else (None, Shortcut())
+    with outside_any_trace(source.backend, source.storage):
+        moments, shortcut = batch_moments(source, settings, known, shortcut)
     if not isinstance(moments.weight_sums.total, float):
         raise tracing_error("A weighted stream")
     if moments.weight_sums.rows == 0:

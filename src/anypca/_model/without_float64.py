@@ -11,13 +11,15 @@ from dataclasses import replace
 
 from .._platform.backend import backend_of
 from .._platform.host import host_float64
-from .._platform.tracing import known_true
+from .._platform.jit import jittable
+from .._platform.tracing import PassCount, count_passed, read_count
 from .._solve.arithmetic import diagonal, safe_divide, two_sum
 from .._solve.eigensolvers.dense import solve_by_eigh, square_root, too_rough_below
+from .._solve.eigensolvers.eigenpairs import Eigenpairs
 from .._solve.moments.moments import Moments
-from .._solve.moments.standardise import standardise
+from .._solve.moments.standardise import Standardised, standardise
 from .._solve.operators.covariance import Covariance
-from .._solve.precision import FLOAT32_EPSILON, REPEATED_ERROR, precision_for
+from .._solve.precision import FLOAT32_EPSILON, REPEATED_ERROR, Precision, precision_for
 from .._solve.settings import Settings
 from .._solve.source import Source
 
@@ -30,12 +32,23 @@ def with_square_root(source: Source, moments: Moments, settings: Settings) -> Mo
     data = standardise(moments, replace(settings, center=True, scale=True))
     precision = precision_for(backend, source.dtype, backend.widest_float)
     operator = Covariance(source, precision, data)
-    values, vectors = solve_by_eigh(operator).pairs
-    least = REPEATED_ERROR * FLOAT32_EPSILON / precision.rtol
-    if known_true(values > least + too_rough_below(operator, vectors)):
+    _, vectors = pairs = solve_by_eigh(operator).pairs
+    if read_count(_scatter_suffices(pairs, data, precision), if_traced=0):
         return moments
-    sqrt_scatter = safe_divide(square_root(operator, vectors), data.factor)
-    return moments._replace(sqrt_scatter=sqrt_scatter, rounding_sensitivity=0 * moments.squares)
+    _, inner, mean_error = operator.projected_with_mean(vectors, vectors.dtype)
+    # In a merge, the errors of two means would pass for variance along a null direction.
+    return moments._replace(
+        mean_low=moments.mean_low + safe_divide(mean_error @ vectors, data.factor),
+        sqrt_scatter=safe_divide(square_root(inner, vectors), data.factor),
+        rounding_sensitivity=0 * moments.squares,
+    )
+
+
+@jittable
+def _scatter_suffices(pairs: Eigenpairs, data: Standardised, precision: Precision) -> PassCount:
+    sensitivity = data.moments.rounding_sensitivity * data.factor * data.factor
+    least = REPEATED_ERROR * FLOAT32_EPSILON / precision.rtol
+    return count_passed(pairs.values > least + too_rough_below(pairs.vectors, sensitivity))
 
 
 def on_host(moments: Moments) -> Moments:

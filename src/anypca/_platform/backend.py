@@ -179,8 +179,8 @@ def cast(x: Array, dtype: DType) -> Array:
     xp = namespace(x)
     # On a GPU, XLA deletes a cast to float32 and back, and with it the rounding that
     # the low part of a mean makes up for. It keeps this rounding to 23 stored bits.
-    if instance_of(x, "jax.core", "Tracer") and x.dtype == xp.float64:
-        x = sys.modules["jax"].lax.reduce_precision(x, 11, 23) if dtype == xp.float32 else x
+    if instance_of(x, "jax.core", "Tracer") and (x.dtype, dtype) == (xp.float64, xp.float32):
+        x = sys.modules["jax"].lax.reduce_precision(x, 11, 23)
     return xp.astype(x, dtype)
 
 

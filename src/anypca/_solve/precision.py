@@ -19,7 +19,8 @@ from dataclasses import dataclass, replace
 from .._platform.backend import Backend
 from .._platform.device import FLOAT32_BITS, TF32_BITS, has_fast_float64, operand_bits
 from .._platform.standard import DType
-from .arithmetic import Number, minimum
+from .._platform.tracing import known_true
+from .arithmetic import Number, column_maxima, minimum
 from .source import Source
 
 # Rounding in a float32 product moves the variance along v by a multiple of ε Σ vⱼ²Cⱼⱼ.
@@ -28,6 +29,9 @@ from .source import Source
 # then they add up. Both multiples were measured against float64 products.
 SCATTERED_ERROR, REPEATED_ERROR = 4.0, 50.0
 FLOAT32_EPSILON = 2.0**-23
+# So this bounds the error for each unit of sensitivity, and a dither leaves this share of it.
+PRODUCT_ERROR = (SCATTERED_ERROR + REPEATED_ERROR) * FLOAT32_EPSILON
+DITHERED_SHARE = SCATTERED_ERROR / (SCATTERED_ERROR + REPEATED_ERROR)
 # A variance of float32 data may err by this share, which is four fifths of the promise.
 ALLOWED_SHARE = 8e-5
 
@@ -36,6 +40,10 @@ FEW_OPERATIONS = 2**23
 # This is the same for a batch of a stream, whose check is of all directions.
 WORTH_CHECKING = 2**27
 CHECK_COST = 2.0  # That check takes about this times d³ operations, as measured.
+
+# A row whose weight is this many bits below the heaviest matters only if it is 2²⁰ times as loud.
+# Then float32 could not even find a point near the mean.
+WEIGHT_BITS = 40
 
 # These are costs as multiples of a float32 product's. The first is measured, and the
 # others are estimates: six products of slices and their sums, and NVIDIA's own ratio.
@@ -115,14 +123,21 @@ def products_for(source: Source, dtype: DType) -> DType:
     return dtype if made_up_for else backend.widest_float
 
 
+def has_even_weights(source: Source) -> bool:
+    """Tell whether the rows' weights are known to lie close enough for unchecked float32 work."""
+    if (weights := source.weights) is None or source.shape[-2] == 0:
+        return True
+    return known_true((weights == 0) | (weights > 2.0**-WEIGHT_BITS * column_maxima(weights)))
+
+
 def accurate_precision(source: Source) -> Precision:
     """Choose the precision whose matrix needs no check of its rounding."""
     backend, (*_, n, d) = source.backend, source.shape
     precision = precision_for(backend, source.dtype, backend.widest_float)
-    narrow = source.dtype != backend.widest_float and source.density is None
+    dense_float32 = source.dtype != backend.widest_float and source.density is None
     # A stack counts whole, since its matrices share the extra calls.
     large = math.prod(source.shape) * min(n, d) > FEW_OPERATIONS
-    sliced = narrow and large and prefers_slices(backend)
+    sliced = dense_float32 and large and prefers_slices(backend) and has_even_weights(source)
     return replace(precision, in_slices=True) if sliced else precision
 
 
@@ -137,9 +152,10 @@ def precisions(source: Source) -> list[Precision]:
     ):
         return [accurate]
     mixed = precision_for(backend, source.dtype, source.dtype)
+    if operand_bits(backend) == FLOAT32_BITS:
+        return [mixed, accurate]
     # Tensor cores also truncate as they add, which a dither does not make cancel.
-    in_slices = operand_bits(backend) < FLOAT32_BITS
-    return [replace(mixed, in_slices=in_slices), accurate]
+    return [replace(mixed, in_slices=True)] * accurate.in_slices + [accurate]
 
 
 def columns_to_spare(batch: Source) -> float:
@@ -149,8 +165,9 @@ def columns_to_spare(batch: Source) -> float:
     check would wait for a float64 factorisation, and slices need none.
     """
     backend, (n, d) = batch.backend, batch.shape
-    narrow = batch.dtype == backend.xp.float32 and operand_bits(backend) == FLOAT32_BITS
-    if not narrow or n * d * d < WORTH_CHECKING or (backend.is_gpu and backend.has_float64):
+    if batch.dtype != backend.xp.float32 or n * d * d < WORTH_CHECKING:
+        return 0.0
+    if (backend.is_gpu and backend.has_float64) or operand_bits(backend) < FLOAT32_BITS:
         return 0.0
     return (float64_cost(backend) - 1 - CHECK_COST * d / n) * d
 

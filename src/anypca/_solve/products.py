@@ -91,9 +91,9 @@ def _runs(x: Array, longest: int, size: int) -> Iterator[Array]:
     while True:
         run = min(run, height - start)
         count = min(at_once, (height - start) // run) if run else 1
-        rows = x[..., start : (start := start + count * run), :]
-        yield namespace(x).reshape(rows, (*x.shape[:-2], count, run, x.shape[-1]))
-        if start == height:
+        stop = start + count * run
+        yield namespace(x).reshape(x[..., start:stop, :], (*x.shape[:-2], count, run, x.shape[-1]))
+        if (start := stop) == height:
             return
 
 
@@ -129,25 +129,33 @@ def _product(left: Array, right: Array) -> Array:
     return xp.concat([top, bottom], axis=-2)
 
 
-def square_in_slices(rows: Array) -> Array:
+def square_in_slices(rows: Array) -> tuple[Array, Array]:
     """Return `rows.mT @ rows` in float64, from six float32 products that are exact.
 
-    This is Ozaki's scheme. Each column is cut into three slices, which are small whole
-    numbers times a power of two. Every partial sum of their products is then a float32,
-    so nothing is rounded in any order of summation, or under TF32. The slices leave out
-    at most 2ε of a column's root mean square, as storing the values once more might.
+    This is Ozaki's scheme. Each column is cut into three slices, which are small whole numbers
+    times a power of two. Every partial sum of their products is then a float32, so nothing is
+    rounded in any order of summation, or under TF32.
+
+    The slices leave out at most 2ε of a column's root mean square, as storing the values once more
+    might. The rows that they do hold are returned too.
     """
     *stack, _, d = rows.shape
     size = math.prod(stack) * d * max(d, SLICED_RUN)
-    return reduce(add, map(_square_of_runs, _runs(rows, SLICED_RUN, size)))
+    total, held = None, []
+    for runs in _runs(rows, SLICED_RUN, size):
+        square, rounded = _square_of_runs(runs)
+        total = square if total is None else total + square
+        held.append(namespace(rows).reshape(rounded, (*stack, -1, d)))
+    assert total is not None
+    return total, held[0] if len(held) == 1 else namespace(rows).concat(held, axis=-2)
 
 
-def _square_of_runs(rest: Array) -> Array:
+def _square_of_runs(rest: Array) -> tuple[Array, Array]:
     xp, slices = namespace(rest), []
-    # Adding and subtracting 1.5 × 2²³ units rounds to a whole number of them. With this
-    # unit a column of the first slice is at most 2¹¹ long, which TF32 keeps whole.
-    exponent = xp.floor(xp.log2(column_sums(rest * rest)) / 2) + 1 - TF32_BITS
-    shift = 1.5 * 2.0 ** (exponent + (FLOAT32_BITS - 1))
+    # Adding and subtracting 1.5 × 2²³ units rounds to a whole number of them. With this unit a
+    # column of the first slice is at most 2¹¹ long, which TF32 keeps whole.
+    exponent = xp.floor(xp.log2(column_sums(rest * rest)) / 2)
+    shift = 1.5 * 2.0 ** (exponent + (FLOAT32_BITS - TF32_BITS))
     for count in (1, 2, 3):
         slices.append((rest + shift) - shift)
         if count < 3:
@@ -157,12 +165,13 @@ def _square_of_runs(rest: Array) -> Array:
         return _total([slices[i].mT @ slices[j]], xp.float64)
 
     cross = summed(1, 2) + summed(0, 2) + summed(0, 1)
-    return summed(2, 2) + summed(1, 1) + (cross + cross.mT) + summed(0, 0)
+    square = summed(2, 2) + summed(1, 1) + (cross + cross.mT) + summed(0, 0)
+    return square, slices[0] + (slices[1] + slices[2])
 
 
 def square_in_float64(rows: Array, in_slices: bool) -> Array:
     """Return `rows.mT @ rows` in the widest float, with no float32 rounding."""
     if in_slices and rows.dtype == namespace(rows).float32:
-        return square_in_slices(rows)
+        return square_in_slices(rows)[0]
     wide = widen(rows)
     return product_over_rows(wide, wide)

@@ -10,10 +10,10 @@ from ..._platform.standard import Array
 from ..._platform.tracing import PassCount, count_passed, read_count
 from ..arithmetic import indicator, row_sums
 from ..operators.base import Operator
-from ..precision import FLOAT32_EPSILON, REPEATED_ERROR, SCATTERED_ERROR, Precision, allowed_error
+from ..precision import PRODUCT_ERROR, Precision, allowed_error
 from ..rank import is_reported
 from ..settings import Settings
-from .dense import eigh_failure, is_finite, too_rough_below
+from .dense import eigh_failure, is_finite, sensitivity_of, too_rough_below
 from .eigenpairs import Eigenpairs, SolverResult
 
 
@@ -33,11 +33,10 @@ def check_accuracy(operator: Operator, result: SolverResult, settings: Settings)
     failed, which leads to the safe path.
     """
     precision, data = operator.precision, operator.data
-    sensitivity = operator.rounding_sensitivity() if precision.is_mixed else None
+    sensitivity = sensitivity_of(operator)
     rounding = operator.rounding_bound() if result.tail is None else None
-    rough = too_rough_below(operator, result.pairs.vectors) if result.tail is None else 0.0
     arguments = (data.rank, data.variances, sensitivity, rounding, precision, settings)
-    held = read_count(_checks(result.pairs, rough, *arguments), if_traced=1)
+    held = read_count(_checks(result.pairs, *arguments), if_traced=1)
     if held == 0:
         raise eigh_failure(result.pairs)
     verdicts = [Verdict.NEEDS_FLOAT64] * precision.is_mixed
@@ -49,7 +48,6 @@ def check_accuracy(operator: Operator, result: SolverResult, settings: Settings)
 @jittable
 def _checks(
     pairs: Eigenpairs,
-    rough: Array | float,
     rank: Array,
     variances: Array,
     sensitivity: Array | None,
@@ -60,11 +58,12 @@ def _checks(
     """Count how many hold, in order: finite, accurate products, resolved by `eigh`."""
     values, checks = pairs.values, [is_finite(pairs)]
     impossible = backend_of(values).index_column(values.shape[-2]) >= rank
-    if sensitivity is not None:
+    if sensitivity is not None and precision.is_mixed:
         checks.append(_within_error_bound(pairs, rank, variances, sensitivity, settings))
     if rounding is not None:
         share = max(precision.refine_below, precision.floor)
-        checks.append((values > share * values[..., :1, :] + rounding + rough) | impossible)
+        rounding = rounding + too_rough_below(pairs.vectors, sensitivity)
+        checks.append((values > share * values[..., :1, :] + rounding) | impossible)
     return count_passed(*checks)
 
 
@@ -93,7 +92,7 @@ def _within_error_bound(
     whole = xp.concat([row_sums(variances), row_sums(sensitivity), rank], axis=-1)
     table = xp.concat([each, whole - xp.sum(each, axis=-2, keepdims=True)], axis=-2)
     sums, sensitivities, counts = (table[..., i : i + 1] for i in range(3))
-    errors = (SCATTERED_ERROR + REPEATED_ERROR) * FLOAT32_EPSILON * sensitivities
+    errors = PRODUCT_ERROR * sensitivities
     # Exact products pass whatever the variance, even a null that came out negative.
     allowed = allowed_error(xp.clip(sums, min=0.0), counts * values[..., :1, :])
     return (errors <= allowed) | (counts == 0)

@@ -9,7 +9,7 @@ from ..._platform.standard import Array
 from ..._platform.tracing import PassCount, count_passed, known_false, read_count, read_scalar
 from ..arithmetic import column_sums, diagonal, indicator, safe_divide, safe_sqrt
 from ..operators.base import Operator
-from ..precision import ALLOWED_SHARE, FLOAT32_EPSILON, REPEATED_ERROR, SCATTERED_ERROR, Precision
+from ..precision import ALLOWED_SHARE, PRODUCT_ERROR, Precision
 from ..rank import is_reported
 from ..settings import Settings
 from .eigenpairs import Eigenpairs, SolverResult, eigh
@@ -42,21 +42,23 @@ def eigh_failure(pairs: Eigenpairs) -> ValueError:
     )
 
 
-def too_rough_below(operator: Operator, vectors: Array) -> Array | float:
-    """Return the variance along each vector that the matrix's rounding would spoil.
-
-    This is for a device without float64, which cannot form the matrix more precisely.
-    """
-    if backend_of(vectors).has_float64:
-        return 0.0
-    return _too_rough_below(vectors, operator.rounding_sensitivity())
+def sensitivity_of(operator: Operator) -> Array | None:
+    """Return the rounding sensitivity, or None if the products were in float64."""
+    float32 = namespace(operator.data.mean).float32
+    narrow = operator.precision.is_mixed or operator.precision.product_dtype == float32
+    return operator.rounding_sensitivity() if narrow else None
 
 
 @jittable
-def _too_rough_below(vectors: Array, sensitivity: Array) -> Array:
-    error = (SCATTERED_ERROR + REPEATED_ERROR) * FLOAT32_EPSILON
-    # Twice the error is promised on such a device.
-    return (vectors * vectors) @ sensitivity.mT * (error / (2 * ALLOWED_SHARE))
+def too_rough_below(vectors: Array, sensitivity: Array | None) -> Array | float:
+    """Return the variance along each vector that the matrix's rounding would spoil.
+
+    This is for a device without float64, which cannot form the matrix more precisely, and is
+    promised twice the error. Elsewhere it is 0.
+    """
+    if sensitivity is None or backend_of(vectors).has_float64:
+        return 0.0
+    return (vectors * vectors) @ sensitivity.mT * (PRODUCT_ERROR / (2 * ALLOWED_SHARE))
 
 
 def refine(operator: Operator, result: SolverResult, settings: Settings) -> SolverResult:
@@ -69,7 +71,7 @@ def refine(operator: Operator, result: SolverResult, settings: Settings) -> Solv
     pairs, start, precision = result.pairs, 0, operator.precision
     floor, arguments = precision.floor, (precision, settings)
     while start < operator.order:
-        rough = 0.0 if start else too_rough_below(operator, pairs.vectors)
+        rough = 0.0 if start else too_rough_below(pairs.vectors, sensitivity_of(operator))
         first = _first_to_refine(pairs.values, rough, operator.data.rank, start, *arguments)
         # While tracing it is -1, and one SVD takes the place of the loop.
         start = int(read_scalar(first, -1))
@@ -164,14 +166,15 @@ def _zeroed_below(
     return cleared, count_passed(null | (sizes > highest))
 
 
-def square_root(operator: Operator, vectors: Array) -> Array:
+@jittable
+def square_root(inner: Array, vectors: Array) -> Array:
     """Return R such that RᵀR is the matrix, given the vectors from one `eigh` of it.
 
-    R does not square the condition number, and finding it reads no value, so it works
-    while tracing. The data's scores on the vectors differ in size but are nearly
-    orthogonal. Scaled to length 1, their products are therefore well conditioned.
+    `inner` is the second result of `Operator.projected` on them. R does not square the condition
+    number, and finding it reads no value, so it works while tracing. The data's scores on the
+    vectors differ in size but are nearly orthogonal. Scaled to length 1, their products are
+    therefore well conditioned.
     """
-    _, inner = operator.projected(vectors)
     lengths = safe_sqrt(diagonal(inner))
     values, rotation = eigh(safe_divide(safe_divide(inner, lengths), lengths.mT))
     return (safe_sqrt(values) * rotation * lengths) @ vectors
@@ -179,5 +182,5 @@ def square_root(operator: Operator, vectors: Array) -> Array:
 
 def singular_pairs(operator: Operator, vectors: Array) -> Eigenpairs:
     """Find all eigenpairs from an SVD of the matrix's square root."""
-    _, deviations, axes = linalg.svd(square_root(operator, vectors))
+    _, deviations, axes = linalg.svd(square_root(operator.projected(vectors)[1], vectors))
     return Eigenpairs(namespace(axes).abs(deviations[..., None]) ** 2, axes)

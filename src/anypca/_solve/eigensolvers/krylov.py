@@ -20,7 +20,7 @@ from ..arithmetic import column_maxima, column_sums, row_sums, safe_divide, safe
 from ..moments.standardise import Standardised
 from ..operators.base import LinearOperator, Operator, storage_rounding_bound
 from ..precision import Precision
-from .dense import too_rough_below
+from .dense import sensitivity_of, too_rough_below
 from .eigenpairs import Eigenpairs, SolverResult, Tail, eigh
 from .orthonormal import orthonormal_beyond, svqb
 
@@ -384,8 +384,7 @@ def _is_above_rounding(k: int, operator: Operator, pairs: Eigenpairs, trace: Arr
     No kept pair may be null, the vectors must be orthonormal, and the tail's sum must
     be accurate. That sum is the trace minus the kept variances, which can cancel.
     """
-    rough = too_rough_below(operator, pairs.leading(max(k, 1)).vectors)
-    arguments = (rough, k, pairs, trace, operator.data, operator.precision)
+    arguments = (sensitivity_of(operator), k, pairs, trace, operator.data, operator.precision)
     if read_count(_check_above_rounding(None, *arguments), if_traced=0):
         return True
     along = operator.rounding_along(pairs.leading(max(k, 1)).vectors)
@@ -395,7 +394,7 @@ def _is_above_rounding(k: int, operator: Operator, pairs: Eigenpairs, trace: Arr
 @jittable
 def _check_above_rounding(
     along: Array | None,
-    rough: Array | float,
+    sensitivity: Array | None,
     k: int,
     pairs: Eigenpairs,
     trace: Array,
@@ -414,7 +413,8 @@ def _check_above_rounding(
         along = storage_rounding_bound(data)
     else:
         rounding = xp.clip(rounding - column_sums(along[:k, :]), min=0.0)
-    not_null = values > along + rough + precision.floor * values[:1, :]
+    along = along + too_rough_below(vectors, sensitivity)
+    not_null = values > along + precision.floor * values[:1, :]
     overlaps = vectors @ vectors.mT - backend.identity(max(k, 1))
     return count_passed(
         not_null & (xp.abs(overlaps) < MAX_OVERLAP * epsilon) & (tail > min_tail + rounding)

@@ -14,7 +14,7 @@ from ..._platform.tracing import known_true, read_scalar
 from ..arithmetic import diagonal, row_sums, safe_divide, safe_sqrt
 from ..operators.base import Operator
 from ..operators.covariance import Covariance
-from ..precision import FLOAT32_EPSILON, REPEATED_ERROR, SCATTERED_ERROR, allowed_error
+from ..precision import FLOAT32_EPSILON, PRODUCT_ERROR, allowed_error
 from ..settings import Settings
 from .accuracy import are_accurate
 from .dense import zero_null_variances
@@ -102,7 +102,7 @@ def _float32_served(
 ) -> bool:
     """Tell whether each variance is clearly null, or clear of this pass's rounding."""
     (values, vectors), xp = pairs, namespace(largest)
-    products = (SCATTERED_ERROR + REPEATED_ERROR) * FLOAT32_EPSILON * sensitivity
+    products = PRODUCT_ERROR * sensitivity
     # No part of a score varies more than this, or than the first component.
     partial_sums = (xp.abs(vectors) @ xp.sqrt(operator.diagonal()).mT) ** 2
     scores = SCORE_NOISE * xp.minimum(partial_sums, largest)

@@ -22,7 +22,7 @@ from ..._platform.linalg import is_positive_definite
 from ..._platform.standard import Array
 from ..._platform.tracing import known_true
 from ..arithmetic import diagonal, indicator, safe_divide
-from ..precision import ALLOWED_SHARE, FLOAT32_EPSILON, REPEATED_ERROR, SCATTERED_ERROR
+from ..precision import ALLOWED_SHARE, DITHERED_SHARE, FLOAT32_EPSILON, PRODUCT_ERROR
 from ..source import Source
 from .directions import Directions
 from .measure import (
@@ -40,7 +40,7 @@ from .split import SplitSums, low_rank_split_sums, rebuilt, symmetric_product
 
 # The inequality is divided by the share of S that it allows.
 NULL_FLOOR = (1.5 * FLOAT32_EPSILON) ** 2 / ALLOWED_SHARE
-PER_SENSITIVITY = (SCATTERED_ERROR + REPEATED_ERROR) * FLOAT32_EPSILON / ALLOWED_SHARE
+PER_SENSITIVITY = PRODUCT_ERROR / ALLOWED_SHARE
 
 
 def checked_moments(
@@ -57,7 +57,9 @@ def checked_moments(
         return None
     widened = partial(move, backend=wide, dtype=wide.widest_float)
     sums, low_rank_bound = _sums(slab, request, weight_sums, directions, widened)
-    moments, _ = moments_from_sums(sums, weight_sums, 32, widened(slab.epsilons()), None, request)
+    request = request._replace(product_dtype=wide.xp.float32)
+    bits, epsilons = 8 * slab.backend.itemsize(slab.dtype), widened(slab.epsilons())
+    moments, _ = moments_from_sums(sums, weight_sums, bits, epsilons, None, request)
 
     sound = in_range(moments.magnitudes(), request)
     if not known_true(sound):  # Only a column of zeros may have no size.
@@ -97,19 +99,18 @@ def _sums(
         plain = plain_sums(slab, hint, weight_sums, origin, None, True)
         return Sums._make(x if x is None else widened(x) for x in plain), None
 
-    deviations, strong, weak = (move(x, backend, backend.widest_float) for x in directions[:3])
+    deviations, strong = (move(x, backend, backend.widest_float) for x in directions[:2])
     rows = safe_divide(cast(sample.shifted(origin), deviations.dtype), deviations)
-    axes = cast(weak, slab.dtype) if weak.shape[-1] else None
+    axes = directions.weak if directions.weak.shape[-1] else None
     split = low_rank_split_sums(
         slab, hint, weight_sums, origin, RowSample(rows, deviations, strong), axes
     )
     # Products with T are dithered, but without float64 T times itself is not.
-    share = SCATTERED_ERROR / (SCATTERED_ERROR + REPEATED_ERROR)
     return _with_weak_scores(
         SplitSums._make(map(widened, split)),
         directions,
         weight_sums.rows,
-        share if backend.has_float64 else 1.0,
+        DITHERED_SHARE if backend.has_float64 else 1.0,
     )
 
 
@@ -120,22 +121,24 @@ def _with_weak_scores(
 
     Each column of scores then has this `share` of its own squares as its sensitivity.
     """
-    (origin, first, second, sensitivity), xp = (rebuilt(split, rows), namespace(split.back))
-    weak, weak_back, thin = directions.weak, directions.weak_back, split.thin
+    origin, first, second, sensitivity = rebuilt(split, rows)
     assert sensitivity is not None
-    start, of_scores = 1 + split.back.shape[0], share * diagonal(thin).mT
-    image = split.cross[start:, :] + thin[start:, 1:start] @ split.back
+    weak, weak_back, thin, back = directions.weak, directions.weak_back, split.thin, split.back
+    # The thin matrix has a column of ones, the dither, and the strong and the weak scores.
+    of_back, of_weak = slice(1, 1 + back.shape[0]), slice(1 + back.shape[0], None)
+    of_strong = slice(2, of_back.stop)
     if weak.shape[-1]:
-        first = first + (thin[:1, start:] - first @ weak) @ weak_back
-        inner = thin[start:, start:]
-        change = _change(directions, weak.mT @ second, image, inner)
+        first = first + (thin[:1, of_weak] - first @ weak) @ weak_back
+        image = split.cross[of_weak, :] + thin[of_weak, of_back] @ back
+        change = _change(directions, weak.mT @ second, image, thin[of_weak, of_weak])
         second += symmetric_product(weak_back, change)
 
-    strong = split.back[1:, :] - split.back[1:, :] @ weak @ weak_back
-    inner = backend_of(thin).identity(weak.shape[-1]) * of_scores[start:, :]
+    xp, of_scores = namespace(thin), share * diagonal(thin).mT
+    strong = back[1:, :] - back[1:, :] @ weak @ weak_back  # The first row is the dither's.
+    inner = backend_of(thin).identity(weak.shape[-1]) * of_scores[of_weak, :]
     change = _change(directions, weak.mT * sensitivity, inner @ weak_back, inner)
     left = xp.concat([strong, weak_back], axis=0)
-    right = xp.concat([strong * of_scores[2:start, :] / 2, change], axis=0)
+    right = xp.concat([strong * of_scores[of_strong, :] / 2, change], axis=0)
     return Sums(origin, first, second, sensitivity), (left, right)
 
 

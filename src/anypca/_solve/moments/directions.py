@@ -62,8 +62,7 @@ def choose_directions(estimate: Moments, rows: int, most_columns: float) -> Dire
     cost, s, w = _cheapest(found, shortfall)
     if cost > most_columns:
         return None
-    weak = safe_divide(vectors[d - w :, :], deviations).mT
-    weak = widen(cast(weak, xp.float32))
+    weak = widen(cast(safe_divide(vectors[d - w :, :], deviations).mT, xp.float32))
     back = weak.mT * deviations**2
     back = linalg.solve(back @ weak, back) if w else back
     # The copy lets go of the other vectors.

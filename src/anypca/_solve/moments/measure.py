@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ..._platform.backend import backend_of, cast, namespace, widen
 from ..._platform.jit import jittable
 from ..._platform.standard import Array, DType
-from ..._platform.tracing import PassCount, count_passed, known_false, known_true, read_count
+from ..._platform.tracing import PassCount, count_passed, known_true, read_count
 from ..arithmetic import column_sums, diagonal, power_of_two, row_sums, two_sum
 from ..precision import Precision, float64_cost, prefers_slices
 from ..products import matmul
@@ -46,6 +46,7 @@ class MomentsRequest(NamedTuple):
     product_dtype: DType
     scatter: bool  # Whether to form the d×d scatter matrix, or only its diagonal.
     settings: Settings
+    # The matrix, be it this scatter or a later Gram matrix, is formed from float32 slices.
     in_slices: bool = False
 
     @classmethod
@@ -57,7 +58,11 @@ class MomentsRequest(NamedTuple):
         # Sparse sums are too long for float32.
         dense = source.density is None
         dtype = precision.product_dtype if dense else source.backend.widest_float
-        return cls(dtype, scatter, settings)
+        return cls(dtype, scatter, settings, precision.in_slices)
+
+    def is_narrow(self, like: Array) -> bool:
+        """Tell whether the values will be squared in float32, in the library of this array."""
+        return self.in_slices or self.product_dtype == namespace(like).float32
 
     def hint(self, source: Source, axis: int = ROWS) -> BlockHint:
         *stack, n, d = source.shape
@@ -106,7 +111,7 @@ def _measure_slab(request: MomentsRequest, slab: Source) -> Moments:
 
     def about(origin: Array, unit: Array | None) -> Moments:
         origin = cast(origin, request.product_dtype)
-        if request.in_slices:
+        if request.in_slices and request.scatter:
             sums = sliced_sums(slab, hint, weight_sums, origin, unit)
         else:
             sums = plain_sums(slab, hint, weight_sums, origin, unit, request.scatter)
@@ -120,13 +125,9 @@ def _measure_slab(request: MomentsRequest, slab: Source) -> Moments:
     held = read_count(checks, if_traced=0)
     if held == 0:
         sizes = column_magnitudes(slab)
-        # Tiny weights can take a column's squares out of float32's range too.
-        if request.in_slices and known_false(
-            in_range(moments.magnitudes(), request) | (sizes == 0)
-        ):
-            wide = MomentsRequest(backend.widest_float, True, request.settings)
-            return _measure_slab(wide, slab)
-        if not known_true(in_range(sizes, request) | (sizes == 0)):
+        # Weights can put a column's mean square far below its largest value's square.
+        weighted = moments.magnitudes() if request.is_narrow(sizes) else sizes
+        if not known_true((in_range(sizes, request) & in_range(weighted, request)) | (sizes == 0)):
             # Dividing each column by a power of two brings its squares into range.
             unit = power_of_two(sizes)
             moments = about(rough_mean(sample, weight_sums, unit, request.product_dtype), unit)
@@ -148,7 +149,7 @@ def _cheapest_sums(
         return exact_sums(slab, hint, n, middle=128 * (kind == xp.uint8))
 
     origin = rough_mean(sample, weight_sums, None, request.product_dtype)
-    if request.in_slices:
+    if request.in_slices and request.scatter:
         return sliced_sums(slab, hint, weight_sums, origin, None)
     if large and origin.dtype != backend.widest_float and n * d * d > WORTH_SAMPLING:
         row_sample, strengths = summarise_sample(sample.shifted(origin))
@@ -226,5 +227,5 @@ def is_near(moments: Moments, origin: Array) -> Array:
 
 def in_range(sizes: Array, request: MomentsRequest) -> Array:
     """Tell whether even the last digit of each column can be squared and summed."""
-    limit = 1e12 if request.product_dtype == namespace(sizes).float32 else 1e135
+    limit = 1e12 if request.is_narrow(sizes) else 1e135
     return (sizes < limit) & (sizes > 1 / limit)

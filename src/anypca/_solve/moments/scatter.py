@@ -15,11 +15,18 @@ from ..._platform.standard import Array
 from ..arithmetic import column_sums, diagonal
 from ..products import product_over_rows, square_in_slices
 from ..source import ROWS, Block, BlockHint, Source, sum_over_blocks
-from .dither import OFFSET_SHARE, ColumnSpread, dither_offsets, rounding_multiplicity
+from .dither import (
+    OFFSET_SHARE,
+    ColumnSpread,
+    dither_offsets,
+    dither_pattern,
+    rounding_multiplicity,
+)
 from .moments import WeightSums
 
 # Products of bytes add up exactly in float32 over this many rows.
 EXACT_RUN = 2**24 // 128**2
+SLIGHT_DITHER = 2**-14  # This is a share of the first row's distance from the origin.
 
 
 class Sums(NamedTuple):
@@ -99,6 +106,7 @@ def sliced_sums(
     slab: Source, hint: BlockHint, weight_sums: WeightSums, origin: Array, unit: Array | None
 ) -> Sums:
     """Shift each block in float32, and multiply it with no further rounding."""
+    origin = _slightly_dithered(slab.sample(), origin, unit)
     kernel = partial(_sliced, weight_sums, origin, unit)
     first, second = sum_over_blocks(slab, kernel, hint)
     return Sums(widen(origin), first, second)
@@ -109,8 +117,19 @@ def _sliced(
     weight_sums: WeightSums, origin: Array, unit: Array | None, block: Block
 ) -> list[Array]:
     sqrt_weights, rows = weighted_rows(block, weight_sums, origin, unit)
-    terms = widen(rows) if block.weights is None else widen(rows) * widen(sqrt_weights)
-    return [column_sums(terms), square_in_slices(rows)]
+    # A value that repeats loses the same digits each time, and the mean must lose them too.
+    square, held = square_in_slices(rows)
+    terms = widen(held) if block.weights is None else widen(held) * widen(sqrt_weights)
+    return [column_sums(terms), square]
+
+
+@jittable
+def _slightly_dithered(sample: Block, origin: Array, unit: Array | None) -> Array:
+    """Move the origin by far more than slices leave out, so that no two columns round alike."""
+    pattern = dither_pattern(backend_of(origin), origin.shape[-1]).mT
+    return origin + cast(SLIGHT_DITHER * pattern, origin.dtype) * sample.first_row().shifted(
+        origin, unit
+    )
 
 
 def exact_sums(slab: Source, hint: BlockHint, n: int, middle: int) -> Sums:

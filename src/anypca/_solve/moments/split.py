@@ -11,10 +11,11 @@ from functools import partial
 from typing import NamedTuple
 
 from ..._platform.backend import backend_of, cast, namespace, widen
+from ..._platform.host import move
 from ..._platform.jit import jittable
 from ..._platform.standard import Array
 from ..arithmetic import column_sums, diagonal, safe_divide
-from ..precision import REPEATED_ERROR, SCATTERED_ERROR
+from ..precision import DITHERED_SHARE
 from ..products import matmul_in_runs, product_over_rows
 from ..source import ROWS, Block, BlockHint, Source, sum_over_blocks
 from .dither import ColumnSpread, dither_pattern, rounding_multiplicity
@@ -56,7 +57,12 @@ def low_rank_split_sums(
     take, back, spread = _directions(sample, origin)
     # Smaller blocks stay in the cache, since each is walked over four times.
     hint = hint._replace(min_lines=hint.min_lines // 3)
-    kernel = partial(_low_rank_split, weight_sums, origin, take, back, weak)
+    on_weak = None
+    if weak is not None:
+        # This product cancels, so it is taken in the axes' float64, wherever they are.
+        of_back = move(back, backend_of(weak), weak.dtype) @ weak
+        on_weak = move(weak, slab.backend, back.dtype), move(of_back, slab.backend, back.dtype)
+    kernel = partial(_low_rank_split, weight_sums, origin, take, back, on_weak)
     return SplitSums(origin, back, *spread, *sum_over_blocks(slab, kernel, hint))
 
 
@@ -80,7 +86,7 @@ def _low_rank_split(
     origin: Array,
     take: Array,
     back: Array,
-    weak: Array | None,
+    on_weak: tuple[Array, Array] | None,
     block: Block,
 ) -> list[Array]:
     """Return one block's terms of the three products in `SplitSums`."""
@@ -89,9 +95,9 @@ def _low_rank_split(
     dither = cast(dither_pattern(backend, rows.shape[ROWS]), rows.dtype)
     thin = backend.xp.concat([sqrt_weights, dither * sqrt_weights, rows @ take], axis=-1)
     rows -= thin[:, 1:] @ back
-    if weak is not None:  # From R, less cancels in these scores than from the rows.
-        scores = matmul_in_runs(rows, weak, SCORE_RUN)
-        scores += thin[:, 1:] @ cast(widen(back) @ widen(weak), rows.dtype)
+    if on_weak is not None:  # From R, less cancels in these scores than from the rows.
+        weak, of_back = on_weak
+        scores = matmul_in_runs(rows, weak, SCORE_RUN) + thin[:, 1:] @ of_back
         thin = backend.xp.concat([thin, scores], axis=-1)
     wide = widen(thin)
     return [
@@ -108,8 +114,7 @@ def rebuilt(split: SplitSums, rows: int) -> Sums:
     xp, back, left = namespace(back), widen(back), diagonal(second)
     # Where the sample understated a column, its dither is too small to rely on.
     dithered = back[:1, :] ** 2 * rows > 1e-6 * left
-    share = SCATTERED_ERROR / (SCATTERED_ERROR + REPEATED_ERROR)
-    sensitivity = xp.where(dithered, share * left, left) * rounding_multiplicity(
+    sensitivity = xp.where(dithered, DITHERED_SHARE * left, left) * rounding_multiplicity(
         second, rows, ColumnSpread(*spread), back[:1, :], 0 * left
     )
     own = slice(1, 1 + back.shape[0])

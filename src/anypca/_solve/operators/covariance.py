@@ -13,7 +13,7 @@ from ..arithmetic import column_sums, row_sums, safe_divide
 from ..eigensolvers.eigenpairs import Eigenpairs
 from ..moments.moments import WeightSums
 from ..moments.standardise import Standardised
-from ..precision import FLOAT32_EPSILON, REPEATED_ERROR, SCATTERED_ERROR, Precision
+from ..precision import FLOAT32_EPSILON, PRODUCT_ERROR, REPEATED_ERROR, SCATTERED_ERROR, Precision
 from ..products import matmul, product_over_rows
 from ..source import ROWS, Block, BlockHint, Source, sum_over_blocks
 from .base import LINES_PER_VECTOR, rounding_variance, storage_rounding_bound
@@ -61,7 +61,7 @@ class ExplicitCovariance:
 
     def rounding_bound(self) -> Array:
         data, sensitivity = self.data, row_sums(self.rounding_sensitivity())
-        error = (SCATTERED_ERROR + REPEATED_ERROR) * FLOAT32_EPSILON * sensitivity
+        error = PRODUCT_ERROR * sensitivity
         return storage_rounding_bound(data) + error
 
     def _storage_rounding_along(self, vectors: Array) -> Array:
@@ -96,10 +96,13 @@ class Covariance(ExplicitCovariance):
 
     def projected(self, vectors: Array, dtype: DType = None) -> tuple[Array, Array]:
         dtype = vectors.dtype if dtype is None else dtype
+        return self.projected_with_mean(vectors, dtype)[:2]
+
+    def projected_with_mean(self, vectors: Array, dtype: DType) -> tuple[Array, Array, Array]:
+        """Also return the scores' mean, which for centred data is the error in its mean."""
         image, mean, inner = self._pass(vectors, dtype, inner=True)
-        # Subtract the scores' mean, or the error in the data's mean would pass for
-        # variance.
-        return image, inner - mean.mT * mean if self.data.centred else inner
+        # That error would otherwise pass for variance.
+        return image, inner - mean.mT * mean if self.data.centred else inner, mean
 
     def residual(self, vectors: Array) -> Array:
         data, xp = self.data, namespace(vectors)

@@ -182,7 +182,7 @@ class Gram:
 @jittable
 def _square(read: ColumnReader, in_slices: bool, block: Block) -> list[Array]:
     columns = read(block).mT
-    return [square_in_slices(columns) if in_slices else block.product(columns, columns)]
+    return [square_in_slices(columns)[0] if in_slices else block.product(columns, columns)]
 
 
 @jittable
