@@ -63,7 +63,7 @@ def float64_shares():
 def stand_in():
     X = generate(100_000, 768)
     for (card, kind), launches, moved in zip(
-        CARDS.items(), (220, 320, 320), (9, 9, 50), strict=True
+        CARDS.items(), (220, 320, 320), (9, 9, 60), strict=True
     ):
         work = work_of(PCA(64).fit, X, **kind)
         name = f"Stand-in {card}, 100,000×768, k=64"
