@@ -17,7 +17,7 @@ from anypca._platform import backend
 from anypca.nn import Projection
 from conformance import datasets
 from conformance.library import Library
-from conformance.oracle import SVD, assert_accurate, assert_close, assert_one_read_accurate
+from conformance.oracle import SVD, assert_accurate, assert_close, assert_one_read_accurate, signed
 from conformance.stand_in import StandIn
 
 DATA = datasets.decaying(3000, 100).astype(np.float32)
@@ -416,3 +416,20 @@ def test_vmap_over_single_rows(whiten):
     scores = torch.vmap(pca.transform)(X)
     assert_close(scores.numpy(), pca.transform(X).numpy(), atol=1e-12)
     assert_close(torch.vmap(pca.inverse_transform)(scores).numpy(), X.numpy(), atol=1e-9)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize(("whiten", "ridge"), [(False, 0.0), (True, 0.0), ("zca", 0.1)])
+def test_the_module_runs_in_onnxruntime(tmp_path, whiten, ridge):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    X = datasets.decaying(60, 8).astype(np.float32)
+    layer = PCA(3, whiten=whiten, whiten_ridge=ridge).fit(X).as_torch_module().eval()
+    rows, path = {0: torch.export.Dim("rows")}, tmp_path / "pca.onnx"
+    torch.onnx.export(layer, (torch.asarray(X[:5]),), path, dynamic_shapes=(rows,), verbose=False)
+    (found,) = onnxruntime.InferenceSession(path).run(None, {"x": X})
+
+    svd = SVD(X)
+    axes, variances = signed(svd.axes[:3]), svd.variances[:3]
+    expected = svd.standardised @ axes.T
+    expected = expected / np.sqrt(variances + ridge * variances[0]) if whiten else expected
+    assert_close(found, expected @ axes if whiten == "zca" else expected, atol=1e-4)

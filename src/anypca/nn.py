@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -11,10 +11,21 @@ import torch.fx
 
 from ._model.fit import Fit
 from ._model.unknown import Unknown, known
+from ._solve import projection
+from ._solve.settings import Whiten
 
 __all__ = ["Projection"]
 
-_FIRST_KEYS = ("mean", "mean_low", "scale", "components", "deviations")
+
+class _Axes(NamedTuple):
+    mean: torch.Tensor
+    mean_low: torch.Tensor
+    scale: torch.Tensor
+    components: torch.Tensor
+    deviations: torch.Tensor
+
+
+_FIRST_KEYS = _Axes._fields
 _LATER_KEYS = ("whiten", "ridge", "zca", "kept", "feature_shape", "feature_axes")
 
 
@@ -68,6 +79,8 @@ class Projection(torch.nn.Module):  # type: ignore[misc]
     def _read_structure(self) -> None:
         """Copy the options out of their buffers, to plain values that can be traced."""
         self._zca, self._skips = bool(self.zca), not bool(self.kept.all())
+        self._whiten: Whiten = "zca" if self._zca else bool(self.whiten)
+        self._ridge = float(self.ridge)
         self._shape = tuple(self.feature_shape.long().tolist())
         # These are counted from the end.
         self._axes = tuple(self.feature_axes.long().tolist())
@@ -94,7 +107,7 @@ class Projection(torch.nn.Module):  # type: ignore[misc]
         tensor of shape (..., k)
             The scores. With ZCA, the result has the shape of x.
         """
-        scores = self._by_matrix(self._scores, self._flat(x))
+        scores = self._by_matrix(self._flat(x), inverse=False)
         return self._laid_out(scores) if self._zca else scores
 
     def inverse(self, y: torch.Tensor) -> torch.Tensor:
@@ -110,36 +123,15 @@ class Projection(torch.nn.Module):  # type: ignore[misc]
         tensor of shape (..., d)
             Rows, in the layout of the fit.
         """
-        return self._laid_out(self._by_matrix(self._rows, self._flat(y) if self._zca else y))
+        scores = self._flat(y) if self._zca else _checked(y, (-1,), self.components.shape[-2:-1])
+        return self._laid_out(self._by_matrix(scores, inverse=True))
 
-    def _scores(self, rows: torch.Tensor) -> torch.Tensor:
-        centred = rows - self._row(self.mean) - self._row(self.mean_low)
-        scaled = centred / self._row(self.scale)
-        scores = _product(scaled, self.components.mT) / self._divisors(torch.inf)
-        return _product(scores, self.components) if self._zca else scores
-
-    def _rows(self, scores: torch.Tensor) -> torch.Tensor:
-        scores = _product(scores, self.components.mT) if self._zca else scores
-        scores = _checked(scores, (-1,), self.components.shape[-2:-1])
-        scaled = _product(scores * self._divisors(0.0), self.components)
-        centred = scaled * self._row(self.scale)
-        return centred + self._row(self.mean_low) + self._row(self.mean)
-
-    def _by_matrix(
-        self, function: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor
-    ) -> torch.Tensor:
-        """Apply a function with each matrix's sample axes as one, as a stack needs."""
-        if not (stack := self._stack_axes):
-            return function(x)
-        return function(x.flatten(stack, -2)).unflatten(stack, x.shape[stack:-1])
-
-    def _row(self, per_column: torch.Tensor) -> torch.Tensor:
-        return per_column.unsqueeze(-2) if self._stack_axes else per_column
-
-    def _divisors(self, for_nulls: float) -> torch.Tensor:
-        sizes = torch.hypot(self.deviations, self.ridge.sqrt() * self.deviations[..., :1])
-        sizes = torch.where(sizes > 0, sizes, for_nulls)
-        return self._row(torch.where(self.whiten != 0, sizes, 1.0))
+    def _by_matrix(self, x: torch.Tensor, *, inverse: bool) -> torch.Tensor:
+        """Project or rebuild, with each matrix's sample axes as one, as a stack needs."""
+        stack, buffers = self._stack_axes, [getattr(self, key) for key in _FIRST_KEYS]
+        rows = x.flatten(stack, -2) if stack else x
+        result = _mapped(buffers, rows, self._whiten, self._ridge, inverse)
+        return result.unflatten(stack, x.shape[stack:-1]) if stack else result
 
     def _flat(self, x: torch.Tensor) -> torch.Tensor:
         x = _checked(x, self._axes, self._shape).movedim(self._axes, self._last)
@@ -159,16 +151,16 @@ class Projection(torch.nn.Module):  # type: ignore[misc]
             Its numbers of features and components, and its whitening.
         """
         k, d = self.components.shape[-2:]
-        whiten = "'zca'" if self._zca else bool(self.whiten)
-        return f"in_features={d}, n_components={k}, whiten={whiten}"
+        return f"in_features={d}, n_components={k}, whiten={self._whiten!r}"
 
 
-def _product(rows: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
-    return torch.matmul(rows, _like(matrix, rows))
-
-
-def _like(matrix: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-    return matrix.to(rows.dtype)
+def _mapped(
+    buffers: list[torch.Tensor], x: torch.Tensor, whiten: Whiten, ridge: float, inverse: bool
+) -> torch.Tensor:
+    dtype = torch.promote_types(x.dtype, buffers[0].dtype)
+    axes = _Axes(*[each.to(dtype) for each in buffers])
+    function = projection.rebuild if inverse else projection.project
+    return function(axes, axes.scale, x.to(dtype), whiten, ridge).to(dtype)  # type: ignore[attr-defined]
 
 
 def _checked(x: torch.Tensor, axes: tuple[int, ...], shape: tuple[int, ...]) -> torch.Tensor:
@@ -180,7 +172,7 @@ def _checked(x: torch.Tensor, axes: tuple[int, ...], shape: tuple[int, ...]) -> 
 
 # torch.fx has no shapes or types while it traces, so it keeps these two as calls.
 torch.fx.wrap("_checked")
-torch.fx.wrap("_like")
+torch.fx.wrap("_mapped")
 
 
 def _state_of(fit: Fit) -> dict[str, Any]:

@@ -176,6 +176,8 @@ def _cupy_device(given: Any) -> Any:
 def cast(x: Array, dtype: DType) -> Array:
     if x.dtype == dtype:
         return x
+    if is_tensor(x):
+        return x.to(dtype)  # type: ignore[attr-defined,no-any-return]
     xp = namespace(x)
     # On a GPU, XLA deletes a cast to float32 and back, and with it the rounding that
     # the low part of a mean makes up for. It keeps this rounding to 23 stored bits.

@@ -17,9 +17,17 @@ NUMPY_TYPES = (np.ndarray, np.generic)
 _by_array_type: dict[type, Namespace] = {}
 
 
+def is_compiling() -> bool:
+    """Tell whether `torch.compile` is tracing this call."""
+    # Nothing can be compiling before the compiler has been imported.
+    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+
+
 def namespace(x: Array) -> Namespace:
     """Return the namespace of an array. A library that lacks a function is refused."""
     if (kind := type(x)) not in _by_array_type:
+        if is_compiling():  # It cannot trace what follows, and needs only what torch has.
+            return sys.modules["torch"]
         module = np if issubclass(kind, NUMPY_TYPES) else compat.array_namespace(x)
         if missing := lacking(module):
             raise TypeError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from .._platform.backend import Backend, backend_of, cast, namespace
@@ -10,7 +11,8 @@ from .._platform.buffers import compact, subtract_row
 from .._platform.host import move
 from .._platform.jit import jittable
 from .._platform.standard import Array, DType
-from .._platform.tracing import is_in_graph, stop_gradient
+from .._platform.tracing import stop_gradient
+from . import projection
 from .arithmetic import column_sums, safe_divide, safe_sqrt
 from .eigensolvers.eigenpairs import Tail
 from .moments.standardise import Standardised
@@ -146,20 +148,18 @@ class Model(NamedTuple):
             return loadings
         return loadings * (self.scale / self.own_scale)[..., None, :]
 
+    @property
+    def divisor(self) -> Array | None:
+        return self.scale if self.scaled else None
+
     def divided_by_scale(self, centred: Array) -> Array:
-        if not self.scaled:
-            return centred
-        scale = self.scale[..., None, :]
-        return safe_divide(centred, scale) if is_in_graph(scale) else centred / scale
+        return projection.divided(centred, self.divisor)
 
     def standardise(self, X: Array) -> Array:
-        centred = (X - self.mean[..., None, :]) - self.mean_low[..., None, :]
-        return self.divided_by_scale(centred)
+        return projection.standardised(self, self.divisor, X)
 
     def unstandardise(self, standardised: Array) -> Array:
-        if self.scaled:
-            standardised = standardised * self.scale[..., None, :]
-        return (standardised + self.mean_low[..., None, :]) + self.mean[..., None, :]
+        return projection.unstandardised(self, self.divisor, standardised)
 
     def correlated(self, scores: Array, power: float, shares: Array | None = None) -> Array:
         """Multiply whitened scores by a power of their correlation matrix I + K.
@@ -179,19 +179,14 @@ class Model(NamedTuple):
         """Whiten scores without any ridge, as the likelihood needs."""
         return self.correlated(safe_divide(scores, self.deviations[..., None, :]), -0.5)
 
-    def _ridged(self, scores: Array, power: float) -> Array:
-        """Multiply scores by (Λ + ridge λ₁)^power, where the power is ±1/2."""
-        sizes, shares = self.deviations[..., None, :], None
-        if self.ridge:
-            top = sizes[..., :1]
-            sizes = top * namespace(top).sqrt(safe_divide(sizes, top) ** 2 + self.ridge)
-            shares = safe_divide(self.deviations[..., None, :], sizes)
-
-        def sized(x: Array) -> Array:
-            return x * sizes if power > 0 else safe_divide(x, sizes)
-
+    def _rescaled(self, scores: Array, deviations: Array, ridge: float, power: float) -> Array:
+        """Do `projection.rescaled`, with the derivatives that a differentiable fit needs."""
+        sized = partial(projection.rescaled, deviations=deviations, ridge=ridge, power=power)
         if self.correlations is None:
             return sized(scores)
+        shares = None
+        if ridge:
+            shares = safe_divide(deviations, projection.ridged(deviations, ridge))[..., None, :]
         before = self.correlated(sized(scores), power, shares)
         after = sized(self.correlated(scores, power, shares))
         if self.whiten == "zca":  # ZCA needs the symmetric square root.
@@ -200,8 +195,7 @@ class Model(NamedTuple):
 
     def whiten_if_asked(self, scores: Array) -> Array:
         """Turn plain scores into what `transform` returns."""
-        scores = self._ridged(scores, -0.5) if self.whiten else scores
-        return matmul(scores, self.components) if self.whiten == "zca" else scores
+        return projection.whitened(self, scores, self.whiten, self.ridge, matmul, self._rescaled)
 
     @jittable
     def project(self, shifted: Array) -> Array:
@@ -213,9 +207,8 @@ class Model(NamedTuple):
 
     @jittable
     def inverse_transform(self, scores: Array) -> Array:
-        scores = matmul(scores, self.components.mT) if self.whiten == "zca" else scores
-        scores = self._ridged(scores, 0.5) if self.whiten else scores
-        return self.unstandardise(matmul(scores, self.components))
+        options = (self.whiten, self.ridge, matmul, self._rescaled)
+        return projection.rebuild(self, self.divisor, scores, *options)
 
     @jittable
     def residuals(self, X: Array) -> Array:

@@ -59,6 +59,7 @@ class SparseMinusRankOne:
     dense: Any
     transposed: bool = False
 
+    ndim = 2
     __array_ufunc__ = None  # This makes numpy hand `ndarray @ self` to `__rmatmul__`.
 
     @property
