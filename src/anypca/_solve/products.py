@@ -65,7 +65,7 @@ def matmul_in_runs(left: Array, right: Array, longest: int) -> Array:
     if left.shape[-1] <= longest:
         return left @ right
     size = math.prod(left.shape[:-1]) * right.shape[-1]
-    runs = zip(_runs(left.mT, longest, size), _runs(right, longest, size), strict=True)
+    runs = zip(runs_of(left.mT, longest, size), runs_of(right, longest, size), strict=True)
     return _total((a.mT @ b for a, b in runs), left.dtype)
 
 
@@ -80,7 +80,7 @@ def _total(stacks: Iterable[Array], dtype: DType) -> Array:
     return reduce(add, sums)
 
 
-def _runs(x: Array, longest: int, size: int) -> Iterator[Array]:
+def runs_of(x: Array, longest: int, size: int) -> Iterator[Array]:
     """Cut rows into stacks (..., runs, height, width). A run makes `size` values."""
     height = x.shape[-2]
     at_once = max(VALUES_AT_ONCE // max(size, 1), 1) if backend_of(x).is_gpu else height
@@ -110,7 +110,7 @@ def product_over_rows(left: Array, right: Array, longest: int = LONG_RUN) -> Arr
     if backend.is_gpu and left.dtype == xp.float32:  # `matmul` cuts each run again.
         size *= math.ceil(longest / SHORT_RUN)
     # BLAS notices that a product is symmetric only if both sides are one buffer.
-    runs = zip(_runs(left, longest, size), _runs(right, longest, size), strict=True)
+    runs = zip(runs_of(left, longest, size), runs_of(right, longest, size), strict=True)
     products = (_product(a, a if right is left else b) for a, b in runs)
     return _total(products, backend.widest_float)
 
@@ -142,7 +142,7 @@ def square_in_slices(rows: Array) -> tuple[Array, Array]:
     *stack, _, d = rows.shape
     size = math.prod(stack) * d * max(d, SLICED_RUN)
     total, held = None, []
-    for runs in _runs(rows, SLICED_RUN, size):
+    for runs in runs_of(rows, SLICED_RUN, size):
         square, rounded = _square_of_runs(runs)
         total = square if total is None else total + square
         held.append(namespace(rows).reshape(rounded, (*stack, -1, d)))

@@ -42,7 +42,7 @@ def is_reported(variances: Array, settings: Settings) -> Array:
 def count_kept(variances: Array, data: Standardised, settings: Settings) -> int:
     """Apply `n_components` to the variances, which are sorted largest first."""
     rule = settings.n_components
-    most = min(data.moments.weight_sums.rows, data.moments.width)
+    most = min(data.moments.weight_sums.most_rows, data.moments.width)
     if rule is None or isinstance(rule, int):
         return most if rule is None else rule
 

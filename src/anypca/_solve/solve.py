@@ -55,7 +55,7 @@ def solve(
 
         # Step 1: measure the columns, and work out how to centre and scale them.
         moments = attempt.measure()
-        settings.require_fittable(moments.weight_sums.rows, moments.width)
+        settings.require_fittable(moments.weight_sums.most_rows, moments.width)
         data = standardise(moments, settings, sqrt_feature_weights)
 
         # Step 2: set up the covariance or the Gram matrix.
@@ -112,7 +112,7 @@ def plan(
     Planning reads at most a sample of the rows.
     """
     if isinstance(source, Moments):
-        n, d = source.weight_sums.rows, source.width
+        n, d = source.weight_sums.most_rows, source.width
         yield _from_moments(lambda: source, n, d, backend_of(source.mean), settings)
         return
 

@@ -39,7 +39,7 @@ def select_components(
     """Keep as many components as `n_components` asks for, and `spare` more."""
     moments, values = operator.data.moments, result.pairs.values
     count = count_kept(values, operator.data, settings) + spare
-    count = min(count, values.shape[-2], moments.weight_sums.rows, moments.width)
+    count = min(count, values.shape[-2], moments.weight_sums.most_rows, moments.width)
     return _leading_spectrum(operator.axes(result.pairs.leading(count)), result)
 
 

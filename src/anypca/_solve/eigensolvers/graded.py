@@ -43,10 +43,11 @@ def graded_pairs(covariance: Array) -> Eigenpairs:
     deviations = xp.sqrt(xp.where(varies, variances, 0.0))
     rows = _root_of_correlations(safe_divide(safe_divide(covariance, deviations), deviations.mT))
     # A constant column has only the raised eigenvalue, so any size will do for it.
-    deviations = xp.where(varies, deviations, xp.min(xp.where(varies, deviations, 1.0)))
+    least = xp.min(xp.where(varies, deviations, 1.0), axis=-1, keepdims=True)
+    deviations = xp.where(varies, deviations, least)
     values, vectors = _singular_pairs(rows * deviations, deviations)
-    known_to = xp.minimum((xp.abs(vectors) @ deviations.mT) ** 2, values[:1, :])
-    null = (values <= NULL_BELOW * known_to) | ~xp.any(varies)
+    known_to = xp.minimum((xp.abs(vectors) @ deviations.mT) ** 2, values[..., :1, :])
+    null = (values <= NULL_BELOW * known_to) | ~xp.any(varies, axis=-1, keepdims=True)
     return Eigenpairs(xp.where(null, 0.0, values), vectors).sorted()
 
 
@@ -61,11 +62,11 @@ def _root_of_correlations(correlations: Array) -> Array:
 
 def _singular_pairs(rows: Array, deviations: Array) -> Eigenpairs:
     """Find the eigenpairs of `rows.mT @ rows`, one group of similar size at a time."""
-    backend, (remaining, d) = backend_of(rows), rows.shape
-    # The loop needs values, so while tracing one SVD has to do.
-    if read_scalar(rows[0, 0], None) is None:
+    backend, (*stack, remaining, d) = backend_of(rows), rows.shape
+    # The loop needs one matrix's values, so for a stack or while tracing one SVD has to do.
+    if stack or read_scalar(rows[0, 0], None) is None:
         _, singular_values, axes = linalg.svd(rows)
-        return Eigenpairs(singular_values[:, None] ** 2, axes)
+        return Eigenpairs(singular_values[..., None] ** 2, axes)
 
     found = Eigenpairs(backend.full((0, 1), 0.0), backend.full((0, d), 0.0))
     while True:

@@ -41,7 +41,7 @@ def remeasure_weak_pairs(
 ) -> SolverResult | None:
     """Repair the inaccurate pairs. If a thin pass cannot, return None."""
     moments, (values, vectors) = operator.data.moments, result.pairs
-    keeps_moments = settings.keeps_moments(moments.weight_sums.rows, moments.width)
+    keeps_moments = settings.keeps_moments(moments.weight_sums.most_rows, moments.width)
     explicit = isinstance(operator, Covariance) and operator.explicit
     if keeps_moments or not explicit or result.tail is not None or values.ndim > 2:
         return None

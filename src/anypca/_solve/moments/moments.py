@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from ..._platform.backend import backend_of, cast, namespace
-from ..._platform.standard import Array
+from ..._platform.backend import Backend, backend_of, cast, namespace
+from ..._platform.standard import Array, Shape
 from ..._platform.tracing import read_scalar
-from ..arithmetic import column_maxima, column_sums, minimum, power_of_two, safe_divide, two_sum
+from ..arithmetic import (
+    column_maxima,
+    column_sums,
+    indicator,
+    minimum,
+    power_of_two,
+    safe_divide,
+    two_sum,
+)
 from ..products import product_over_rows
+
+T = TypeVar("T")
 
 
 class WeightSums(NamedTuple):
@@ -31,24 +42,42 @@ class WeightSums(NamedTuple):
         """Sum a column of weights. None stands for n weights of 1."""
         if weights is None or n == 0:
             return cls(n, float(n > 0), max(n - 1.0, 0.0), max(n - 1.0, 0.0))
-        backend, heaviest = backend_of(weights), column_maxima(weights)
-        xp, tied = backend.xp, weights == heaviest
-        ties = cast(xp.count_nonzero(tied, axis=-2, keepdims=True) - 1, weights.dtype)
+        counts, *sums = cls.as_arrays(weights, backend_of(weights), weights.shape)
+        rows = int(read_scalar(namespace(weights).max(counts), n))  # type: ignore[arg-type]
+        return cls(rows, *(x if x.ndim > 2 else read_scalar(x[0, 0], x) for x in sums))  # type: ignore[union-attr,index]
+
+    @classmethod
+    def as_arrays(cls, weights: Array | None, backend: Backend, shape: Shape) -> WeightSums:
+        """Sum weights of this shape, (..., n, 1), and read nothing back. `rows` is an array too."""
+        xp, (*stack, n, _) = backend.xp, shape
+        if weights is None or n == 0:
+            return cls._make(backend.full((*stack, 1, 1), float(x)) for x in cls.of(None, n))
+        weights = weights if weights.ndim == len(shape) else xp.broadcast_to(weights, shape)
+        heaviest = column_maxima(weights)
+        tied = weights == heaviest
+        ties = xp.count_nonzero(tied, axis=-2, keepdims=True) - 1
         lighter = xp.where(tied, 0.0, weights)
         squares = product_over_rows(safe_divide(lighter, heaviest), lighter)
-        sums = [heaviest, *(x + ties * heaviest for x in (column_sums(lighter), squares))]
-        rows = int(read_scalar(xp.max(xp.count_nonzero(weights, axis=-2)), n))
-        return cls(rows, *(x if x.ndim > 2 else read_scalar(x[0, 0], x) for x in sums))
+        tied_weight = cast(ties, weights.dtype) * heaviest
+        rows: Any = cast(xp.count_nonzero(weights, axis=-2, keepdims=True), weights.dtype)
+        return cls(rows, heaviest, column_sums(lighter) + tied_weight, squares + tied_weight)
 
     def merge(self, other: WeightSums) -> WeightSums:
-        a, b = (self, other) if self.heaviest >= other.heaviest else (other, self)
-        squares = (b.heaviest + b.other_squares) * (b.heaviest / a.heaviest)
+        a, b = _in_order(self.heaviest >= other.heaviest, self, other)
+        squares = (b.heaviest + b.other_squares) * _share(b.heaviest, a.heaviest)
         others = a.others + b.total
         return WeightSums(a.rows + b.rows, a.heaviest, others, a.other_squares + squares)
 
-    def times(self, factor: float) -> WeightSums:
-        """Multiply the weight of every row by a factor."""
-        return WeightSums(self.rows, *(factor * each for each in self[1:]))
+    def times(self, factor: Any) -> WeightSums:
+        """Multiply the weight of every row by a factor. With 0, no row counts any more."""
+        remains = factor > 0
+        rows = self.rows * (int(remains) if isinstance(remains, bool) else indicator(remains))
+        return WeightSums(rows, *(factor * each for each in self[1:]))  # type: ignore[arg-type]
+
+    @property
+    def most_rows(self) -> int:
+        """The number of rows, or no limit if that number was not read from its array."""
+        return self.rows if isinstance(self.rows, int) else sys.maxsize
 
     @property
     def total(self) -> float | Array:
@@ -120,16 +149,17 @@ class Moments(NamedTuple):
             scatter = (1 - s) scatter_a + s scatter_b + s (1 - s) δδᵀ
         """
         xp = namespace(self.mean)
-        # Starting from the heavier set keeps the change small, and so its rounding too.
-        a, b = (self, other) if self.weight_sums.total >= other.weight_sums.total else (other, self)
-        if b.weight_sums.rows == 0:
-            return a
+        a, b = self, other
+        if 0 in (a.weight_sums.most_rows, b.weight_sums.most_rows):
+            return b if b.weight_sums.most_rows else a
         if a.unit is not None or b.unit is not None:
             unit = power_of_two(xp.maximum(a.magnitudes(), b.magnitudes()))
             a, b = a.in_units(unit), b.in_units(unit)
+        # Starting from the heavier set keeps the change small, and so its rounding too.
+        a, b = _in_order(a.weight_sums.total >= b.weight_sums.total, a, b)
 
         weight_sums = a.weight_sums.merge(b.weight_sums)
-        share = b.weight_sums.total / weight_sums.total
+        share: float = _share(b.weight_sums.total, weight_sums.total)
         step = (b.mean - a.mean) + (b.mean_low - a.mean_low)
         between = (1 - share) * step
 
@@ -151,9 +181,8 @@ class Moments(NamedTuple):
             xp.maximum(a.epsilon, b.epsilon),
             a.unit,
         )
-        if a.scatter is None or b.scatter is None:
-            return merged
-        merged = merged._replace(scatter=blend(a.scatter, b.scatter, between.mT * step))
+        if a.scatter is not None and b.scatter is not None:
+            merged = merged._replace(scatter=blend(a.scatter, b.scatter, between.mT * step))
         if a.sqrt_scatter is None or b.sqrt_scatter is None:
             return merged
         parts = [(1 - share, a.sqrt_scatter), (share, b.sqrt_scatter), (share * (1 - share), step)]
@@ -186,3 +215,21 @@ class Moments(NamedTuple):
             scatter=None if self.scatter is None else self.scatter * ratio * ratio.mT,
             sqrt_scatter=None if self.sqrt_scatter is None else self.sqrt_scatter * ratio,
         )
+
+
+def _in_order(stays: Any, first: T, second: T) -> tuple[T, T]:
+    """Swap two tuples of arrays unless `stays`, which may differ among the matrices of a stack."""
+    if isinstance(stays, bool):
+        return (first, second) if stays else (second, first)
+    where = namespace(stays).where
+
+    def chosen(a: Any, b: Any) -> Any:
+        if isinstance(a, tuple):
+            return type(a)(*map(chosen, a, b))
+        return where(stays, a, b) if hasattr(a, "shape") and a is not b else a
+
+    return chosen(first, second), chosen(second, first)
+
+
+def _share(part: Any, whole: Any) -> Any:
+    return part / whole if isinstance(whole, float) else safe_divide(part, whole)
