@@ -44,7 +44,7 @@ def lib(request):
             from .folded_casts import folding_casts
 
             stack.enter_context(folding_casts())
-        yield Library(backend, device)
+        yield Library(backend, device, bool(request.config.getoption("--tf32")))
 
 
 @pytest.fixture(autouse=True)

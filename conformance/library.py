@@ -8,7 +8,8 @@ import numpy as np
 
 
 class Library:
-    def __init__(self, name, device):
+    def __init__(self, name, device, multiplies_in_tf32=False):
+        self.multiplies_in_tf32 = multiplies_in_tf32
         self.module = importlib.import_module({"jax": "jax.numpy"}.get(name, name))
         self.xp = compat.array_namespace(self.module.zeros(1))
         info = self.xp.__array_namespace_info__()

@@ -7,6 +7,7 @@ import runpy
 import sys
 from pathlib import Path
 
+import jax
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ import torch
 
 import anypca
 from conformance import datasets
-from conformance.oracle import assert_close
+from conformance.oracle import SVD, assert_close
 
 from .processes import on_ranks
 
@@ -88,11 +89,22 @@ def test_whitening_embeddings(run, backend):
     corpus, queries = (
         (meaning + loud * datasets.noise(300, 32, seed=seed)).astype("f4") for seed in (1, 2)
     )
-    nearest = run("whiten_embeddings.py")[0]["nearest"]
-    found = nearest(xp.asarray(corpus), xp.asarray(queries), 32)
+    example = run("whiten_embeddings.py")[0]
+    nearest = jax.jit(example["nearest"]) if backend == "jax.numpy" else example["nearest"]
+    found = nearest(example["build"](xp.asarray(corpus), 32), xp.asarray(queries))
     assert type(found) is type(xp.asarray(corpus))
     assert np.mean(np.from_dlpack(found) == np.arange(300)) > 0.95
     assert np.mean((queries @ corpus.T).argmax(axis=1) == np.arange(300)) < 0.1
+
+
+def test_attention_heads(run):
+    variables, printed = run("attention_heads.py")
+    assert printed.count("Head") == 4
+    batches = variables["batches"]
+    keys = variables["keys_of"](batches).detach().numpy()
+    weights = (batches != 0).numpy() * 0.9 ** np.arange(19, -1, -1)[:, None, None]
+    expected = [SVD(each, weights.ravel()).variances[:4] for each in keys]
+    assert_close(variables["model"].explained_variance.numpy(), np.array(expected), rtol=1e-5)
 
 
 def test_serving_activations(run):

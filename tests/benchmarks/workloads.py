@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from sklearn.decomposition import PCA as SklearnPCA
 from sklearn.decomposition import IncrementalPCA, TruncatedSVD
 
 from anypca import PCA, analysis
+from anypca import functional as F
 from conformance.datasets import like_activations
 
 from .data import error, generate, log_counts, tf_idf
@@ -67,6 +69,32 @@ def projection():
     yield Budget(
         "`transform` of 1,000,000×100, beyond its result", extra / 1e6, X.nbytes / 1e7, "MB"
     )
+
+
+def functions():
+    import torch
+
+    for library, put in [("numpy", np.asarray), ("torch", torch.asarray)]:
+        X = put(generate(2000, 768))
+        model, x = F.fit(X, 64), X[:1]
+        calls = (partial(F.transform, model, x), partial(bare_projection, model, x))
+        name = f"`functional.transform`, one row of 768, k=64, on {library}"
+        yield race(name, *calls, 1 / 4, repeats=1000, peer="`(x - mean) @ components.T`")
+
+    batch = torch.asarray(generate(12 * 256, 64)).reshape(12, 256, 64)
+    state, total = F.moments(batch), torch.zeros(12, 64, 64, dtype=torch.float64)
+
+    def bare():
+        wide = batch.double()
+        return torch.baddbmm(total, wide.mT, wide)
+
+    calls = (lambda: F.merge(state, F.moments(batch)), bare)
+    name = "`moments` and `merge`, 12 heads of 256×64, on torch"
+    yield race(name, *calls, 1 / 3, repeats=100, peer="a float64 `baddbmm`")
+
+
+def bare_projection(model, x):
+    return (x - model.mean) @ model.components.T
 
 
 def stream():
@@ -227,18 +255,19 @@ def parquet():
 
 
 def importing():
-    timed = "import numpy, time; t = time.perf_counter(); import anypca; "
+    timed = "import numpy, time; t = time.perf_counter(); from anypca import PCA; "
     command = [sys.executable, "-c", timed + "print(time.perf_counter() - t)"]
     with tempfile.TemporaryDirectory() as cache:  # compiled once, as after an install
         env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
         runs = [subprocess.check_output(command, env=env) for _ in range(7)]
     seconds = min(map(float, runs))
-    yield Budget("`import anypca`, beyond numpy", 1e3 * seconds, 50, "ms")
+    yield Budget("`from anypca import PCA`, beyond numpy", 1e3 * seconds, 50, "ms")
 
 
 WORKLOADS = [
     small,
     projection,
+    functions,
     stream,
     stream_of_activations,
     small_batches,

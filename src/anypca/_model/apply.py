@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from .._labels.features import Features
 from .._labels.reading import Input, read_for_model, read_scores
+from .._platform.arrays import require_same_device
 from .._platform.backend import cast, namespace, widen
 from .._platform.buffers import compact
 from .._platform.standard import Array
@@ -25,7 +26,7 @@ from .._sources.base import Axes
 from .._sources.values import computed
 from .._statistics import likelihood
 from .._statistics.posterior import RowPosterior, with_missing_values
-from .fit import Fit, require_same_device
+from .fit import Fit
 from .missing import without_empty_rows
 
 BlockFunction = Callable[[Array], Array]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from .._labels.features import Features, labels_of_last_axis
 from .._labels.names import Names
+from .._platform.arrays import require_same_device
 from .._platform.backend import backend_of, cast, instance_of, namespace
 from .._platform.dtypes import float_type_on
 from .._platform.host import to_host
@@ -14,7 +15,7 @@ from .._platform.standard import Array
 from .._platform.tracing import is_in_graph, known_false, known_true
 from .._solve.model import Model, round_mean
 from .._sources.values import as_array
-from .fit import Fit, require_same_device
+from .fit import Fit
 from .parameters import Parameters
 from .unknown import DISCARDED, PER_COMPONENT, NotFittedError, Unknown
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .._labels.features import Features
+from .._platform.arrays import require_same_device
 from .._platform.backend import Backend, backend_of, cast
 from .._platform.buffers import compact
 from .._platform.context import outside_inference_mode
@@ -240,14 +241,6 @@ def _signed_like(earlier: Array, components: Array) -> Array:
     overlaps = row_sums(components[:k, :] * cast(earlier[:k, :], components.dtype))
     first = xp.where(overlaps < 0, -components[:k, :], components[:k, :])
     return first if k == components.shape[0] else xp.concat([first, components[k:, :]], axis=0)
-
-
-def require_same_device(given: Backend, fitted: Backend) -> None:
-    if not given.same_device(fitted):
-        raise TypeError(
-            f"The input is in {given}, and the model in {fitted}. Move the input, or "
-            "move the model with pca.to(namespace, device=...)."
-        )
 
 
 def device_marker_on(backend: Backend) -> Array:

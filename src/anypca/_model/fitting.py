@@ -7,6 +7,7 @@ from typing import Any
 
 from .._labels.features import Features
 from .._labels.reading import Input, read_for_fit, read_for_model
+from .._platform.arrays import require_same_device
 from .._platform.backend import Backend
 from .._platform.context import outside_inference_mode
 from .._platform.tracing import is_in_graph
@@ -21,7 +22,7 @@ from .._sources.arrays import ArraySource
 from .._sources.base import BaseSource
 from .._sources.opening import with_all_ranks
 from .decay import with_decay_weights
-from .fit import Fit, require_same_device
+from .fit import Fit
 from .missing import imputed_model, require_imputable, without_empty
 from .parameters import Parameters
 from .without_float64 import with_square_root

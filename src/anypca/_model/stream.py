@@ -14,6 +14,7 @@ import numpy as np
 
 from .._labels.features import Features
 from .._labels.reading import Input
+from .._platform.arrays import require_same_device
 from .._platform.backend import Backend
 from .._platform.context import computing_on, outside_inference_mode
 from .._platform.tracing import known_false, known_true, outside_any_trace, tracing_error
@@ -25,7 +26,7 @@ from .._sources.arrays import ArraySource
 from .._sources.base import BaseSource
 from .._sources.batches import require_not_collated
 from .batch import Shortcut, batch_moments
-from .fit import Fit, marker_for, require_same_device
+from .fit import Fit, marker_for
 from .fitting import read_more_training_data, read_training_data, without_skipped
 from .parameters import Parameters, require_streamable
 

@@ -38,12 +38,12 @@ def is_contiguous(x: Any) -> bool:
     return bool(getattr(getattr(x, "flags", None), "c_contiguous", False))
 
 
-def compact(x: Array, dtype: DType) -> Array:
+def compact(x: Array, dtype: DType, *, copy: bool = False) -> Array:
     """Return x as a C-contiguous array that keeps no larger buffer alive."""
     if (xp := namespace(x)) is not NUMPY.xp:
         return xp.reshape(xp.astype(xp.reshape(x, (-1,)), dtype, copy=True), x.shape)
     view = getattr(x, "base", None) is not None
-    return np.array(x, dtype, order="C", copy=view or None)  # type: ignore[call-overload,no-any-return]
+    return np.array(x, dtype, order="C", copy=copy or view or None)  # type: ignore[call-overload,no-any-return]
 
 
 def join(

@@ -6,10 +6,11 @@ import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from importlib import import_module
+from typing import Any
 
 import numpy as np
 
-from .backend import NUMPY, Backend
+from .backend import NUMPY, Backend, instance_of
 
 
 def computing_on(backend: Backend) -> AbstractContextManager[object]:
@@ -43,6 +44,11 @@ def _computing_on(backend: Backend) -> Iterator[None]:
             stack.enter_context(sys.modules["cupy"].cuda.Device(backend.device.id))
             stack.enter_context(import_module("cupyx").errstate(linalg="raise"))
         yield
+
+
+def on_its_device(x: Any) -> AbstractContextManager[object]:
+    """Make an array's device current, and leave the caller's other settings as they are."""
+    return x.device if instance_of(x, "cupy", "ndarray") else nullcontext()
 
 
 def outside_inference_mode() -> AbstractContextManager[object]:

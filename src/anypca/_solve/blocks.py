@@ -10,15 +10,20 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 from .._platform import buffers, threads
+from .._platform.backend import backend_of, is_array
+from .._platform.dtypes import float_type_on
+from .._platform.host import to_host
 from .._platform.standard import Array, Shape
-from .._platform.tracing import is_in_graph, read_scalar
+from .._platform.tracing import is_in_graph, read_scalar, stop_gradient
+from .checks import require_training_shape, require_two_axes
 from .products import LONG_RUN
 from .source import FEW_VALUES, ROWS, Block, BlockHint, Source, T, spans
+from .weights import weights_column
 
 # A block that one thread works on should fit in its cache. Libraries that thread every
 # operation pay more for each call, and a GPU needs enough work to fill it.
 THREAD_BLOCK_BYTES, CPU_BLOCK_BYTES, GPU_BLOCK_BYTES = 2**20, 2**23, 2**29
-# On JAX, each block of another size is another program to compile.
+# Under a compiler, each block of another size is another program to compile.
 FUSED_BLOCK_BYTES = 2**25
 
 THREADED_FROM = 2**22  # Starting threads takes as long as a pass over this many values.
@@ -171,3 +176,15 @@ class ChosenRows(DenseSource):
         if axis != ROWS:
             return Block(self.storage[self.rows, span], weights, self.first_column + span.start)
         return Block(self.storage[self.rows[span]], None if weights is None else weights[span, :])
+
+
+def dense_source(X: Array, weights: Any, *, reads_values: bool = True) -> DenseSource:
+    """Check an array (..., n, d) and its weights, and detach them from any gradients."""
+    shape, backend = tuple(X.shape), backend_of(X)
+    require_two_axes(shape)
+    require_training_shape(shape, batched=True)
+    if weights is not None:
+        weights = stop_gradient(weights) if is_array(weights) else to_host(weights)
+        weights = weights_column(weights, shape, backend, reads_values=reads_values)
+    dtype = float_type_on(backend, X.dtype, "X")
+    return DenseSource(stop_gradient(X), dtype, backend, weights=weights)

@@ -74,3 +74,25 @@ def require_training_shape(shape: Shape, batched: bool) -> None:
         raise ValueError(f"X has 0 feature(s) (shape={shape}) while a minimum of 1 is required.")
     if 0 in shape[:-2]:
         raise ValueError(f"X has shape {shape}: a stack needs at least one matrix.")
+
+
+def require_kind(given: object, kind: type) -> None:
+    if not isinstance(given, kind):
+        raise TypeError(f"Expected an anypca.functional.{kind.__name__}; got {type(given)}.")
+
+
+def require_rows_for(components: Shape, shape: Shape, takes_scores: bool) -> None:
+    """Check that rows or scores of this shape suit components of that shape."""
+    if not shape:
+        require_two_axes(tuple(shape))
+    if takes_scores:
+        require_width(shape[-1], components[-2], "components")
+    else:
+        require_width(shape[-1], components[-1])
+    # Axes are matched from the last one back, as in broadcasting.
+    for axis in range(3, min(len(components), len(shape)) + 1):
+        if components[-axis] != shape[-axis] and 1 not in (components[-axis], shape[-axis]):
+            raise ValueError(
+                f"X has shape {tuple(shape)}, and this stack of models needs leading axes "
+                f"that broadcast with {tuple(components[:-2])} before the rows and columns."
+            )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from .._platform.backend import Backend, backend_of, namespace
 from .._platform.dtypes import float_type_on
 from .._platform.host import move
@@ -11,10 +13,19 @@ from .moments.moments import WeightSums
 from .source import ROWS
 
 MAX_TOTAL_WEIGHT = 1e36  # A model holds the sum of the weights, perhaps in float32.
+BAD_WEIGHTS = (
+    "sample_weight has a negative, NaN or infinite value; each weight must be a finite number of "
+    "at least 0."
+)
 
 
-def weights_column(weights: Array, shape: Shape, backend: Backend) -> Array:
-    """Check weights for data of this shape, and make them a column on its device."""
+def weights_column(
+    weights: Array, shape: Shape, backend: Backend, *, reads_values: bool = True
+) -> Array:
+    """Check weights for data of this shape, and make them a column on its device.
+
+    Without `reads_values`, a bad weight becomes NaN and does not raise.
+    """
     xp = backend.xp
     float_type_on(backend_of(weights), weights.dtype, "sample_weight")
     if tuple(weights.shape) not in ((), shape[ROWS:-1], shape[:-1]):
@@ -23,12 +34,12 @@ def weights_column(weights: Array, shape: Shape, backend: Backend) -> Array:
             f"needs one weight per row, shape {shape[:-1]}."
         )
     weights = move(weights, backend, backend.widest_float)
-    if known_false(xp.isfinite(weights) & (weights >= 0)):
-        raise ValueError(
-            "sample_weight has a negative, NaN or infinite value; each weight must be "
-            "a finite number of at least 0."
-        )
     weights = weights if weights.ndim else xp.broadcast_to(weights, (shape[ROWS],))
+    allowed = xp.isfinite(weights) & (weights >= 0)
+    if not reads_values:
+        return xp.where(allowed, weights, math.nan)[..., None]
+    if known_false(allowed):
+        raise ValueError(BAD_WEIGHTS)
     if known_false(xp.sum(weights / MAX_TOTAL_WEIGHT, axis=-1) < 1):
         raise ValueError(
             f"sample_weight sums to over {MAX_TOTAL_WEIGHT:g}, and weights count as "

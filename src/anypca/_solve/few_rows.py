@@ -1,0 +1,96 @@
+"""Models whose shapes do not depend on the rows' weights, as compiled code needs.
+
+The class keeps fewer components where few rows have weight, or raises. Here the components that
+the rows cannot give are null.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from .._platform.backend import backend_of, cast
+from .._platform.standard import Array
+from .._platform.tracing import known_false, known_true
+from .arithmetic import column_sums
+from .blocks import DenseSource
+from .checks import raise_bad_parameter
+from .eigensolvers.orthonormal import orthonormal, with_nulls_filled
+from .fit import fit_source
+from .model import Model
+from .moments.measure import column_magnitudes
+from .moments.moments import Moments, WeightSums
+from .products import product_over_rows
+from .settings import Settings
+from .solve import solve
+from .source import ROWS
+from .weights import BAD_WEIGHTS, require_two_weighted_rows
+
+
+def fit_with_nulls(source: DenseSource, settings: Settings) -> Model:
+    """Fit with min(n, d) components, or as many as the settings ask for."""
+    *stack, n, d = source.shape
+    settings.require_fittable(n, d)
+    if source.weights is None:
+        return fit_source(source, settings)[0]
+    if not stack:
+        require_two_weighted_rows(source.weights)
+    source = _with_a_spread(source)
+    rows, k = source.weight_sums().rows, settings.n_components
+    count = k if isinstance(k, int) else min(n, d)
+    if k is not None and count > rows:
+        settings = replace(settings, n_components=rows)
+    return _padded(fit_source(source, settings)[0], count, settings.center)
+
+
+def _with_a_spread(source: DenseSource) -> DenseSource:
+    """Replace each matrix that has under two rows by copies of its one row, or by zeros."""
+    xp, weights = source.backend.xp, source.weights
+    assert weights is not None
+    enough = xp.count_nonzero(weights, axis=ROWS, keepdims=True) > 1
+    if known_true(enough):
+        return source
+    rows = source.as_block().dense(source.dtype)
+    storage = xp.where(enough, rows, column_sums(rows))
+    return replace(source, storage=storage, weights=xp.where(enough, weights, 1.0))
+
+
+def _padded(model: Model, count: int, centred: bool) -> Model:
+    """Add null components, orthogonal to the others, until there are this many."""
+    backend, (*stack, k, d) = backend_of(model.mean), model.components.shape
+    if k == count:
+        return model
+
+    def longer(x: Array, *rest: int) -> Array:
+        zeros = backend.full((*stack, count - k, *rest), 0.0, x.dtype)
+        return backend.xp.concat([x, zeros], axis=-1 - len(rest))
+
+    is_known = cast(longer(model.ratios**0)[..., None], backend.widest_float)
+    axes = orthonormal(with_nulls_filled(longer(model.components, d), is_known), is_known)
+    sizes: Any = {x: longer(getattr(model, x)) for x in ("deviations", "variances", "ratios")}
+    components = backend.xp.concat([model.components, axes[..., k:, :]], axis=ROWS)
+    return model._replace(components=components, **sizes)
+
+
+def solve_with_nulls(moments: Moments, settings: Settings) -> Model:
+    """Solve for d components, or as many as the settings ask for, however few the rows."""
+    backend, d, k = backend_of(moments.mean), moments.width, settings.n_components
+    if isinstance(k, int) and k > d:
+        raise_bad_parameter("n_components", k, f"at most n_features={d}")
+    xp, sums = backend.xp, moments.weight_sums
+    if known_false(xp.isfinite(sums.total)):  # type: ignore[arg-type]
+        raise ValueError(BAD_WEIGHTS)
+    column_magnitudes(DenseSource(moments.squares + moments.mean, backend.widest_float, backend))
+
+    # A single row has no variance. It stands in as one of two equal rows.
+    enough: Any = sums.others > 0
+    pair = WeightSums.of(None, 2)
+    sums = WeightSums._make(xp.where(enough, *x) for x in zip(sums, map(float, pair), strict=True))
+    moments = moments._replace(weight_sums=sums)
+    if not settings.center:
+        moments = moments._replace(mean=xp.where(enough, moments.mean, 0.0))
+    if (root := moments.sqrt_scatter) is not None:
+        moments = moments._replace(scatter=product_over_rows(root, root))
+    return Model.of(
+        *solve(moments, replace(settings, n_components=d if k is None else k)), settings
+    )

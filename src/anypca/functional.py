@@ -1,0 +1,341 @@
+"""PCA as functions on arrays, for framework-neutral libraries, training steps and compiled code.
+
+This is the mathematics of `anypca.PCA`, with no labels, files or state. X is a dense array of shape
+(..., n, d) from any standard library, and its leading axes are a stack of separate problems.
+
+`fit` takes all the rows at once. A stream takes the `moments` of each batch, adds them up with
+`merge`, and calls `solve` when it wants a model. `transform` and `inverse_transform` use one.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from ._platform.arrays import common_float, require_dense_array, require_together
+from ._platform.backend import backend_of, cast, is_array, namespace, widen
+from ._platform.buffers import compact
+from ._platform.context import computing_on, on_its_device, outside_inference_mode
+from ._platform.host import move
+from ._platform.tracing import stop_gradient
+from ._solve import checks, projection
+from ._solve import model as full
+from ._solve.blocks import dense_source
+from ._solve.few_rows import fit_with_nulls, solve_with_nulls
+from ._solve.moments import moments as summed
+from ._solve.moments.unchecked import moments_of, triangular_root, unchecked_moments
+from ._solve.route import require_streamable_width
+from ._solve.settings import Settings
+
+__all__ = ["Model", "Moments", "fit", "inverse_transform", "merge", "moments", "solve", "transform"]
+
+# An array is in the library of the data, which no annotation can know.
+Array: TypeAlias = Any
+
+
+class Model(NamedTuple):
+    """A fitted PCA, as arrays in the library, on the device and of the float type of its data.
+
+    Attributes
+    ----------
+    components : array of shape (..., k, d)
+        The principal axes, as orthonormal rows, by falling variance.
+    mean : array of shape (..., d)
+        Each feature's mean, or 0 with ``center=False``.
+    scale : array of shape (..., d)
+        What each feature is divided by. It is 1 if unscaled or constant.
+    explained_variance : array of shape (..., k)
+        The variance along each component.
+    explained_variance_ratio : array of shape (..., k)
+        Each component's share of the total variance.
+    noise_variance : array of shape (...)
+        The mean variance in the d - k discarded directions.
+    mean_low : array of shape (..., d)
+        What rounding cut from `mean`. It matters where the mean is far larger than the spread.
+    deviations : array of shape (..., k)
+        The square roots of the variances. Whitening uses these, since in extreme units only the
+        variances overflow.
+    """
+
+    components: Array
+    mean: Array
+    scale: Array
+    explained_variance: Array
+    explained_variance_ratio: Array
+    noise_variance: Array
+    mean_low: Array
+    deviations: Array
+
+
+class Moments(NamedTuple):
+    """All that a PCA needs of some rows. Pass it to `merge` and `solve`.
+
+    Attributes
+    ----------
+    weights : array of shape (..., 4)
+        The number of rows of positive weight, and three sums of the weights.
+    mean, mean_low : arrays of shape (..., d)
+        The mean in two parts, as multiples of `unit`.
+    scatter : array of shape (..., d, d)
+        The mean outer product of the centred rows, in those units. On a device without float64 it
+        is a square root of that.
+    unit : array of shape (..., d)
+        A power of two for each column, which keeps squares in range.
+    epsilon : array of shape (..., d)
+        The precision that the rows were stored in. It alone has their float type, and the other
+        arrays are float64 wherever the device has it.
+    """
+
+    weights: Array
+    mean: Array
+    mean_low: Array
+    scatter: Array
+    unit: Array
+    epsilon: Array
+
+
+def fit(
+    X: Array,
+    n_components: int | None = None,
+    *,
+    center: bool = True,
+    scale: bool = False,
+    sample_weight: Any = None,
+) -> Model:
+    """Fit to the rows of X. The numbers are those of `PCA.fit`, and no gradient flows through it.
+
+    Parameters
+    ----------
+    X : array of shape (..., n, d)
+        The rows. NaN and infinity raise, unless the call is traced.
+    n_components : int, optional
+        How many components to keep. By default, min(n, d).
+    center, scale : bool
+        Whether to subtract each feature's mean, and to divide by its standard deviation.
+    sample_weight : array of shape (n,) or (..., n), optional
+        An integer weight m is the same as repeating the row m times, and 0 drops the row.
+
+    Returns
+    -------
+    Model
+        A matrix of a stack that has too few rows of positive weight gets null components.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> model = fit(np.array([[0.0, 0.0], [3.0, 4.0], [6.0, 8.0]]), 1)
+    >>> model.components, transform(model, np.array([9.0, 12.0]))
+    (array([[0.6, 0.8]]), array([10.]))
+    """
+    require_dense_array(X)
+    settings = _settings(n_components, center, scale, X.ndim > 2)
+    with computing_on(backend_of(X)), outside_inference_mode():
+        return _public_model(fit_with_nulls(dense_source(X, sample_weight), settings))
+
+
+def transform(
+    model: Model, X: Array, *, whiten: bool | Literal["zca"] = False, whiten_ridge: float = 0.0
+) -> Array:
+    """Project rows on the components.
+
+    Like any layer, it passes gradients, lets NaN spread, and follows torch's autocast and TF32.
+
+    Parameters
+    ----------
+    model : Model
+        Any stack of models is broadcast against the leading axes of X.
+    X : array of shape (..., n, d) or (d,)
+        Rows, in the model's library and on its device.
+    whiten : bool or "zca", default=False
+        Scale the scores to unit variance. ``"zca"`` then rotates them back to the features.
+    whiten_ridge : float, default=0.0
+        Whitening divides a score of variance λ by √(λ + whiten_ridge · λ₁).
+
+    Returns
+    -------
+    array of shape (..., n, k)
+        The scores. With ZCA, the last axis has length d.
+    """
+    return _apply(projection.project, model, X, False, whiten, whiten_ridge)
+
+
+def inverse_transform(
+    model: Model, scores: Array, *, whiten: bool | Literal["zca"] = False, whiten_ridge: float = 0.0
+) -> Array:
+    """Rebuild rows from their scores.
+
+    Parameters
+    ----------
+    model : Model
+        As in `transform`.
+    scores : array of shape (..., n, k) or (k,)
+        A result of `transform`.
+    whiten : bool or "zca", default=False
+        As it was in `transform`.
+    whiten_ridge : float, default=0.0
+        As it was in `transform`.
+
+    Returns
+    -------
+    array of shape (..., n, d)
+        Rows in the data's units.
+    """
+    return _apply(projection.rebuild, model, scores, whiten != "zca", whiten, whiten_ridge)
+
+
+def moments(X: Array, sample_weight: Any = None) -> Moments:
+    """Summarise a batch of rows. It reads no value, so NaN spreads until `solve` finds it.
+
+    Parameters
+    ----------
+    X : array of shape (..., n, d)
+        Any number of rows. d is at most 20,000.
+    sample_weight : array of shape (n,) or (..., n), optional
+        As in `fit`. No rows, or only weights of 0, give the state that merges as nothing.
+
+    Returns
+    -------
+    Moments
+        Its shapes and types do not depend on n.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> state = merge(moments(np.array([[0.0, 0.0]])), moments(np.array([[3.0, 4.0]])))
+    >>> solve(state, 1).components
+    array([[0.6, 0.8]])
+    """
+    require_dense_array(X)
+    require_streamable_width(X.shape[-1] if X.ndim else 0)
+    with computing_on(backend_of(X)):
+        source = dense_source(X, sample_weight, reads_values=False)
+        return _public_moments(unchecked_moments(source.as_block(), source.dtype))
+
+
+def merge(first: Moments, second: Moments, *, decay: float | Array = 1.0) -> Moments:
+    """Combine the moments of two sets of rows. It reads no value.
+
+    Parameters
+    ----------
+    first, second : Moments
+        Of the same stack and features.
+    decay : float or array, default=1.0
+        Multiplies the weights of the first one's rows, so that a stream can follow a drift. An
+        array has one value, or one for each matrix of the stack.
+
+    Returns
+    -------
+    Moments
+        Those of the rows of both.
+    """
+    a, b = _own_moments(first), _own_moments(second)
+    require_together(second.mean, first.mean)
+    checks.require_width(b.width, a.width)
+    if (stack := first.mean.shape[:-1]) != second.mean.shape[:-1]:
+        raise ValueError(
+            f"merge needs stacks of one shape; got {tuple(stack)} and "
+            f"{tuple(second.mean.shape[:-1])}."
+        )
+    with computing_on(backend_of(a.mean)):
+        if is_array(decay) or checks.checked_size("decay", decay) != 1:
+            a = a._replace(weight_sums=a.weight_sums.times(_factor(decay, a)))
+        return _public_moments(a.merge(b))
+
+
+def solve(
+    state: Moments, n_components: int | None = None, *, center: bool = True, scale: bool = False
+) -> Model:
+    """Find the components of the rows that some moments stand for.
+
+    Parameters
+    ----------
+    state : Moments
+        From `moments` and `merge`. NaN and infinity raise, unless the call is traced.
+    n_components : int, optional
+        How many components to keep. By default, d.
+    center, scale : bool
+        As in `fit`.
+
+    Returns
+    -------
+    Model
+        Any components that the rows are too few for are null.
+    """
+    checks.require_kind(state, Moments)
+    settings = _settings(n_components, center, scale, state.mean.ndim > 1)
+    with computing_on(backend_of(state.mean)), outside_inference_mode():
+        constant = Moments._make(map(stop_gradient, state))
+        return _public_model(solve_with_nulls(_own_moments(constant), settings))
+
+
+def _settings(n_components: Any, center: Any, scale: Any, batched: bool) -> Settings:
+    if not (n_components is None or checks.is_count(n_components)):
+        checks.raise_bad_parameter("n_components", n_components, "None or an int of at least 0")
+    count = None if n_components is None else int(n_components)
+    center, scale = checks.checked_flag("center", center), checks.checked_flag("scale", scale)
+    return Settings(count, center, scale, batched)
+
+
+def _factor(decay: Any, state: summed.Moments) -> Any:
+    """Shape a decay like the sums of the weights. In an array, a bad value becomes NaN."""
+    if not is_array(decay):
+        return float(decay)
+    backend, stack = backend_of(state.mean), tuple(state.mean.shape[:-2])
+    if tuple(decay.shape) not in ((), stack):
+        raise ValueError(f"decay must have shape () or {stack}; got {tuple(decay.shape)}.")
+    factor = move(stop_gradient(decay), backend, backend.widest_float)[..., None, None]
+    return backend.xp.where(factor >= 0, factor, math.nan)
+
+
+def _apply(
+    function: Any, model: Model, X: Array, takes_scores: bool, whiten: Any, ridge: Any
+) -> Array:
+    """Check the arguments of a projection, and run it in the wider of the two float types."""
+    checks.require_kind(model, Model)
+    if whiten is not False or not (isinstance(ridge, float) and ridge == 0):
+        whiten, ridge = checks.checked_whiten(whiten), checks.checked_size("whiten_ridge", ridge)
+    require_dense_array(X)
+    require_together(X, model.mean)
+    checks.require_rows_for(model.components.shape, X.shape, takes_scores)
+    if X.ndim == 1 and model.mean.ndim > 1:
+        return _apply(function, model, X[None, :], takes_scores, whiten, ridge)[..., 0, :]
+    with on_its_device(X):
+        if (dtype := X.dtype) != model.mean.dtype:
+            dtype = common_float(X, model.mean)
+            X, model = cast(X, dtype), Model(*[cast(x, dtype) for x in model])
+        return cast(function(model, model.scale, X, whiten, ridge), dtype)
+
+
+# The solver keeps two more axes on each array than the public tuples do.
+
+
+def _public_model(model: full.Model) -> Model:
+    fields = ("components", "mean", "scale", "variances", "ratios", "noise_variance")
+    components, *others = (getattr(model, x) for x in (*fields, "mean_low", "deviations"))
+    # The components are a new array already, and the largest.
+    return Model(components, *(compact(x, x.dtype, copy=True) for x in others))
+
+
+def _public_moments(own: summed.Moments) -> Moments:
+    xp, sums = namespace(own.mean), own.weight_sums
+    scatter = own.scatter if own.sqrt_scatter is None else triangular_root(own.sqrt_scatter)
+    unit = xp.ones_like(own.mean) if own.unit is None else own.unit
+    epsilon = cast(own.epsilon, xp.float32 if own.result_bits == 32 else xp.float64)
+    rows = (xp.concat(sums, axis=-1), own.mean, own.mean_low, unit, epsilon)  # type: ignore[arg-type]
+    weights, mean, mean_low, unit, epsilon = (x[..., 0, :] for x in rows)
+    return Moments(weights, mean, mean_low, scatter, unit, epsilon)
+
+
+def _own_moments(state: Moments) -> summed.Moments:
+    checks.require_kind(state, Moments)
+    backend = backend_of(state.mean)
+    mean, mean_low, unit, epsilon, weights = (
+        x[..., None, :]
+        for x in (state.mean, state.mean_low, state.unit, state.epsilon, state.weights)
+    )
+    sums = summed.WeightSums._make(weights[..., i : i + 1] for i in range(4))
+    bits = 8 * backend.itemsize(epsilon.dtype)
+    # Float32 rows cannot leave the range of float64, so their unit is always 1.
+    unit = unit if epsilon.dtype == backend.widest_float else None
+    both = (state.scatter, None) if backend.has_float64 else (None, state.scatter)
+    return moments_of(sums, bits, mean, mean_low, widen(epsilon), unit, *both)
