@@ -35,7 +35,11 @@ def write(path: Target, header: Header, arrays: Arrays, more_parameters: Collect
             np.savez(file, **entries)
     else:  # A zip's offsets must count from its own start.
         np.savez(content := io.BytesIO(), **entries)
-        path.write(content.getbuffer())
+        rest = content.getbuffer()
+        while rest:  # An unbuffered file may take only a part, and fails at the next write.
+            if (written := path.write(rest)) == 0:
+                raise OSError("The file takes no more bytes, so the model was not saved.")
+            rest = rest[len(rest) if written is None else written :]
 
 
 def checked_text(header: Header, arrays: Arrays, more_parameters: Collection[str]) -> str:
