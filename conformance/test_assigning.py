@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from anypca import PCA, analysis
-from anypca.convert import from_components
+from anypca import functional as F
+from anypca.convert import from_components, from_covariance, from_functional, to_functional
 
 from . import datasets
 from .oracle import SVD, assert_accurate, assert_close, signed
@@ -119,26 +120,98 @@ def test_refit_gives_back_the_components_that_were_cut_off(lib, rule):
     pca = PCA(rule).fit(lib.array(DATA))
     count, pca.components_ = pca.n_components_, pca.components_[:1, :]
     assert count > 1
-    assert pca.refit(whiten=True).n_components_ == 1
+    assert pca.refit(whiten=True).n_components_ == count
     found = lib.host(pca.refit(n_components=rule).explained_variance_)
     assert_close(found, TRUTH.variances[:count], rtol=1e-4)
 
 
-def test_an_assigned_model_can_be_refitted_with_its_own_components(lib):
-    pca = assigned(PCA(whiten=True), lib).refit(whiten=False, n_components=2)
-    assert_close(lib.host(pca.transform(lib.array(DATA))), SCORES[:, 2:4], atol=1e-4)
+def test_an_assigned_model_has_no_rows_to_start_from(lib):
+    pca, X = assigned(PCA(), lib), lib.array(DATA)
+    for call in (pca.refit, lambda: PCA().merge(pca), lambda: pca.partial_fit(X)):
+        with pytest.raises(ValueError, match="assigned or converted"):
+            call()
+    assert_close(lib.host(pca.truncate(2).transform(X)), SCORES[:, 2:4], atol=1e-4)
 
 
 def test_the_gaussian_model_needs_orthonormal_components(lib):
     pca, X = PCA(3).fit(lib.array(DATA)), lib.array(DATA)
     with lib.current():
         pca.components_ *= 2
+    pca.explained_variance_, pca.noise_variance_ = pca.explained_variance_, pca.noise_variance_
     assert_close(lib.host(pca.transform(X)), 2 * SCORES[:, :3], atol=1e-4)
     for call in [
         lambda: pca.score(X),
-        lambda: pca.outliers(X),
         lambda: pca.impute(lib.array(datasets.with_holes(DATA, 0.1), np.float32)),
         pca.get_precision,
     ]:
         with pytest.raises(ValueError, match="orthonormal"):
             call()
+
+
+@pytest.mark.parametrize("scale", [False, True])
+def test_to_and_from_the_functions(lib, scale):
+    X, svd = lib.array(DATA), SVD(DATA, scale=scale)
+    scores = svd.standardised @ signed(svd.axes[:3]).T
+    model = to_functional(PCA(3, scale=scale, whiten=True).fit(X))
+    assert_close(
+        lib.host(F.transform(model, X)), scores, atol=1e-2 if lib.multiplies_in_tf32 else 1e-4
+    )
+    pca = from_functional(model)
+    twin = PCA().load_state_dict(pca.state_dict())
+    assert_close(lib.host(twin.transform(X)), scores, atol=1e-4)
+    assert_close(lib.host(twin.scale_), svd.scale, rtol=1e-5)
+    assert_close(twin.summary().share, svd.variances[:3] / svd.variances.sum(), rtol=1e-4)
+    assert_close(lib.host(twin.noise_variance_), svd.variances[3:].mean(), rtol=1e-4)
+
+
+def test_a_stack_goes_to_the_functions_and_back(lib):
+    X = lib.array(np.stack([DATA, -DATA]))
+    pca = from_functional(to_functional(PCA(3, batched=True).fit(X)))
+    assert_close(lib.host(pca.transform(X)), np.stack([SCORES, -SCORES])[..., :3], atol=1e-4)
+
+
+def test_what_the_functions_have_no_equal_of(lib):
+    X = lib.array(DATA)
+    for pca, message in [
+        (PCA(3, feature_weight=np.arange(8)).fit(X), "skip features"),
+        (PCA(3, sample_axes=1).fit(X), "last axis"),
+        (assigned(PCA(), lib), "Assign explained_variance_ratio_"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            to_functional(pca)
+
+
+@pytest.mark.parametrize("options", [{}, {"scale": True}, {"center": False}], ids=str)
+def test_a_covariance_matrix_is_a_stream_that_goes_on(lib, dtype, options):
+    X = DATA.astype(dtype)
+    covariance, mean = (
+        lib.array(x, dtype) for x in (np.cov(X[:40].T), X[:40].mean(axis=0, dtype=float))
+    )
+    pca = from_covariance(covariance, n_samples=40, mean=mean, n_components=3, **options)
+    assert_accurate(pca, X[:40], lib=lib)
+    assert_accurate(pca.partial_fit(lib.array(X[40:])), X, lib=lib)
+
+
+def test_a_correlation_matrix_as_it_is_published(lib, widest):
+    exact = np.corrcoef(np.c_[DATA, DATA.sum(axis=1), DATA[:, :4].sum(axis=1)].T)
+    assert np.linalg.eigvalsh(exact.round(2))[0] < -1e-4
+    triangle = np.where(np.tri(10) > 0, exact.round(2), np.nan)
+    found = lib.host(from_covariance(lib.array(triangle, widest), n_samples=60).explained_variance_)
+    assert_close(found, np.linalg.eigvalsh(exact)[::-1], atol=0.02)
+    assert_close(found.sum(), 10, rtol=1e-5)
+
+
+def test_what_is_no_covariance_matrix(lib):
+    for matrix, options, message in [
+        ([[1, 0], [0.5, 1]], {}, "not symmetric"),
+        ([[1, 0.9, -0.9], [0.9, 1, 0.9], [-0.9, 0.9, 1]], {}, "indefinite"),
+        ([[1e-12, 1e-5], [1e-5, 1]], {}, "indefinite"),
+        ([[1, np.nan], [np.nan, 1]], {}, "NaN"),
+        ([[1, 0], [0, -1]], {}, "negative variance at x1"),
+        ([[1, 0, 0], [0, 1, 0]], {}, "square"),
+        ([[1, 0], [0, 1]], {"mean": [1, 2, 3]}, "mean has shape"),
+        ([[1, 0], [0, 1]], {"n_samples": 1}, "n_samples must be"),
+        ([[1, 0], [0, 1]], {"n_components": 3}, "n_components must be"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            from_covariance(lib.array(matrix, np.float32), **{"n_samples": 9} | options)

@@ -139,10 +139,13 @@ def test_too_few_rows_says_how_many_are_needed(lib):
     assert pca.partial_fit(lib.array(DATA[1:21], np.float32)).n_components_ == 3
 
 
-def test_parameters_freeze_at_the_first_batch(lib):
-    X = lib.array(DATA, np.float32)
-    pca = PCA(3).partial_fit(X).set_params(n_components=1).partial_fit(X)
+def test_a_changed_parameter_takes_effect_with_the_next_batch_or_raises(lib):
+    X = DATA.astype(np.float32)
+    pca = PCA(3).partial_fit(lib.array(X[:30])).set_params(n_components=1, scale=True)
     assert pca.n_components_ == 3
+    assert_one_read_accurate(pca.partial_fit(lib.array(X[30:])), X, lib=lib)
+    with pytest.raises(ValueError, match="half_life=None and 5"):
+        pca.set_params(half_life=5).partial_fit(lib.array(X))
 
 
 def test_a_bad_batch_keeps_the_rows_before_it(lib, dtype):

@@ -94,7 +94,7 @@ def test_a_model_from_elsewhere(mesh, place):
     pca = PCA(3).fit(X).to(jnp, device=devices.get(place))
     assert_scores(pca.transform(rows), X)
     if place in ("replicated", "by rows"):
-        assert pca.components_.sharding == everywhere
+        assert pca.components_.sharding.is_equivalent_to(everywhere, 2)
         assert_scores(jax.jit(PCA.transform)(pca, rows), X)
         assert_scores(pca.partial_fit(rows).transform(rows), np.r_[X, X][:240])
 

@@ -1,5 +1,8 @@
 """Every rank runs these tests in step. `test_distributed.py` starts them."""
 
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -15,6 +18,7 @@ from conformance.oracle import SVD, assert_accurate, assert_close, assert_one_re
 
 from .processes import join_group
 
+EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
 RANK = join_group()
 MESH = init_device_mesh("cpu", (3,))
 SPLITS = {"uneven": [170, 200], "first empty": [0, 120], "one has all": [0, 300]}
@@ -207,3 +211,62 @@ def test_a_sharded_stack_is_refused_with_advice_that_works():
 def test_a_sharded_dtensor_gives_no_gradients():
     with pytest.raises(TypeError, match="full_tensor"):
         PCA(3, differentiable=True).fit(sharded(X))
+
+
+@pytest.mark.parametrize("resumed", [False, True])
+def test_rows_that_all_ranks_share_are_counted_once(resumed):
+    pca = PCA(3)
+    for stop in (100, 200, 300):
+        pca.partial_fit(own(X[stop - 100 : stop], [0, 30]))
+        pca = all_reduce(PCA().load_state_dict(pca.state_dict()) if resumed else pca)
+        assert_one_read_accurate(pca.to(np), X[:stop])
+    assert all_reduce(pca).n_samples_ == pca.merge(pca).n_samples_ == 300
+
+
+@pytest.mark.parametrize("placed", [sharded, lambda x: distribute_tensor(torch.tensor(x), MESH)])
+@pytest.mark.parametrize("how", ["fit", "partial_fit"])
+def test_a_model_of_dtensors_and_of_own_rows_can_be_reduced(placed, how):
+    pca = getattr(PCA(3), how)(placed(X[:100]))
+    pca.partial_fit(own(X[100:200], [0, 30])).partial_fit(placed(X[200:]))
+    assert_one_read_accurate(all_reduce(pca).to(np), X)
+    assert pca.partial_fit(placed(X[200:])).n_samples_ == 300 + [0, 30, 70][RANK]
+
+
+def test_shared_parts_that_differ_are_different_rows():
+    first, second = (all_reduce(PCA(3).partial_fit(own(x, [50, 100]))) for x in np.split(X, 2))
+    assert_one_read_accurate(all_reduce([first, second, first.merge(second)][RANK]).to(np), X)
+
+
+def test_a_shared_part_takes_the_mean_of_its_decays():
+    rows, counts = datasets.decaying(130, 12), np.array([0, 10, 20])
+    pca = PCA(3, half_life=20).fit(sharded(rows[:100], [30, 60]))
+    whole = all_reduce(pca.partial_fit(own(rows[100:], [0, 10])))
+    ages = [0.5 ** (np.arange(n)[::-1] / 20) for n in (100, *counts)]
+    weights = np.concatenate([ages[0] * np.mean(0.5 ** (counts / 20)), *ages[1:]])
+    assert_one_read_accurate(whole.to(np), rows, weights)
+
+
+def test_edits_stay_behind_in_all_reduce():
+    pca = PCA(3).partial_fit(own(X))
+    pca.mean_[:] = 0
+    assert_one_read_accurate(all_reduce(pca).to(np), X)
+
+
+@pytest.mark.parametrize("how", ["fit", "partial_fit"])
+def test_weights_on_one_rank_are_an_error_on_all(how):
+    with pytest.raises(ValueError, match="one kind of sample_weight"):
+        getattr(PCA(3), how)(sharded(X), sample_weight=np.ones(300) if RANK == 1 else None)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+def test_the_manuals_way_through_a_distributed_checkpoint(tmp_path, monkeypatch):
+    from torch.distributed import checkpoint
+
+    monkeypatch.undo()  # torch's checkpoints gather their plans.
+    stateful = runpy.run_path(str(EXAMPLES / "distributed_checkpoint.py"))["StatefulPCA"]
+    dist.broadcast(text := torch.tensor([*bytes(tmp_path).ljust(500)]), 0)
+    folder = bytes(text.tolist()).decode().strip()
+    pca = PCA(3).partial_fit(own(X[:200], [0, 30]))
+    checkpoint.save({"pca": stateful(pca)}, checkpoint_id=folder)
+    checkpoint.load({"pca": stateful(resumed := PCA())}, checkpoint_id=folder)
+    assert_one_read_accurate(all_reduce(resumed.partial_fit(own(X[200:], [50, 60]))).to(np), X)

@@ -125,8 +125,8 @@ def test_saving_a_loaded_file_loses_nothing(old, path):
     with np.load(old) as before, np.load(path) as after:
         assert sorted(before) == sorted(after)
         old, new = (json.loads(file["anypca"].item()) for file in (before, after))
-        if old["version"] == new["version"]:
-            assert old == new
+        if old["version"] >= 3:
+            assert old | {"version": 4} == {key: new[key] for key in old}
             assert all(np.array_equal(before[name], after[name]) for name in old["arrays"])
             return
         if old.pop("version") == 1 and (moments := old["moments"]):
@@ -448,8 +448,8 @@ def test_a_large_file_that_is_no_zip(path, start, message):
 
 
 def test_a_newer_file(path):
-    rewrite(path, lambda header, entries: header.update(version=4))
-    with pytest.raises(ValueError, match=r"version 4.*newer.*Upgrade"):
+    rewrite(path, lambda header, entries: header.update(version=5))
+    with pytest.raises(ValueError, match=r"version 5.*newer.*Upgrade"):
         PCA.load(path)
 
 

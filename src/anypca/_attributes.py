@@ -1,9 +1,9 @@
-"""The fitted attributes of `PCA`, as properties that read its `Fit`."""
+"""The fitted attributes of `PCA`, and the one function that changes its state."""
 
 from __future__ import annotations
 
-import math
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeAlias
 
@@ -11,24 +11,35 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._labels.names import as_objects
-from ._model.assigning import Assigned, assembled
+from ._model.edits import value_of
 from ._model.entry import entry_points
 from ._model.fit import Fit
 from ._model.parameters import Parameters
-from ._model.stream import Stream, as_fit
-from ._model.unknown import NotFittedError, known
-from ._platform.backend import namespace
-from ._platform.context import outside_inference_mode
+from ._model.state import State
+from ._model.unknown import known
+from ._platform.context import outside_inference_mode, own_copy
+from ._platform.threads import ModelLock
 
 # A model's arrays are in the library of its data, which no annotation can know.
 Array: TypeAlias = Any
 
 
+def _editable(name: str, doc: str) -> Any:
+    """Make the property of an array that users may write to or assign."""
+
+    def read(pca: FittedAttributes) -> Array:
+        return pca._attribute(name)
+
+    def assign(pca: FittedAttributes, given: Any) -> None:
+        pca._assign(name, given)
+
+    read.__doc__ = doc
+    return property(read, assign)
+
+
 @entry_points
 class FittedAttributes:
-    _stream: Stream | None = None
-    # Assigned arrays wait here while their shapes disagree with the model's.
-    _assigned: Assigned | None = None
+    _state = State()
 
     def _settings(self) -> Parameters:
         raise NotImplementedError
@@ -37,169 +48,173 @@ class FittedAttributes:
     def _feature_weight(self) -> Any:
         return getattr(self, "feature_weight", None)
 
-    @property
-    def _state(self) -> Fit | None:
-        return None if self._stream is None else as_fit(self._stream)
-
-    @_state.setter
-    def _state(self, held: Stream | None) -> None:
-        self._stream = held
-        vars(self).pop("_assigned", None)
-        if held is not None and "jax" in sys.modules and held.backend.library == "jax":
+    def _update(self, change: Callable[[State], State]) -> State:
+        """Replace the state by a function of it. If that raises, the state stays as it was."""
+        lock = vars(self).get("_lock") or vars(self).setdefault("_lock", ModelLock())
+        with lock():
+            self._state = state = change(self._state)
+        if "jax" in sys.modules and state.backend.library == "jax":
             from ._interop.pytree import register
 
             register(type(self))  # type: ignore[arg-type]
+        return state
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self._state = state.get("_stream")
-        vars(self).update(state)
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        self._update(lambda state: state)
+
+    def _assembled(self, state: State) -> State:
+        with outside_inference_mode():
+            return state.assembled(self._settings(), self._feature_weight)
 
     def _assign(self, name: str, given: Any) -> None:
-        with outside_inference_mode():
-            earlier = self._assigned or Assigned({})
-            self._assigned = earlier.with_array(name, given, self._state)
-        # A later assignment may mend the shapes. If not, `_fit` raises.
-        with suppress(ValueError):
-            self._assemble(self._assigned)
+        def change(state: State) -> State:
+            with outside_inference_mode():
+                state = state.after_assigning(name, given)
+            # A later assignment may mend the shapes. If none does, using the model raises.
+            with suppress(ValueError):
+                state = self._assembled(state) if state.waiting else state
+            return state
 
-    def _assemble(self, assigned: Assigned) -> None:
-        with outside_inference_mode():
-            settings, weights = self._settings(), self._feature_weight
-            self._state = assembled(self._state, settings, weights, assigned)
+        self._update(change)
 
-    def _assignable(self, name: str, field: str) -> Array:
-        if self._assigned and name in self._assigned.arrays:
-            return self._assigned.arrays[name]
-        fit = self._state if self._assigned and self._state else self._fit
-        array = known(getattr(fit.whole_model, field))
-        return fit.features.expanded(array, math.nan) if name == "mean_" else array
-
-    def _copy(self, x: Array, for_skipped: float | None = None) -> Array:
-        if known(x) is None:
-            return None
-        x = x if for_skipped is None else self._fit.features.expanded(x, for_skipped)
-        return namespace(x).astype(x, x.dtype, copy=True)
+    def _attribute(self, name: str) -> Array:
+        state = self._state
+        if name not in state.overlay:
+            base = self._readable
+            if base.backend.uses_jit:  # Its arrays cannot be written to, and may be traced.
+                return own_copy(known(value_of(base, name)))
+            state = self._update(lambda state: state.after_reading(name))
+        value = state.overlay[name]
+        return value[()] if isinstance(value, np.ndarray) and not value.ndim else value
 
     @property
-    def _fit(self) -> Fit:
-        """The fit, with the whitening that the parameters now ask for."""
-        if self._assigned:
-            self._assemble(self._assigned)
-        if (fit := self._state) is None:
-            raise NotFittedError(
-                "This PCA is not fitted yet. Call fit, or partial_fit with at least 2 "
-                "rows in all, first."
-            )
+    def _whole_state(self) -> State:
+        """The state, with no array waiting. It raises if their shapes disagree."""
+        return self._update(self._assembled) if self._state.waiting else self._state
+
+    def _whitening(self, fit: Fit) -> Fit:
+        """Give a fit the whitening that the parameters now ask for."""
         whiten = getattr(self, "whiten", False)
         return fit.with_whitening(whiten, getattr(self, "whiten_ridge", 0.0))
 
-    def __sklearn_is_fitted__(self) -> bool:
-        return self._state is not None and self._state.ready
+    @property
+    def _fit(self) -> Fit:
+        """The fit with its edits, for anything that pairs components with their variances."""
+        return self._whitening(self._whole_state.judged())
 
     @property
-    def components_(self) -> Array:
+    def _projecting_fit(self) -> Fit:
+        """The fit with its edits taken as they are, which reads no value unless it imputes."""
+        fit = self._whole_state.projecting()
+        return self._fit if fit.settings.missing == "impute" else self._whitening(fit)
+
+    @property
+    def _base(self) -> Fit:
+        """The fit without the overlay, for what no edit in place can change."""
+        return self._whitening(self._whole_state.require_base())
+
+    @property
+    def _readable(self) -> Fit:
+        """The same, also while assigned arrays wait, so that attributes read as they were."""
+        return self._state.base or self._base
+
+    @property
+    def _count(self) -> int:
+        """The number of components, whatever was assigned to `n_components_`."""
+        return int(self._base.whole_model.components.shape[-2])
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return (base := self._state.base) is not None and base.ready
+
+    components_ = _editable(
+        "components_",
         """The principal axes, as orthonormal rows, of shape (k, d).
 
         Each one's largest entry is positive. You can flip a sign, as in
-        ``pca.components_[0] *= -1``, or assign another array. Assigning the leading
-        rows truncates the model. Such changes last through `save`, `to` and `truncate`,
-        and end at the next fit or batch.
-        """
-        return self._assignable("components_", "components")
-
-    @components_.setter
-    def components_(self, components: Array) -> None:
-        solved = self._state.solved if self._state else []
-        # After `*=` this is the model's own array, which already has the change.
-        if not any(components is model.components for model in solved):
-            self._assign("components_", components)
+        ``pca.components_[0] *= -1``, or assign another array. Assigning the leading rows truncates
+        the model. Such edits last through `save`, `to` and `truncate`, and end at the next fit or
+        batch.
+        """,
+    )
+    mean_ = _editable(
+        "mean_", "Each feature's mean, shape (d,). 0 with ``center=False``, NaN if skipped."
+    )
+    explained_variance_ = _editable(
+        "explained_variance_", "The variance along each component, with divisor n - 1, shape (k,)."
+    )
+    explained_variance_ratio_ = _editable(
+        "explained_variance_ratio_", "Each component's share of the total variance, shape (k,)."
+    )
+    singular_values_ = _editable(
+        "singular_values_", "The singular values of the centred and scaled data, shape (k,)."
+    )
+    noise_variance_ = _editable(
+        "noise_variance_", "The discarded variance over d - k, as a numpy scalar or a 0-d array."
+    )
 
     @property
     def loadings_(self) -> Array:
         """Components times their standard deviations, shape (d, k).
 
-        They are in the data's units, with any feature weights undone. With
-        ``scale=True`` they are the correlations of features and scores. You may store
-        your own array here, as many scikit-learn programs do, but no method reads or
-        saves it.
+        They are in the data's units, with any feature weights undone. With ``scale=True`` they are
+        the correlations of features and scores. You may store your own array here, as many
+        scikit-learn programs do, but no method reads or saves it.
         """
-        own = vars(self)
-        return own["loadings_"] if "loadings_" in own else self._fit.loadings()
+        if (state := self._state).backend.uses_jit:
+            return state.after_reading_loadings().overlay["loadings_"]
+        return self._update(State.after_reading_loadings).overlay["loadings_"]
 
     @loadings_.setter
     def loadings_(self, loadings: Any) -> None:
-        # Many scikit-learn programs store their own loadings here. No method reads
-        # them.
-        vars(self)["loadings_"] = loadings
-
-    @property
-    def mean_(self) -> Array:
-        """Each feature's mean, shape (d,). 0 with ``center=False``, NaN if skipped."""
-        return self._copy(self._assignable("mean_", "mean"))
-
-    @mean_.setter
-    def mean_(self, mean: Array) -> None:
-        self._assign("mean_", mean)
+        self._assign("loadings_", loadings)
 
     @property
     def scale_(self) -> Array:
-        """What each feature is divided by, shape (d,). 1 if unscaled or constant."""
-        model = self._fit.whole_model
-        return self._copy(model.scale if model.own_scale is None else model.own_scale, 1.0)
-
-    @property
-    def explained_variance_(self) -> Array:
-        """The variance along each component, with divisor n - 1, shape (k,)."""
-        return self._copy(self._assignable("explained_variance_", "variances"))
-
-    @explained_variance_.setter
-    def explained_variance_(self, variances: Array) -> None:
-        self._assign("explained_variance_", variances)
-
-    @property
-    def explained_variance_ratio_(self) -> Array:
-        """Each component's share of the total variance, shape (k,)."""
-        return self._copy(self._fit.whole_model.ratios)
-
-    @property
-    def singular_values_(self) -> Array:
-        """The singular values of the centred and scaled data, shape (k,)."""
-        return self._copy(self._fit.whole_model.singular_values)
-
-    @property
-    def noise_variance_(self) -> Array:
-        """The discarded variance over d - k, as a numpy scalar or a 0-d array."""
-        variance = self._copy(self._fit.whole_model.noise_variance)
-        return variance[()] if isinstance(variance, np.ndarray) else variance
+        """What each feature is divided by, shape (d,). 1 if unscaled or constant. Read-only."""
+        base = self._readable
+        model = base.whole_model
+        own = model.scale if model.own_scale is None else model.own_scale
+        scale = own_copy(base.features.expanded(own, 1.0))
+        if isinstance(scale, np.ndarray):
+            scale.flags.writeable = False
+        return scale
 
     @property
     def n_components_(self) -> int:
         """The number of components kept, k."""
-        return int(self._fit.whole_model.components.shape[-2])
+        state = self._state
+        if "n_components_" in state.overlay:
+            return int(state.overlay["n_components_"])
+        return int(self._readable.whole_model.components.shape[-2])
+
+    @n_components_.setter
+    def n_components_(self, count: int) -> None:
+        self._assign("n_components_", count)
 
     @property
     def n_samples_(self) -> int:
         """The number of rows of positive weight, n."""
-        return int(known(self._fit.count))
+        return int(known(self._readable.count))
 
     @property
     def n_features_in_(self) -> int:
         """The number of features, d."""
-        return self._fit.features.width
+        return self._readable.features.width
 
     @property
     def feature_shape_(self) -> tuple[int, ...]:
         """The shape of the feature axes, whose product is d."""
-        return self._fit.features.shape
+        return self._readable.features.shape
 
     @property
     def feature_names_in_(self) -> NDArray[Any]:
         """The column names. Present only after a fit on a data frame."""
-        if (names := self._fit.features.names) is None:
+        if (names := self._readable.features.names) is None:
             raise AttributeError("feature_names_in_ needs a fit on a data frame.")
         return as_objects(names.original)
 
     @property
     def solver_(self) -> str:
         """The route: ``"covariance_eigh"``, ``"gram_eigh"`` or ``"krylov"``."""
-        return str(known(self._fit.whole_model.solver))
+        return str(known(self._readable.whole_model.solver))

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from typing import IO, Any, Literal, Protocol, Self, TypeVar, overload
 
@@ -19,7 +20,7 @@ from ._attributes import Array, FittedAttributes
 from ._interop.sklearn import Transformer, defaults_of
 from ._labels.names import Names, as_objects
 from ._labels.reading import Input
-from ._labels.samples import raising_on_all_ranks
+from ._labels.samples import is_dtensor, raising_on_all_ranks
 from ._model import apply
 from ._model.entry import entry_point, entry_points
 from ._model.fit import Fit
@@ -33,9 +34,12 @@ from ._model.parameters import (
     one_of,
     settings_from,
 )
+from ._model.refit import CHANGEABLE, in_step_with, refit
+from ._model.state import Snapshot, State
 from ._model.stream import checked_batch, read_batch, with_batch
 from ._model.summary import Summary, summarise
-from ._platform.backend import is_tensor
+from ._platform.arrays import is_plain_tensor
+from ._platform.namespaces import is_compiling
 from ._platform.threads import ModelLock
 from ._solve.checks import is_count, raise_bad_parameter, require_width
 from ._solve.settings import Rule, Whiten
@@ -240,7 +244,8 @@ class PCA(FittedAttributes, Transformer):
         >>> PCA(1).fit([[0, 0], [3, 4], [6, 8]]).components_
         array([[0.6, 0.8]])
         """
-        self._state = self._fitted(X, sample_weight)[0]
+        fit = self._fitted(X, sample_weight)[0]
+        self._update(lambda _: State(fit))
         return self
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
@@ -248,8 +253,9 @@ class PCA(FittedAttributes, Transformer):
 
         The result does not depend on how the rows are split into batches. This only
         adds up their mean and covariance, and the components are computed when they are
-        first needed. All parameters but the whitening are fixed at the first batch.
-        Several threads may add batches to one model.
+        first needed. A change of `n_components`, `center`, `scale` or the whitening takes effect
+        with the next batch, and any other makes it raise. Several threads may add batches to one
+        model.
 
         Parameters
         ----------
@@ -270,16 +276,29 @@ class PCA(FittedAttributes, Transformer):
         >>> PCA().partial_fit([[1.0, 2.0]]).partial_fit([[3.0, 6.0]]).mean_
         array([2., 4.])
         """
-        stream = self._stream
         with raising_on_all_ranks(X):
+            seeded = not hasattr(getattr(self, "random_state", None), "bytes")
+            in_step = partial(
+                in_step_with,
+                settings=self._settings(),
+                feature_weight=self._feature_weight,
+                seeded=seeded,
+            )
+            if (before := self._state).edited:
+                before.require_rows("partial_fit")
+            stream = in_step(before.rows)
             settings = stream.settings if stream else self._settings()
             data = read_batch(stream, settings, X)
-            settings = self._checked_across_ranks(settings, data)
+            settings = self._checked_across_ranks(settings, data, sample_weight)
             batch = checked_batch(stream, settings, self._feature_weight, data, sample_weight)
-        if batch is not None:
+
+        def with_the_batch(state: State) -> State:
             # Other threads may have added batches while this one was measured.
-            with vars(self).setdefault("_lock", ModelLock()):
-                self._state = with_batch(self._stream, batch)
+            rows = stream if state.rows is before.rows else in_step(state.rows)
+            return State(with_batch(rows, batch))  # type: ignore[arg-type]
+
+        if batch is not None:
+            self._update(with_the_batch)
         return self
 
     def fit_batches(self, iterable: Iterable[Any], progress: bool = False) -> Self:
@@ -324,7 +343,7 @@ class PCA(FittedAttributes, Transformer):
         Returns
         -------
         PCA
-            A new model of the rows of both, with this one's parameters.
+            A new model of the rows of both, with this one's parameters and none of their edits.
 
         Examples
         --------
@@ -334,22 +353,17 @@ class PCA(FittedAttributes, Transformer):
         """
         if not isinstance(other, PCA):
             raise TypeError(f"merge takes another PCA; got {type(other).__name__}.")
-        if self._state and other._state:
-            return self._copy_with_fit(self._state.merge(other._state))
+        ours, theirs = self._fit_of_rows("merge"), other._fit_of_rows("merge")
+        if ours and theirs:
+            return self._twin(State(ours.merge(theirs)))
         # A model that has seen no rows, such as an empty shard's, adds nothing.
-        if self._state:
-            self._state.require_mergeable_with(other._settings())
-            self._state.features.require_weights(other._feature_weight)
-            return self._copy_with_fit(
-                self._state.with_own_components()
-                if self._state.settings.half_life is None
-                else replace(self._state, solved=[], last_read=None)
-            )
-        other._fit.require_mergeable_with(settings := self._settings())
-        other._fit.features.require_weights(self._feature_weight)
-        return self._copy_with_fit(
-            replace(other._fit, settings=settings, solved=[], last_read=None)
-        )
+        fit, empty = (ours, other) if ours else (theirs or other._base, self)
+        fit.require_mergeable_with(empty._settings())
+        fit.features.require_weights(empty._feature_weight)
+        if not ours or fit.settings.half_life is not None:
+            settings = fit.settings if ours else self._settings()
+            fit = replace(fit, settings=settings, solved=[], last_read=None)
+        return self._twin(State(fit))
 
     def truncate(self, k: int | np.integer[Any] | None = None) -> Self:
         """Keep only the leading components.
@@ -365,11 +379,11 @@ class PCA(FittedAttributes, Transformer):
             A new model. It has no d×d covariance matrix, so it is small and cannot take
             more rows.
         """
-        fit, kept = self._fit, self.n_components_
+        kept = self._count
         if k is not None and not (is_count(k) and k <= kept):
             raise_bad_parameter("k", k, f"an int from 0 to n_components_={kept}")
         count = kept if k is None else int(k)
-        new = self._copy_with_fit(fit.truncate(count))
+        new = self._twin(self._snapshot().truncate(count).state())
         new.n_components = count
         return new
 
@@ -397,33 +411,38 @@ class PCA(FittedAttributes, Transformer):
         >>> stream.refit(n_components=2).explained_variance_ratio_
         array([0.8, 0.2])
         """
-        from ._model.refit import CHANGEABLE, refit
-
         for name in parameters:
             one_of("A parameter of refit", name, (*CHANGEABLE, "feature_weight"))
-        fit, checked = self._fit, settings_from(DEFAULTS | parameters)
+        fit = self._whitening(self._fit_of_rows("refit") or self._base)
+        checked = settings_from(DEFAULTS | parameters)
         changes = {name: getattr(checked, name) for name in CHANGEABLE if name in parameters}
         settings, features = consistent(replace(fit.settings, **changes)), fit.features
         if "feature_weight" in parameters:
             features = features.with_weights(parameters["feature_weight"])
-        new = self._copy_with_fit(refit(fit, settings, features, "n_components" in parameters))
+        new = self._twin(State(refit(fit, settings, features, "n_components" in parameters)))
         vars(new).update({name: getattr(settings, name) for name in CHANGEABLE} | parameters)
         return new
 
     def _fitted(self, X: Any, sample_weight: Any) -> tuple[Fit, Input]:
         with raising_on_all_ranks(X):
             data = read_training_data(X, settings := self._settings())
-            settings = self._checked_across_ranks(settings, data)
+            settings = self._checked_across_ranks(settings, data, sample_weight)
             return fit_at_once(settings, self._feature_weight, data, sample_weight), data
 
-    def _checked_across_ranks(self, settings: Parameters, data: Input | None) -> Parameters:
+    def _checked_across_ranks(
+        self, settings: Parameters, data: Input | None, weights: Any
+    ) -> Parameters:
         """Check the settings against the other ranks', if the rows are a DTensor's."""
         if data is None or data.source.ranks is None:
             return settings
         from ._interop.agreement import agree_across_ranks
 
         features = data.features.with_weights(self._feature_weight)
-        return agree_across_ranks(data.source.ranks, settings, features)[0]
+        own = "none" if weights is None else "a DTensor" if is_dtensor(weights) else "an array"
+        settings, _, first = agree_across_ranks(data.source.ranks, settings, features, own)
+        if own != first:
+            raise ValueError(f"All ranks need one kind of sample_weight; got {first} and {own}.")
+        return settings
 
     def _read(self, X: Any, *, masks_allowed: bool = False) -> tuple[Fit, Input]:
         return (fit := self._fit), apply.read(fit, X, masks_allowed=masks_allowed)
@@ -435,20 +454,23 @@ class PCA(FittedAttributes, Transformer):
     def _settings(self) -> Parameters:
         return settings_from(self._own_parameters())
 
-    def _copy_with_fit(self, fit: Fit | None) -> Self:
+    def _fit_of_rows(self, purpose: str) -> Fit | None:
+        (state := self._state).require_rows(purpose)
+        return state.fit
+
+    def _snapshot(self) -> Snapshot:
+        return self._whole_state.snapshot()
+
+    def _twin(self, state: State) -> Self:
+        """Make a model with the same parameters, and another state."""
         new = object.__new__(type(self))
-        vars(new).update(vars(self))
-        for name in ("_lock", "loadings_"):
-            vars(new).pop(name, None)
-        new._state = fit
+        vars(new).update(vars(self), _lock=ModelLock())
+        new._update(lambda _: state)
         return new
 
     @entry_point
     def __copy__(self) -> Self:
-        new = self._copy_with_fit(self._state and self._state.with_own_components())
-        own = vars(self).keys() & {"_assigned", "loadings_"}
-        vars(new).update({name: vars(self)[name] for name in own})
-        return new
+        return self._twin(self._state.copy())
 
     # Projecting
 
@@ -481,7 +503,15 @@ class PCA(FittedAttributes, Transformer):
         >>> pca.transform([[9, 12]])
         array([[10.]])
         """
-        fit, data = self._read(X)
+        if is_compiling() and is_plain_tensor(X):
+            from .nn import _transform_in_graph
+
+            return _transform_in_graph(self, X)
+        return self._transform(X)
+
+    @entry_point
+    def _transform(self, X: Any) -> Any:
+        data = apply.read(fit := self._projecting_fit, X)
         return self._scores_as_asked(apply.transform(fit, data), fit, data)
 
     @overload
@@ -511,7 +541,7 @@ class PCA(FittedAttributes, Transformer):
         """
         fit, data = self._fitted(X, sample_weight)
         scores = self._scores_as_asked(apply.transform(fit, data, sample_weight), fit, data)
-        self._state = fit
+        self._update(lambda _: State(fit))
         return scores
 
     @overload
@@ -541,7 +571,7 @@ class PCA(FittedAttributes, Transformer):
         >>> PCA(1).fit([[0, 0], [3, 4], [6, 8]]).inverse_transform([[10]])
         array([[ 9., 12.]])
         """
-        return apply.inverse_transform(self._fit, X, self._score_names(self.n_components_))
+        return apply.inverse_transform(self._projecting_fit, X, self._score_names(self._count))
 
     def impute(self, X: Any) -> Array:
         """Replace each NaN by its expected value, given the rest of its row.
@@ -597,7 +627,7 @@ class PCA(FittedAttributes, Transformer):
         bias : array of shape (k,)
             The scores of a row of zeros.
         """
-        return apply.affine(self._fit)
+        return apply.affine(self._projecting_fit)
 
     def label(self, values: Any, axis: int | None = None) -> Any:
         """Give an axis of length d the features' original shape and labels.
@@ -626,8 +656,8 @@ class PCA(FittedAttributes, Transformer):
         >>> pca.label(pca.components_).shape
         (2, 3, 4)
         """
-        names = self._score_names(self.n_components_)
-        return self._fit.features.label(values, axis, names)
+        names = self._score_names(self._count)
+        return self._base.features.label(values, axis, names)
 
     def get_feature_names_out(
         self, input_features: Sequence[Any] | NDArray[Any] | None = None
@@ -644,7 +674,7 @@ class PCA(FittedAttributes, Transformer):
         numpy array of shape (k,)
             ``pca0``, ``pca1``, and so on. With ``whiten="zca"``, the d features' names.
         """
-        fit, features = self._fit, self._fit.features
+        features = (fit := self._base).features
         if input_features is not None:
             require_width(len(input_features), features.width, "input_features")
             # scikit-learn makes up names of its own for labels that are not text.
@@ -653,7 +683,7 @@ class PCA(FittedAttributes, Transformer):
             if fit.settings.whiten == "zca":
                 return np.array(input_features, dtype=object)
         zca = fit.settings.whiten == "zca"
-        return as_objects(features.all_names() if zca else self._score_names(self.n_components_))
+        return as_objects(features.all_names() if zca else self._score_names(self._count))
 
     # Likelihood
 
@@ -817,7 +847,7 @@ class PCA(FittedAttributes, Transformer):
         """
         from ._interop.transfer import moved
 
-        return self._copy_with_fit(moved(self._fit, namespace, device, dtype))
+        return self._twin(moved(self._snapshot(), namespace, device, dtype).state())
 
     def save(self, path: str | os.PathLike[str] | IO[bytes]) -> None:
         """Write the model in the ``.npz`` format, which later releases will open.
@@ -845,11 +875,13 @@ class PCA(FittedAttributes, Transformer):
         -------
         dict
             Copies of the model's arrays, in their own library, and one string. For a
-            torch model, it can be loaded with ``torch.load(weights_only=True)``.
+            torch model, it can be loaded with ``torch.load(weights_only=True)``. A model without
+            rows gives only the string.
         """
         from ._interop.saved import state_of
 
-        return state_of(type(self), self._saved())
+        state = self._state
+        return state_of(type(self), self._saved(empty=not (state.base or state.waiting)))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> Self:
         """Restore a model or a stream, with its parameters.
@@ -869,16 +901,20 @@ class PCA(FittedAttributes, Transformer):
         """
         from ._interop.saved import from_state
 
-        fit, parameters, output = from_state(type(self), state)
+        snapshot, parameters, output = from_state(type(self), state)
+        self._update(lambda _: snapshot.state())
         vars(self).update(parameters, _output=output)
-        self._state = fit
         return self
 
-    def _saved(self) -> Any:
+    def _saved(self, empty: bool = False) -> Any:
         from ._interop.saved import Saved
 
         parameters = self._own_parameters() | self.get_params()
-        return Saved(self._fit, parameters, self._output)
+        if empty:
+            return Saved(Snapshot(None, None, {}), parameters, self._output)
+        fit, edited, rest = self._snapshot()
+        fit, edited = (x and self._whitening(x) for x in (fit, edited))
+        return Saved(Snapshot(fit, edited, rest), parameters, self._output)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str] | IO[bytes]) -> Self:
@@ -901,10 +937,11 @@ class PCA(FittedAttributes, Transformer):
         """
         from ._interop import saved
 
-        fit, parameters, output = saved.read(path, cls)
+        snapshot, parameters, output = saved.read(path, cls)
         taken = defaults_of(cls).keys() & parameters.keys()
         pca = cls(**{name: parameters.pop(name) for name in taken})
-        vars(pca).update(parameters, _stream=fit, _output=output)
+        vars(pca).update(parameters, _output=output)
+        pca._update(lambda _: snapshot.state())
         return pca
 
     def as_torch_module(self) -> Any:
@@ -918,8 +955,8 @@ class PCA(FittedAttributes, Transformer):
         """
         from .nn import Projection, _state_of
 
-        tensors = self if is_tensor(self.mean_) else self.to(import_module("torch"))
-        return Projection(_state_of(tensors._fit))
+        tensors = self if self._base.backend.library == "torch" else self.to(import_module("torch"))
+        return Projection(_state_of(tensors._projecting_fit))
 
 
 DEFAULTS = defaults_of(PCA)

@@ -10,14 +10,29 @@ from typing import Any
 
 import numpy as np
 
+from . import functional
+from ._interop.covariance import stream_of
 from ._labels.names import Names
+from ._model.state import State
 from ._model.summary import require_single
+from ._model.unknown import known
 from ._pca import PCA
 from ._platform.backend import backend_of, instance_of
+from ._platform.context import computing_on, own_copy
 from ._platform.host import move
+from ._platform.tracing import known_true
+from ._solve.arithmetic import safe_sqrt
+from ._solve.checks import require_kind
 from ._solve.settings import Whiten
 
-__all__ = ["from_components", "from_sklearn", "to_sklearn"]
+__all__ = [
+    "from_components",
+    "from_covariance",
+    "from_functional",
+    "from_sklearn",
+    "to_functional",
+    "to_sklearn",
+]
 
 
 def from_components(
@@ -54,7 +69,7 @@ def from_components(
         pca.explained_variance_ = explained_variance
     elif whiten:
         raise ValueError("Whitening needs explained_variance.")
-    pca.n_components = pca.n_components_  # Reading `n_components_` checks the shapes.
+    pca.n_components = pca._count  # This checks the shapes too.
     return pca
 
 
@@ -102,7 +117,110 @@ def from_sklearn(fitted: Any) -> PCA:
     }
     names = getattr(fitted, "feature_names_in_", None)
     features = replace(fit.features, names=None if names is None else Names(list(names)))
-    pca._state = replace(fit, features=features, solved=[model._replace(n_samples=n, **others)])
+    fit = replace(fit, features=features, solved=[model._replace(n_samples=n, **others)])
+    pca._update(lambda _: State(fit))
+    return pca
+
+
+def from_functional(model: functional.Model) -> PCA:
+    """Make a PCA from a model of `anypca.functional`.
+
+    Parameters
+    ----------
+    model : anypca.functional.Model
+        Its arrays are copied.
+
+    Returns
+    -------
+    PCA
+        As `from_components` gives, with the scale, the shares and the noise too.
+
+    Examples
+    --------
+    >>> model = functional.fit(np.array([[0.0, 0.0], [3.0, 4.0]]), 1)
+    >>> from_functional(model).explained_variance_ratio_
+    array([1.])
+    """
+    require_kind(model, functional.Model)
+    with computing_on(backend_of(model.mean)):
+        own = functional.Model._make(map(own_copy, model))
+        pca = from_components(own.components, mean=own.mean)
+        pca.batched, pca.scale = own.mean.ndim > 1, not known_true(own.scale == 1)
+        whole = pca._base.whole_model._replace(
+            scaled=pca.scale,
+            scale=own.scale,
+            mean_low=own.mean_low,
+            deviations=own.deviations,
+            variances=own.explained_variance,
+            ratios=own.explained_variance_ratio,
+            noise_variance=own.noise_variance,
+            noise_deviation=safe_sqrt(own.noise_variance),
+        )
+    fit = replace(pca._base, settings=pca._settings()).with_only(whole)
+    pca._update(lambda _: State(edited=fit))
+    return pca
+
+
+def to_functional(pca: PCA) -> functional.Model:
+    """Make the model of `anypca.functional` that has the same `transform`, but for whitening.
+
+    Parameters
+    ----------
+    pca : PCA
+        Fitted, in any library. Any feature weights become part of the scale.
+
+    Returns
+    -------
+    anypca.functional.Model
+        Copies of its arrays. To whiten, pass `whiten` to `functional.transform`.
+
+    Raises
+    ------
+    ValueError
+        Where there is no equal: skipped features, features that are not the last axis, and an
+        assigned model that lacks its variances, shares or noise.
+    """
+    if not isinstance(pca, PCA):
+        raise TypeError(f"to_functional takes a fitted PCA; got {type(pca).__name__}.")
+    model, features = (fit := pca._fit).whole_model, fit.features
+    if features.kept is not None:
+        raise ValueError("anypca.functional cannot skip features. Drop them before the fit.")
+    stack, samples = model.mean.ndim - 1, features.sample_axes or ()
+    if len(features.shape) > 1 or (samples and samples[-1] >= stack + len(samples)):
+        raise ValueError("anypca.functional needs the features as the last axis. Fit flat rows.")
+    with computing_on(fit.backend):
+        arrays = (known(getattr(model, name)) for name in functional._FIELDS)
+        return functional.Model._make(map(own_copy, arrays))
+
+
+def from_covariance(covariance: Any, *, n_samples: int, mean: Any = None, **parameters: Any) -> PCA:
+    """Make a stream that has seen rows with this covariance.
+
+    Parameters
+    ----------
+    covariance : array or data frame of shape (d, d)
+        With divisor n - 1. A correlation matrix may be as published: one triangle may be NaN, and
+        if rounding has left it slightly indefinite, its negative eigenvalues are set to 0.
+    n_samples : int
+        The number of rows, n.
+    mean : array of shape (d,), optional
+        By default, zeros.
+    **parameters
+        Those of `PCA`.
+
+    Returns
+    -------
+    PCA
+        A model in the library of the covariance, with any frame's labels. It can take more rows.
+
+    Examples
+    --------
+    >>> from_covariance([[1, 0.6], [0.6, 1]], n_samples=100).explained_variance_
+    array([1.6, 0.4])
+    """
+    pca = PCA(**parameters)
+    fit = stream_of(covariance, n_samples, mean, pca._settings(), pca.feature_weight)
+    pca._update(lambda _: State(fit))
     return pca
 
 
@@ -133,7 +251,7 @@ def to_sklearn(pca: PCA) -> Any:
         raise TypeError(f"to_sklearn takes a fitted PCA; got {type(pca).__name__}.")
     require_single(pca._fit, "to_sklearn")
     pca = pca.to(np)
-    model, features = pca._fit.model, pca._fit.features
+    model, features = pca._projecting_fit.model, pca._base.features
     mean, whiten = pca.mean_, bool(model.whiten)
     for lacks, what in [
         (model.whiten == "zca", 'whiten="zca". Set whiten=True'),
@@ -150,12 +268,13 @@ def to_sklearn(pca: PCA) -> Any:
         if lacks:
             raise ValueError(f"scikit-learn has no equal of {what}, or use affine().")
 
-    theirs = first = SklearnPCA(pca.n_components_, whiten=whiten)
+    theirs = first = SklearnPCA(pca._count, whiten=whiten)
     # scikit-learn's transform reads the variances, even where it does not use them.
     theirs.explained_variance_ = np.full_like(pca.components_[:, 0], np.nan)
     for name in _SHARED_ATTRIBUTES:
         if hasattr(pca, name):
             setattr(theirs, name, np.array(getattr(pca, name))[()])
+    theirs.n_components_ = pca._count
     if model.scaled:
         first, theirs.mean_ = StandardScaler(), np.zeros_like(mean)
         first.mean_ = mean
@@ -174,7 +293,6 @@ _SHARED_ATTRIBUTES = (
     "explained_variance_ratio_",
     "singular_values_",
     "noise_variance_",
-    "n_components_",
     "n_samples_",
     "n_features_in_",
 )

@@ -10,8 +10,10 @@ import torch.distributed as dist
 
 from ._interop.agreement import agree_across_ranks
 from ._interop.transfer import transfer
+from ._model import shared
 from ._model.fit import Fit
 from ._model.parameters import require_streamable
+from ._model.state import State
 from ._pca import PCA
 from ._platform.backend import backend_named
 from ._platform.context import computing_on, outside_inference_mode
@@ -35,8 +37,8 @@ def all_reduce(pca: Model, group: Any = None) -> Model:
     Parameters
     ----------
     pca : PCA
-        This rank's stream, in torch or numpy. It may have no rows. It is left as it
-        was, so it can go on and be reduced again without counting a row twice.
+        This rank's stream, in torch or numpy. It may have no rows. It is left as it was. Rows
+        that several ranks hold, from a DTensor or an earlier `all_reduce`, are counted once.
     group : torch.distributed.ProcessGroup, optional
         By default, all processes.
 
@@ -45,12 +47,13 @@ def all_reduce(pca: Model, group: Any = None) -> Model:
     PCA
         A new model of all ranks' rows, on the device of the stream.
     """
-    own = getattr(pca, "_stream", None)
+    own = pca._state.rows if isinstance(pca, PCA) else None
     ranks = Ranks(group, _device_for(own and own.backend, group))
     with ranks.raising_on_all_ranks(), outside_inference_mode():
         if not isinstance(pca, PCA):
             raise TypeError(f"all_reduce takes a PCA; got {type(pca).__name__}.")
-        fit = pca._state and pca._fit
+        fit = pca._fit_of_rows("all_reduce")
+        fit = fit and pca._whitening(fit)
         require_streamable(settings := fit.settings if fit else pca._settings())
         library = fit and fit.backend.library
         if library not in (None, "numpy", "torch") or (fit and fit.device_marker is not None):
@@ -63,7 +66,7 @@ def all_reduce(pca: Model, group: Any = None) -> Model:
             ranks, settings, fit.features if fit else None, place
         )
         if features is None:
-            return pca._copy_with_fit(None)
+            return pca._twin(State())
         if fit is None:
             features.require_weights(pca._feature_weight, "all_reduce")
         if place not in (None, first_place):
@@ -78,20 +81,37 @@ def all_reduce(pca: Model, group: Any = None) -> Model:
             device = torch.empty(0, device=first_place[1]).device
         backend = backend_named(torch, device if ranks.device.type == "cpu" else ranks.device)
         with computing_on(backend):
-            if fit is None:
+            if parts := _counted_here(ranks, fit.all_parts if fit else ()):
+                moments = shared.total(parts).map(lambda x: move(x, backend, backend.widest_float))
+            else:
                 width = features.width if features.kept is None else len(features.kept)
                 zeros = backend.full((1, width), 0.0)
                 moments = Moments(WeightSums.of(None, 0), 32, zeros, zeros, zeros, zeros, zeros)
-            else:
-                moments = fit.require_moments().map(
-                    lambda x: move(x, backend, backend.widest_float)
-                )
+            moments = ranks.moments(moments)
+            # One rank names the result, in case the others' sums were rounded differently.
+            name = ranks.first_text(shared.shared_part(moments).name, preferred=True)
             (weighted,) = ranks.reduce([bool(fit and fit.weighted)], "MAX")
-            whole = Fit(settings, features, ranks.moments(moments), weighted=bool(weighted))
+            parts = (shared.Part(moments, name),)
+            whole = Fit(settings, features, moments, weighted=bool(weighted), parts=parts)
         target = (
             backend_named(np, None) if first_place[0] == "numpy" else backend_named(torch, device)
         )
-        return pca._copy_with_fit(transfer(whole, target, solving=False))
+        return pca._twin(State(transfer(whole, target, solving=False)))
+
+
+def _counted_here(ranks: Ranks, parts: shared.Parts) -> shared.Parts:
+    """Return this rank's own part, and the shared ones that no earlier rank holds."""
+    counted = [part for part in parts if part.name is None]
+    left = {part.name: part for part in parts if part.name is not None}
+    while (name := ranks.first_text(min(left, default=None), preferred=True)) is not None:
+        part = left.pop(name, None)
+        (first,) = ranks.reduce([ranks.rank if part else ranks.size], "MIN")
+        decays, holders = ranks.reduce(
+            [part.decay * part.holders, part.holders] if part else [0, 0]
+        )
+        if part and first == ranks.rank:
+            counted.append(part._replace(decay=decays / holders))
+    return tuple(counted)
 
 
 def _device_for(backend: Any, group: Any) -> Any:

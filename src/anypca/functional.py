@@ -306,17 +306,27 @@ def _apply(
         return cast(function(model, model.scale, X, whiten, ridge), dtype)
 
 
-# The solver keeps two more axes on each array than the public tuples do.
+# These fields of the solver's model become those of the public one.
+_FIELDS = (
+    "components",
+    "mean",
+    "scale",
+    "variances",
+    "ratios",
+    "noise_variance",
+    "mean_low",
+    "deviations",
+)
 
 
 def _public_model(model: full.Model) -> Model:
-    fields = ("components", "mean", "scale", "variances", "ratios", "noise_variance")
-    components, *others = (getattr(model, x) for x in (*fields, "mean_low", "deviations"))
+    components, *others = (getattr(model, name) for name in _FIELDS)
     # The components are a new array already, and the largest.
     return Model(components, *(compact(x, x.dtype, copy=True) for x in others))
 
 
 def _public_moments(own: summed.Moments) -> Moments:
+    """Drop the axis that the solver keeps on each value for a feature."""
     xp, sums = namespace(own.mean), own.weight_sums
     scatter = own.scatter if own.sqrt_scatter is None else triangular_root(own.sqrt_scatter)
     unit = xp.ones_like(own.mean) if own.unit is None else own.unit

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 import torch.fx
 
+from ._labels.features import Features
+from ._model.edits import projecting_model
 from ._model.fit import Fit
 from ._model.unknown import Unknown, known
+from ._platform.arrays import common_float, require_together
 from ._solve import projection
+from ._solve.checks import checked_size, checked_whiten
 from ._solve.settings import Whiten
 
 __all__ = ["Projection"]
@@ -23,6 +28,14 @@ class _Axes(NamedTuple):
     scale: torch.Tensor
     components: torch.Tensor
     deviations: torch.Tensor
+
+
+class _Layout(NamedTuple):
+    stack: int  # This many leading axes are a stack.
+    shape: tuple[int, ...]
+    axes: tuple[int, ...]  # The features' axes are counted from the end.
+    whiten: Whiten
+    ridge: float
 
 
 _FIRST_KEYS = _Axes._fields
@@ -78,14 +91,14 @@ class Projection(torch.nn.Module):  # type: ignore[misc]
 
     def _read_structure(self) -> None:
         """Copy the options out of their buffers, to plain values that can be traced."""
-        self._zca, self._skips = bool(self.zca), not bool(self.kept.all())
-        self._whiten: Whiten = "zca" if self._zca else bool(self.whiten)
-        self._ridge = float(self.ridge)
-        self._shape = tuple(self.feature_shape.long().tolist())
-        # These are counted from the end.
-        self._axes = tuple(self.feature_axes.long().tolist())
-        self._last = tuple(range(-len(self._axes), 0))
-        self._stack_axes = self.mean.ndim - 1
+        self._layout = _Layout(
+            self.mean.ndim - 1,
+            tuple(self.feature_shape.long().tolist()),
+            tuple(self.feature_axes.long().tolist()),
+            "zca" if bool(self.zca) else bool(self.whiten),
+            float(self.ridge),
+        )
+        self._skips = not bool(self.kept.all())
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         # Release 0.1.0 wrote only the first keys.
@@ -107,8 +120,7 @@ class Projection(torch.nn.Module):  # type: ignore[misc]
         tensor of shape (..., k)
             The scores. With ZCA, the result has the shape of x.
         """
-        scores = self._by_matrix(self._flat(x), inverse=False)
-        return self._laid_out(scores) if self._zca else scores
+        return self._map(x, inverse=False)
 
     def inverse(self, y: torch.Tensor) -> torch.Tensor:
         """Rebuild rows from their scores, as `PCA.inverse_transform` does.
@@ -123,24 +135,12 @@ class Projection(torch.nn.Module):  # type: ignore[misc]
         tensor of shape (..., d)
             Rows, in the layout of the fit.
         """
-        scores = self._flat(y) if self._zca else _checked(y, (-1,), self.components.shape[-2:-1])
-        return self._laid_out(self._by_matrix(scores, inverse=True))
+        return self._map(y, inverse=True)
 
-    def _by_matrix(self, x: torch.Tensor, *, inverse: bool) -> torch.Tensor:
-        """Project or rebuild, with each matrix's sample axes as one, as a stack needs."""
-        stack, buffers = self._stack_axes, [getattr(self, key) for key in _FIRST_KEYS]
-        rows = x.flatten(stack, -2) if stack else x
-        result = _mapped(buffers, rows, self._whiten, self._ridge, inverse)
-        return result.unflatten(stack, x.shape[stack:-1]) if stack else result
-
-    def _flat(self, x: torch.Tensor) -> torch.Tensor:
-        x = _checked(x, self._axes, self._shape).movedim(self._axes, self._last)
-        x = x.flatten(self._last[0])
-        return torch.where(self.kept != 0, x, 0.0) if self._skips else x
-
-    def _laid_out(self, rows: torch.Tensor) -> torch.Tensor:
-        rows = torch.where(self.kept != 0, rows, torch.nan) if self._skips else rows
-        return rows.unflatten(-1, self._shape).movedim(self._last, self._axes)
+    def _map(self, x: torch.Tensor, *, inverse: bool) -> torch.Tensor:
+        buffers = [getattr(self, key) for key in _FIRST_KEYS]
+        kept = self.kept != 0 if self._skips else None
+        return _mapped(tuple(self._layout), buffers, kept, x, inverse)
 
     def extra_repr(self) -> str:
         """Describe the module, for torch's ``repr``.
@@ -151,16 +151,30 @@ class Projection(torch.nn.Module):  # type: ignore[misc]
             Its numbers of features and components, and its whitening.
         """
         k, d = self.components.shape[-2:]
-        return f"in_features={d}, n_components={k}, whiten={self._whiten!r}"
+        return f"in_features={d}, n_components={k}, whiten={self._layout.whiten!r}"
 
 
 def _mapped(
-    buffers: list[torch.Tensor], x: torch.Tensor, whiten: Whiten, ridge: float, inverse: bool
+    layout: tuple[Any, ...], buffers: list[Any], kept: Any, x: torch.Tensor, inverse: bool
 ) -> torch.Tensor:
-    dtype = torch.promote_types(x.dtype, buffers[0].dtype)
-    axes = _Axes(*[each.to(dtype) for each in buffers])
-    function = projection.rebuild if inverse else projection.project
-    return function(axes, axes.scale, x.to(dtype), whiten, ridge).to(dtype)  # type: ignore[attr-defined]
+    """Project or rebuild, with the features in their own axes. Skipped ones come back as NaN."""
+    stack, shape, axes, whiten, ridge = layout
+    dtype, last = torch.promote_types(x.dtype, buffers[0].dtype), tuple(range(-len(axes), 0))
+    model, x = _Axes(*[each.to(dtype) for each in buffers]), x.to(dtype)
+    if inverse and whiten != "zca":
+        x = _checked(x, (-1,), model.components.shape[-2:-1])
+    else:
+        x = _checked(x, axes, shape).movedim(axes, last).flatten(last[0])
+        x = x if kept is None else torch.where(kept, x, 0.0)
+
+    # A stack needs each matrix's sample axes as one.
+    function: Any = projection.rebuild if inverse else projection.project
+    y = function(model, model.scale, x.flatten(stack, -2) if stack else x, whiten, ridge).to(dtype)
+    y = y.unflatten(stack, x.shape[stack:-1]) if stack else y
+    if not inverse and whiten != "zca":
+        return y
+    y = y if kept is None else torch.where(kept, y, torch.nan)
+    return y.unflatten(-1, shape).movedim(last, axes)
 
 
 def _checked(x: torch.Tensor, axes: tuple[int, ...], shape: tuple[int, ...]) -> torch.Tensor:
@@ -170,8 +184,7 @@ def _checked(x: torch.Tensor, axes: tuple[int, ...], shape: tuple[int, ...]) -> 
     return x
 
 
-# torch.fx has no shapes or types while it traces, so it keeps these two as calls.
-torch.fx.wrap("_checked")
+# torch.fx has no shapes or types while it traces, so it keeps this as a call.
 torch.fx.wrap("_mapped")
 
 
@@ -179,9 +192,7 @@ def _state_of(fit: Fit) -> dict[str, Any]:
     """Return the buffers of a `Projection`, for a fit that is in torch."""
     model, features = fit.whole_model, fit.features
     kept = np.zeros(features.width, bool)
-    stack, kept[features.kept] = model.mean.ndim - 1, True
-    samples = (*range(stack), *(features.sample_axes or (stack,)))
-    count = len(samples) + len(features.shape)
+    kept[features.kept] = True
     deviations = model.deviations
     # Without whitening, any values will do.
     if isinstance(deviations, Unknown) and not model.whiten:
@@ -191,7 +202,7 @@ def _state_of(fit: Fit) -> dict[str, Any]:
         "zca": model.whiten == "zca",
         "kept": kept,
         "feature_shape": features.shape,
-        "feature_axes": [axis - count for axis in range(count) if axis not in samples],
+        "feature_axes": _feature_axes(features, model.mean.ndim - 1),
     }
     return {
         "mean": features.expanded(model.mean, 0.0),
@@ -201,3 +212,40 @@ def _state_of(fit: Fit) -> dict[str, Any]:
         "deviations": known(deviations),
         "ridge": fit.backend.full((), model.ridge, model.mean.dtype),
     } | {key: torch.tensor(x, device=fit.backend.device) for key, x in options.items()}
+
+
+def _feature_axes(features: Features, stack: int) -> tuple[int, ...]:
+    samples = (*range(stack), *(features.sample_axes or (stack,)))
+    count = len(samples) + len(features.shape)
+    return tuple([axis - count for axis in range(count) if axis not in samples])
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _solve_before_tracing(pca: Any) -> None:
+    """The compiler runs this at once, so that the trace finds a model and not just moments."""
+    pca._update(lambda state: replace(state, rows=state.fit))
+    pca._projecting_fit.model  # noqa: B018
+
+
+def _transform_in_graph(pca: Any, X: torch.Tensor) -> torch.Tensor:
+    """Do `PCA.transform` under `torch.compile`. The model's arrays are inputs of the graph."""
+    _solve_before_tracing(pca)
+    state = pca._state
+    fit = state.edited or state.rows
+    features, model = fit.features, fit.solved[0]
+    require_together(X, model.mean)
+    kept = None if features.kept is None else torch.as_tensor(features.kept, device=X.device)
+
+    def expanded(x: Any, fill: float) -> Any:
+        if kept is None:
+            return x
+        return x.new_full((*x.shape[:-1], features.width), fill).index_copy(-1, kept, x)
+
+    model = projecting_model(model, state.overlay, lambda x: x if kept is None else x[..., kept])
+    stack, whiten = model.mean.ndim - 1, checked_whiten(getattr(pca, "whiten", False))
+    ridge = checked_size("whiten_ridge", getattr(pca, "whiten_ridge", 0.0))
+    buffers = [expanded(model.mean, 0.0), expanded(model.mean_low, 0.0), expanded(model.scale, 1.0)]
+    buffers += [model.components, known(model.deviations) if whiten else model.components[..., 0]]
+    layout = (stack, features.shape, _feature_axes(features, stack), whiten, ridge)
+    mask = None if kept is None else expanded(torch.ones_like(kept), 0) != 0
+    return _mapped(layout, buffers, mask, X.to(common_float(X, model.mean)), False)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,8 +34,9 @@ from .rules import (
     until,
 )
 
-VERSION = 3
+VERSION = 4
 
+T = TypeVar("T")
 Header = dict[str, Any]
 Arrays = dict[str, NDArray[Any]]
 
@@ -105,6 +106,14 @@ MOMENTS: dict[str, Rule] = {
     "mass": ByVersion({1: Record(MASS_1), 2: Record(MASS)}),
     "result_bits": one_of(32, 64),
 }
+PART: dict[str, Rule] = {
+    "mass": Record(MASS),
+    "name": either(NULL, TEXT),
+    "mesh": either(NULL, list_of(int_from(0))),
+    "decay": POSITIVE,
+    "holders": int_from(1),
+}
+EDITS: dict[str, Rule] = {"n_components": either(NULL, int_from(0))}
 
 # Attributes, names of variables and `encoded` are checked as they are decoded.
 COORDINATE: dict[str, Rule] = {
@@ -149,8 +158,14 @@ HEADER: dict[str, Rule] = {
     "layout": since(2, Record(LAYOUT)),
     "model": Record(MODEL, nullable=True),
     "moments": Record(MOMENTS, nullable=True),
+    "parts": since(4, ListOf(Record(PART)), []),
+    "edits": since(4, Record(EDITS, nullable=True)),
+    "fitted": since(4, either(NULL, OBJECT)),  # It is a header too, and is checked as one.
     "arrays": TEXTS,
 }
+# This is the whole header of a state dict without rows.
+WITHOUT_ROWS = {key: HEADER[key] for key in ("version", "parameters", "output")}
+FITTED = "fitted."
 
 
 class Entry(NamedTuple):
@@ -213,7 +228,23 @@ ARRAYS = {
     "moments.epsilon": Entry("1d", finite_size),
     "moments.unit": Entry("1d", finite_positive, optional=True),
     "moments.last_read": Entry("jw", np.isfinite, optional=True, since=3),
+    "edits.variances": Entry("*e", size, optional=True, since=4),
+    "edits.ratios": Entry("*f", size, optional=True, since=4),
+    "edits.singular_values": Entry("*g", size, optional=True, since=4),
+    "edits.noise_variance": Entry("*", size_or_nan, optional=True, since=4),
 }
+# Several parts have these arrays, stacked along "p". A single part's are the moments' own.
+ARRAYS |= {
+    name.replace("moments.", "parts."): entry._replace(axes=f"p{entry.axes}", since=4)
+    for name, entry in ARRAYS.items()
+    if name.startswith("moments.") and name != "moments.last_read"
+}
+
+
+def split_off_fitted(arrays: Mapping[str, T]) -> tuple[dict[str, T], dict[str, T]]:
+    """Separate an edited model's entries from those of the fit behind it."""
+    own = {name: x for name, x in arrays.items() if not name.startswith(FITTED)}
+    return own, {name.removeprefix(FITTED): x for name, x in arrays.items() if name not in own}
 
 
 def checked_header(
@@ -223,12 +254,30 @@ def checked_header(
 ) -> Header:
     """Check a header and the arrays' shapes and types, and upgrade it."""
     version = checked("version", header["version"], HEADER["version"], 1)
-    header = dict(checked("header", header, Record(HEADER), version))
+    empty = version >= 4 and header.keys() == {*WITHOUT_ROWS, "arrays"}
+    rules = WITHOUT_ROWS | {"arrays": TEXTS} if empty else HEADER
+    header = dict(checked("header", header, Record(rules), version))
     known = {name for name, first in PARAMETERS.items() if first <= version}
     unknown = header["parameters"].keys() - {*known, *more_parameters}
     require(not unknown, f"unknown parameters {sorted(unknown)}")
+    unexpected = shapes_and_dtypes.keys() ^ set(header["arrays"])
+    require(not unexpected, f"missing or unknown arrays {sorted(unexpected)}")
+    if empty:
+        require(not shapes_and_dtypes, "arrays without a model")
+        return header
     require(header["model"] or header["moments"], "no model and no moments")
+    require(header["moments"] or not header["parts"], "parts without moments")
 
+    if fitted := header["fitted"]:
+        require(header["edits"] and fitted["fitted"] is None, "a fit behind no edits")
+        shapes_and_dtypes, behind = split_off_fitted(shapes_and_dtypes)
+        shared: Header = {
+            "version": version,
+            "parameters": {},
+            "output": None,
+            "arrays": list(behind),
+        }
+        header["fitted"] = checked_header(fitted | shared, behind, ())
     sizes = _sizes_of_axes(header, shapes_and_dtypes)
     if version < 2:
         _upgrade_version_1(header, sizes["d"])
@@ -244,9 +293,24 @@ def checked_header(
 
 
 def check_values(arrays: Arrays) -> None:
+    arrays, behind = split_off_fitted(arrays)
+    if behind:
+        check_values(behind)
+    if not arrays:
+        return
     for name, array in arrays.items():
         allowed = ARRAYS[name].allowed(array)
         require(np.all(allowed), f"{name} holds NaN or a value out of range")
+    deviations = arrays.get("model.deviations", np.ones(1))
+    if deviations.size and np.isfinite(deviations).all():
+        for name in arrays.keys() & {f"model.{field}" for field in DISCARDED}:
+            require(not np.isnan(arrays[name]).any(), f"{name} holds NaN")
+    for group in (x for x in ("moments", "parts") if f"{x}.scatter" in arrays):
+        variances = np.diagonal(arrays[f"{group}.scatter"], axis1=-2, axis2=-1)
+        # Rounding can leave the variance of a constant column a little below 0.
+        spacing = (arrays[f"{group}.epsilon"] * arrays[f"{group}.mean"])[..., 0, :]
+        slack = np.hypot(spacing, 1e-3 * np.sqrt(abs(variances).max()))
+        require(np.all(np.sqrt(np.maximum(-variances, 0)) <= slack), f"{group}.scatter is negative")
     held = arrays["model.mean" if "model.mean" in arrays else "moments.mean"].shape[-1]
     width = arrays["model.components"].shape[-1] if "model.mean" in arrays else held
     kept = (arrays.get("layout.weights", 1) > 0) & (arrays.get("layout.empty", 0) == 0)
@@ -261,18 +325,19 @@ def _sizes_of_axes(
         name
         for name, entry in ARRAYS.items()
         if entry.since <= header["version"]
-        and header[name.partition(".")[0]]
+        and header[group := name.partition(".")[0]]
+        and (group != "parts" or len(header["parts"]) > 1)
         and (name in shapes_and_dtypes or not entry.optional)
     }
     if model := header["model"]:
         required -= {f"model.{name}" for name in model["unknown"]}
         for key in ("n_samples", "solver"):
             require((model[key] is None) == (key in model["unknown"]), f"model.{key}")
-    unexpected = (required ^ shapes_and_dtypes.keys()) | (required ^ set(header["arrays"]))
+    unexpected = required ^ shapes_and_dtypes.keys()
     require(not unexpected, f"missing or unknown arrays {sorted(unexpected)}")
 
     # The first array with an axis sets its length, and the first of a group its type.
-    sizes: dict[str, Any] = {"1": 1}
+    sizes: dict[str, Any] = {"1": 1, "p": len(header["parts"])}
     types: dict[str, str] = {}
     if header["moments"] or not header["settings"]["batched"]:
         sizes["*"] = ()

@@ -5,17 +5,23 @@ from __future__ import annotations
 import hashlib
 import pickle
 import sys
-from dataclasses import dataclass, field, replace
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from .._labels.features import Features
-from .._model.entry import entry_point
 from .._model.fit import Fit
-from .._model.unknown import Unknown
+from .._model.state import State
+from .._model.unknown import Unknown, unknown_fields
+from .._platform.backend import is_array
 from .._solve.model import N_SCALAR_FIELDS, Model
+from .format import PARAMETERS
 from .saved_labels import from_features
+
+# The state is flattened apart from these, and the parameters are in the key as text.
+OWN_ATTRIBUTES = {"_state", "_lock", "_leaves", "_output", "_weight_requests", *PARAMETERS}
 
 
 @dataclass(frozen=True)
@@ -24,9 +30,11 @@ class Static:
 
     key: tuple[Any, ...]
     attributes: dict[str, Any] = field(compare=False)
-    fit: Fit | None = field(compare=False)
+    fit: Fit | None = field(compare=False, default=None)
     scalars: tuple[Any, ...] = ()
-    unknown: dict[str, Any] = field(compare=False, default_factory=dict)
+    is_edited: bool = False
+    count: int | None = None  # This is an assigned `n_components_`.
+    unknown: tuple[str, ...] = ()
 
 
 _digests: WeakKeyDictionary[Features, bytes] = WeakKeyDictionary()
@@ -41,31 +49,63 @@ def _digest(features: Features) -> bytes:
     return _digests[features]
 
 
+def _holds_only_arrays(value: Any) -> bool:
+    leaves = sys.modules["jax"].tree_util.tree_leaves(value)
+    return bool(leaves) and all(
+        is_array(x) and getattr(x.dtype, "kind", "f") not in "OSU" for x in leaves
+    )
+
+
+def _key(value: Any) -> Any:
+    """Make something to compare a subclass's attribute by. `Static` keeps the attribute alive."""
+    if isinstance(value, list | tuple | dict):
+        return type(value), *map(_key, value.items() if isinstance(value, dict) else value)
+    return (type(value), value) if isinstance(value, Hashable) else id(value)
+
+
 @cache
 def register(cls: Any) -> None:
     """Register a subclass of PCA with JAX, once."""
 
-    @entry_point  # Flattening may solve a stream.
+    # JAX also flattens models whose leaves are no arrays, so nothing here may compute with them.
     def flatten(pca: Any) -> tuple[tuple[Any, ...], Static]:
-        attributes, fit = vars(pca) | {"_stream": None}, pca._state and pca._fit
-        key: tuple[Any, ...] = (repr(pca), pca._output)
-        if fit is None:
-            return (), Static(key, attributes, None)
-        # The moments are left out: they may be on the host, in a type that JAX lacks.
-        model = fit.whole_model
-        empty = Fit(fit.settings, fit.features, None, weighted=fit.weighted)
-        key += (fit.settings, fit.weighted, _digest(fit.features))
-        unknown = {name: x for name, x in model._asdict().items() if isinstance(x, Unknown)}
-        arrays = tuple(None if isinstance(x, Unknown) else x for x in model[N_SCALAR_FIELDS:])
-        return arrays, Static((*key, *unknown), attributes, empty, model[:N_SCALAR_FIELDS], unknown)
+        extras = {name: x for name, x in vars(pca).items() if name not in OWN_ATTRIBUTES}
+        leaves = {
+            name: x
+            for name, x in extras.items()
+            if name in vars(pca).get("_leaves", ()) or _holds_only_arrays(x)
+        }
+        left_out = {"_state", "_lock", *leaves}
+        attributes = {name: x for name, x in vars(pca).items() if name not in left_out}
+        others = sorted(extras.keys() - leaves.keys())
+        parameters = [repr(attributes.get(name)) for name in PARAMETERS]
+        key = (*parameters, pca._output, *((name, _key(extras[name])) for name in others))
+        if not (pca._state.base or pca._state.waiting):
+            return (leaves, (), {}), Static(key, attributes)
 
-    def unflatten(static: Static, arrays: tuple[Any, ...]) -> Any:
-        pca, fit = object.__new__(cls), static.fit
-        if fit is not None:
-            fit = replace(
-                fit, solved=[Model._make([*static.scalars, *arrays])._replace(**static.unknown)]
-            )
-        vars(pca).update(static.attributes, _stream=fit)
+        # The moments are left out: they may be on the host, in a type that JAX lacks.
+        snapshot = pca._snapshot()
+        fit, rest = pca._whitening(snapshot.shown), dict(snapshot.rest)
+        model, count = fit.whole_model, rest.pop("n_components_", None)
+        arrays = tuple(None if isinstance(x, Unknown) else x for x in model[N_SCALAR_FIELDS:])
+        return (leaves, arrays, rest), Static(
+            (*key, fit.settings, fit.weighted, _digest(fit.features)),
+            attributes,
+            Fit(fit.settings, fit.features, None, weighted=fit.weighted),
+            model[:N_SCALAR_FIELDS],
+            snapshot.edited is not None,
+            count,
+            tuple(name for name, x in model._asdict().items() if isinstance(x, Unknown)),
+        )
+
+    def unflatten(static: Static, children: tuple[Any, ...]) -> Any:
+        (leaves, arrays, rest), pca, state = children, object.__new__(cls), State()
+        if static.fit is not None:
+            model = Model._make([*static.scalars, *arrays])
+            fit = static.fit.with_only(model._replace(**unknown_fields(*static.unknown)))
+            rest = rest if static.count is None else rest | {"n_components_": static.count}
+            state = State(None, fit, rest) if static.is_edited else State(fit, None, rest)
+        vars(pca).update(static.attributes | leaves, _state=state, _leaves=tuple(leaves))
         return pca
 
     sys.modules["jax"].tree_util.register_pytree_node(cls, flatten, unflatten)

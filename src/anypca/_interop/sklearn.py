@@ -49,7 +49,7 @@ class Transformer:
         return {name: getattr(self, name) for name in defaults_of(type(self))}
 
     def set_params(self, **params: Any) -> Self:
-        """Change parameters. All but the whitening wait for the next fit.
+        """Change parameters. All but the whitening wait for the next fit or batch.
 
         Parameters
         ----------

@@ -9,9 +9,10 @@ from typing import Any
 
 from .._model.batch import Shortcut
 from .._model.fit import Fit, device_marker_on
+from .._model.state import Snapshot
 from .._model.unknown import Unknown
 from .._model.without_float64 import on_host
-from .._platform.backend import Backend, backend_named, cast
+from .._platform.backend import Backend, backend_named, cast, is_array
 from .._platform.context import computing_on, outside_inference_mode
 from .._platform.host import host_float64, move
 from .._platform.tracing import known_false
@@ -24,7 +25,7 @@ def transfer(fit: Fit, target: Backend, dtype: Any = None, *, solving: bool = Tr
 
     With `solving`, a stream is solved first, to keep the same results.
     """
-    source, moments = fit.backend, fit.moments
+    source = fit.backend
     solved = [fit.whole_model] if fit.solved or (solving and fit.ready) else []
     last_read = None if solved or fit.last_read is None else host_float64(fit.last_read)
     bits = _bits(dtype, target) or (fit.bits if target.has_float64 else 32)
@@ -36,36 +37,54 @@ def transfer(fit: Fit, target: Backend, dtype: Any = None, *, solving: bool = Tr
     with computing_on(target), outside_inference_mode():
         wanted = target.xp.float32 if bits == 32 else target.widest_float
         solved = [model.to(target, wanted) for model in solved]
-        if moments and not (source.has_float64 and target.has_float64):
-            moments = on_host(moments)
-        if moments and target.has_float64:
-            moments = moments.map(lambda array: move(array, target, target.widest_float))
-        device_marker = device_marker_on(target) if moments and not target.has_float64 else None
+        if not (source.has_float64 and target.has_float64):
+            fit = fit.with_moments(on_host)
+        if target.has_float64:
+            fit = fit.with_moments(
+                lambda x: x.map(partial(move, backend=target, dtype=target.widest_float))
+            )
+        marker = device_marker_on(target) if fit.moments and not target.has_float64 else None
         last_read = None if last_read is None else move(last_read, target, wanted)
-    moments = moments and moments._replace(result_bits=bits)
+    fit = fit.with_moments(lambda moments: moments._replace(result_bits=bits))
     return replace(
-        fit,
-        moments=moments,
-        solved=solved,
-        device_marker=device_marker,
-        last_read=last_read,
-        shortcut=Shortcut(),
+        fit, solved=solved, device_marker=marker, last_read=last_read, shortcut=Shortcut()
     )
 
 
-def moved(fit: Fit, namespace: Any, device: Any, dtype: Any) -> Fit:
+def transfer_all(
+    snapshot: Snapshot, target: Backend, dtype: Any = None, *, solving: bool
+) -> Snapshot:
+    """Copy a fit together with its edits."""
+    fit, edited, rest = snapshot
+    fit = fit and transfer(fit, target, dtype, solving=solving and not edited)
+    edited = edited and transfer(edited, target, dtype)
+    wanted = target.xp.float32 if (edited or fit).bits == 32 else target.widest_float  # type: ignore[union-attr]
+    with computing_on(target), outside_inference_mode():
+        rest = {name: move(x, target, wanted) if is_array(x) else x for name, x in rest.items()}
+    return Snapshot(fit, edited, rest)
+
+
+def moved(snapshot: Snapshot, namespace: Any, device: Any, dtype: Any) -> Snapshot:
     """Implement `PCA.to`. Given one of JAX's shardings, each device gets a copy."""
-    if not hasattr(device, "device_set"):
-        return transfer(fit, backend_named(namespace, device), dtype)
-    jax, fit = sys.modules["jax"], transfer(fit, backend_named(namespace, None), dtype)
+    sharded = hasattr(device, "device_set")
+    target = backend_named(namespace, None if sharded else device)
+    fit, edited, rest = snapshot = transfer_all(snapshot, target, dtype, solving=True)
+    if not sharded:
+        return snapshot
+    jax = sys.modules["jax"]
     if hasattr(device, "mesh"):
         device = jax.NamedSharding(device.mesh, jax.sharding.PartitionSpec())
-    put, moments = partial(jax.device_put, device=device), fit.moments
-    if fit.device_marker is not None:
-        fit = replace(fit, device_marker=put(fit.device_marker))
-    elif moments is not None:
-        fit = replace(fit, moments=moments.map(put))
-    return replace(fit, solved=[model.map(put) for model in fit.solved])
+    put = partial(jax.device_put, device=device)
+
+    def replicated(fit: Fit) -> Fit:
+        if fit.device_marker is not None:
+            fit = replace(fit, device_marker=put(fit.device_marker))
+        else:
+            fit = fit.with_moments(lambda moments: moments.map(put))
+        return replace(fit, solved=[model.map(put) for model in fit.solved])
+
+    rest = {name: put(x) if is_array(x) else x for name, x in rest.items()}
+    return Snapshot(fit and replicated(fit), edited and replicated(edited), rest)
 
 
 def _bits(dtype: Any, target: Backend) -> int | None:

@@ -102,6 +102,13 @@ class Samples(NamedTuple):
     all_coordinates: Any = None
     placement: Placement | None = None
 
+    @property
+    def mesh(self) -> tuple[int, ...] | None:
+        """The ranks that have these rows, if they are a DTensor's."""
+        if self.placement is None:
+            return None
+        return tuple(self.placement.tensor.device_mesh.mesh.flatten().tolist())
+
     def labels(self) -> Any:
         """Return the rows' labels as a pandas index, or None."""
         if not self.dims:

@@ -28,6 +28,7 @@ from .._statistics import likelihood
 from .._statistics.posterior import RowPosterior, with_missing_values
 from .fit import Fit
 from .missing import without_empty_rows
+from .unknown import known
 
 BlockFunction = Callable[[Array], Array]
 
@@ -236,6 +237,7 @@ def outlier_tests(fit: Fit, alpha: float, *, pvalues: bool = False) -> RowFuncti
     from .._statistics import outliers
     from .._statistics.limits import NullDistributions
 
+    known(fit.model.deviations)  # The error should name what can be assigned.
     distributions = NullDistributions.of(fit.model)
     level = checked_level(alpha)
     prepare = partial(outliers.outlier_tests, distributions, level, pvalues)

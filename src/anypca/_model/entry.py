@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from functools import wraps
 from types import FunctionType
@@ -12,14 +13,15 @@ import numpy as np
 from .._labels.grid import is_data_array
 from .._platform.backend import NUMPY, Backend, backend_of, is_array
 from .._platform.context import computing_on
+from .._platform.namespaces import is_compiling
 from .._sources.values import is_dask
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# This method runs the caller's iterator, which must keep the caller's device and
-# autocast. Each batch then enters through `partial_fit`.
-RUNS_CALLERS_CODE = "fit_batches"
+# `fit_batches` runs the caller's iterator, which must keep the caller's device and autocast, and
+# each batch enters through `partial_fit`. `transform` enters unless it is being compiled.
+ENTER_BY_THEMSELVES = ("fit_batches", "transform")
 
 
 def entry_point(function: Callable[P, T]) -> Callable[P, T]:
@@ -29,12 +31,18 @@ def entry_point(function: Callable[P, T]) -> Callable[P, T]:
     """
     model_name, data_name = (*function.__code__.co_varnames, "")[:2]
 
-    @wraps(function)
-    def entered(*arguments: P.args, **options: P.kwargs) -> T:
+    def on_its_device(*arguments: P.args, **options: P.kwargs) -> T:
         model = arguments[0] if arguments else options.get(model_name)
         data = arguments[1] if len(arguments) > 1 else options.get(data_name)
         with computing_on(_backend_for(model, data)):
             return function(*arguments, **options)
+
+    @wraps(function)
+    def entered(*arguments: P.args, **options: P.kwargs) -> T:
+        run = on_its_device
+        if is_compiling():  # The call reads values, so it is left out of the graph as a whole.
+            run = sys.modules["torch"].compiler.disable(run)
+        return run(*arguments, **options)
 
     return entered
 
@@ -42,7 +50,7 @@ def entry_point(function: Callable[P, T]) -> Callable[P, T]:
 def entry_points(cls: type[T]) -> type[T]:
     """Make each public method and property of a class an `entry_point`."""
     for name, member in vars(cls).items():
-        if name.startswith("_") or name == RUNS_CALLERS_CODE:
+        if name.startswith("_") or name in ENTER_BY_THEMSELVES:
             continue
         if isinstance(member, FunctionType):
             setattr(cls, name, entry_point(member))
@@ -58,10 +66,8 @@ def _backend_for(model: Any, data: Any) -> Backend:
         if is_array(data) and not is_dask(data) and backend_of(data) is not NUMPY:
             return backend_of(data)
     # In `merge`, the data is another model, and either may have seen no rows.
-    fit = getattr(model, "_stream", None) or getattr(data, "_stream", None)
-    if fit is not None:
-        return fit.backend  # type: ignore[no-any-return]
-    # A model without a fit may hold arrays that were assigned to it.
-    assigned = getattr(model, "_assigned", None)
-    arrays = [x for x in assigned.arrays.values() if x is not None] if assigned else []
-    return backend_of(arrays[0]) if arrays else NUMPY
+    for each in (model, data):
+        state = getattr(each, "_state", None) if hasattr(each, "_update") else None
+        if state is not None and (backend := state.backend) is not NUMPY:
+            return backend  # type: ignore[no-any-return]
+    return NUMPY

@@ -1,10 +1,8 @@
-"""All the state of a fitted `PCA`, as one immutable value.
-
-A method builds a new `Fit` and assigns it last, so a failure leaves the old one whole.
-"""
+"""What some rows gave: their moments, their model, or both. It is never written to."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,7 +10,7 @@ from .._labels.features import Features
 from .._platform.arrays import require_same_device
 from .._platform.backend import Backend, backend_of, cast
 from .._platform.buffers import compact
-from .._platform.context import outside_inference_mode
+from .._platform.context import computing_on, outside_inference_mode
 from .._platform.standard import Array
 from .._platform.tracing import is_in_graph, outside_any_trace, stop_gradient
 from .._solve.arithmetic import row_sums
@@ -21,6 +19,7 @@ from .._solve.model import Model
 from .._solve.moments.moments import Moments
 from .._solve.settings import MAX_KEPT_MOMENTS_WIDTH
 from .._solve.solve import solve
+from . import shared
 from .batch import Shortcut
 from .decay import decay_after
 from .parameters import Parameters, require_streamable
@@ -54,8 +53,10 @@ class Fit:
     weighted: bool = False  # Some of the rows came with weights.
     # With `half_life`, the next components take their signs from these.
     last_read: Array | None = None
-    # This speeds up a stream's next batch. It is neither saved nor moved.
+    # This speeds up a stream's next batch. `save` and `to` leave it behind.
     shortcut: Shortcut = field(default_factory=Shortcut)
+    # If other ranks hold some of the rows too, these add up to the moments.
+    parts: shared.Parts = ()
 
     @classmethod
     def of(
@@ -116,10 +117,7 @@ class Fit:
 
     @property
     def whole_model(self) -> Model:
-        """The model whose components have all d features, solved on first use.
-
-        That array is the one that users see as `components_`.
-        """
+        """The model whose components have all d features, solved on first use."""
         if self.solved:
             model, settings = self.solved[0], self.settings
             if model.whiten == settings.whiten and model.ridge == settings.whiten_ridge:
@@ -132,7 +130,12 @@ class Fit:
                 f"{self.settings.n_components!r} needs at least {needed}. Give "
                 "partial_fit more rows."
             )
-        with outside_any_trace(self.backend, self._mean), outside_inference_mode():
+        backend = self.backend
+        with (
+            computing_on(backend),
+            outside_any_trace(backend, self._mean),
+            outside_inference_mode(),
+        ):
             sqrt_feature_weights = self.features.sqrt_weights_on(backend_of(self._mean))
             model = Model.of(
                 *solve(self.moments, self.settings, sqrt_feature_weights), self.settings
@@ -181,41 +184,65 @@ class Fit:
             raise ValueError(f"merge needs equal parameters; got {differences}.")
         return self.require_moments()
 
+    @property
+    def all_parts(self) -> shared.Parts:
+        return self.parts or (shared.Part(self.require_moments()),)
+
+    def with_moments(self, function: Callable[[Moments], Moments]) -> Fit:
+        """Apply a function to the moments, and to those of each part."""
+        parts = tuple(part._replace(moments=function(part.moments)) for part in self.parts)
+        return replace(self, moments=self.moments and function(self.moments), parts=parts)
+
+    def shared_by(self, mesh: tuple[int, ...] | None) -> Fit:
+        """Note that all the ranks of this mesh, if there is one, have these rows."""
+        if mesh is None or self.moments is None:
+            return self
+        return replace(self, parts=(shared.shared_part(self.moments, mesh),))
+
     def merge(self, other: Fit) -> Fit:
-        ours = self.require_mergeable_with(other.settings)
-        theirs = other.require_moments()
-        features = self.features.joined(other.features)
-        require_same_device(other.backend, self.backend)
-        backend, device_marker = self.backend, None
-        with outside_inference_mode():
-            if not (backend.has_float64 or (is_in_graph(ours.mean) and is_in_graph(theirs.mean))):
-                ours = on_host(ours)
-                theirs = on_host(theirs)
-                device_marker = device_marker_on(backend)
-            moments = ours.merge(theirs)
-        weighted = self.weighted or other.weighted
-        return Fit(self.settings, features, moments, device_marker=device_marker, weighted=weighted)
+        return self._joined(other, lambda ours, theirs: shared.merged(ours + theirs))
 
     def followed_by(self, later: Fit) -> Fit:
-        """Add later rows to a stream.
+        """Add later rows to a stream. With a half-life, the earlier weights decay first."""
+        half_life = self.settings.half_life
+        decay = 1.0 if half_life is None else decay_after(later.count, half_life)
+        fit = self._joined(later, lambda ours, theirs: shared.followed_by(ours, theirs[0], decay))
+        last_read = None if half_life is None else self.components_last_read
+        return replace(fit, last_read=last_read, shortcut=later.shortcut)
 
-        With a half-life, the earlier weights decay first.
-        """
-        if (half_life := self.settings.half_life) is None:
-            return replace(self.merge(later), shortcut=later.shortcut)
-        moments = self.require_moments()
-        weight_sums = moments.weight_sums.times(decay_after(later.count, half_life))
-        merged = replace(self, moments=moments._replace(weight_sums=weight_sums)).merge(later)
-        return replace(merged, last_read=self.components_last_read, shortcut=later.shortcut)
+    def _joined(
+        self, other: Fit, join: Callable[[shared.Parts, shared.Parts], shared.Parts]
+    ) -> Fit:
+        means = (self.require_mergeable_with(other.settings).mean, other.require_moments().mean)
+        features, backend = self.features.joined(other.features), self.backend
+        require_same_device(other.backend, backend)
+        with outside_inference_mode():
+            both = [self, other]
+            if not (backend.has_float64 or all(map(is_in_graph, means))):
+                both = [fit.with_moments(on_host) for fit in both]
+            parts = join(both[0].all_parts, both[1].all_parts)
+            moments = shared.total(parts)
+            return Fit(
+                self.settings,
+                features,
+                moments,
+                device_marker=marker_for(moments, backend),
+                weighted=self.weighted or other.weighted,
+                parts=parts if any(part.name for part in parts) else (),
+            )
 
     @property
     def components_last_read(self) -> Array | None:
         return self.solved[0].components if self.solved else self.last_read
 
-    def with_own_components(self) -> Fit:
-        """Copy the components, so that flipping a sign affects no other fit."""
-        with outside_inference_mode():
-            return replace(self, solved=[model.with_own_components() for model in self.solved])
+    def with_only(self, model: Model) -> Fit:
+        """Return a fit of the same features that has this model, and no moments."""
+        return Fit(self.settings, self.features, None, [model], weighted=self.weighted)
+
+    def unsolved(self, settings: Parameters) -> Fit:
+        """Return the same moments, to be solved anew with these settings."""
+        last_read = None if settings.half_life is None else self.components_last_read
+        return replace(self, settings=settings, solved=[], last_read=last_read)
 
     def loadings(self) -> Array:
         loadings = self.features.expanded(self.model.loadings(), 0.0).mT

@@ -57,7 +57,7 @@ def fit_at_once(settings: Parameters, feature_weight: Any, data: Input, weights:
             source = source.with_row_count()
         weighted = weights is not None or settings.half_life is not None
         model, moments = model_of(source, settings, features, complete)
-        return Fit.of(settings, features, moments, model, weighted)
+        return Fit.of(settings, features, moments, model, weighted).shared_by(data.samples.mesh)
 
 
 def model_of(

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
+from typing import Any, NoReturn
 
 import numpy as np
 
 from .._labels.features import Features
-from .._platform.backend import backend_of, widen
+from .._platform.backend import backend_of
 from .._platform.context import outside_inference_mode
 from .._platform.host import to_host
 from .._solve.eigensolvers.accuracy import Verdict, check_accuracy
@@ -17,12 +19,13 @@ from .._solve.moments.standardise import standardise
 from .._solve.operators.covariance import ExplicitCovariance
 from .._solve.precision import precision_of_moments
 from .._solve.rank import share_to_exceed
-from .._solve.spectrum import fix_signs
 from .._sources.values import take
+from .batch import Shortcut
 from .fit import WHO_HAS_MOMENTS, Fit
 from .parameters import Parameters
+from .stream import Stream, as_fit
 from .truncation import truncated
-from .unknown import Unknown, known
+from .unknown import known
 
 CHANGEABLE = ("n_components", "whiten", "whiten_ridge", "center", "scale")
 
@@ -35,16 +38,13 @@ def refit(fit: Fit, settings: Parameters, features: Features, recount: bool) -> 
     old = fit.settings
     reweighted = features is not fit.features
     same_axes = (old.center, old.scale, reweighted) == (settings.center, settings.scale, False)
-    steady_signs = settings.half_life is not None
     with outside_inference_mode():
         may_truncate = same_axes and fit.solved
         count = _count_among_kept(fit, settings, recount) if may_truncate else None
         if count is not None:
-            model, ratios = truncated(fit.model, count), fit.model.ratios
-            if not (steady_signs or isinstance(ratios, Unknown)):
-                axes = fix_signs(model.components, widen(ratios)[..., None])
-                model = model._replace(components=axes)
-            return Fit.of(settings, features, fit.moments, model, fit.weighted)
+            model = truncated(fit.model, count)
+            new = Fit.of(settings, features, fit.moments, model, fit.weighted)
+            return replace(new, parts=fit.parts)
 
         if fit.moments is None:
             lacks = "more components" if same_axes else "another centring or scaling"
@@ -53,16 +53,48 @@ def refit(fit: Fit, settings: Parameters, features: Features, recount: bool) -> 
                 f"its {fit.model.components.shape[-2]} components. {WHO_HAS_MOMENTS} "
                 "Fit again, or use fit_batches."
             )
-        moments = _of_features(fit.moments, fit.features, features)
-        settings.require_fittable(moments.weight_sums.rows, moments.width)
-        _require_precision(moments, settings, features)
-    return Fit(
-        settings,
-        features,
-        moments,
-        device_marker=fit.device_marker,
-        weighted=fit.weighted,
-        last_read=fit.components_last_read if steady_signs else None,
+        fit = fit.with_moments(partial(_of_features, old=fit.features, new=features))
+        settings.require_fittable(fit.count, fit.width)
+        return with_settings(replace(fit, features=features, shortcut=Shortcut()), settings)
+
+
+def with_settings(fit: Fit, settings: Parameters) -> Fit:
+    """Change the settings of a fit that has moments, which are then solved anew."""
+    new = fit.unsolved(settings)
+    if new.ready and new.moments is not None:
+        _require_precision(new.moments, settings, fit.features)
+    return new
+
+
+def in_step_with(
+    stream: Stream | None, settings: Parameters, feature_weight: Any, seeded: bool
+) -> Stream | None:
+    """Bring changed parameters into a stream before its next batch, or raise if they cannot be.
+
+    Unless `seeded`, `random_state` is a generator, which others may have advanced.
+    """
+    if stream is None:
+        return None
+    if isinstance(stream, Fit):
+        stream.require_moments()
+    old, features = stream.settings, stream.features
+    weights: Any = (features.with_weights(feature_weight).weights, features.weights)
+    if weights[0] is not weights[1] and not np.array_equal(*weights):
+        _raise_changed("another feature_weight")
+    if old.seed != settings.seed and seeded and not as_fit(stream).parts:  # Ranks share one seed.
+        _raise_changed(f"random_state={old.seed} and {settings.seed}")
+    if old is settings or old == settings:
+        return stream
+    if differences := old.differences_from(settings, *CHANGEABLE):
+        _raise_changed(differences)
+    return with_settings(as_fit(stream), replace(settings, seed=old.seed))
+
+
+def _raise_changed(what: str) -> NoReturn:
+    raise ValueError(
+        f"The stream's earlier rows and this batch have different parameters: {what}. Only "
+        "n_components, center, scale and the whitening can change during a stream. Set it back, "
+        "or start afresh with fit or a new PCA."
     )
 
 

@@ -91,8 +91,6 @@ Stream = Fit | BufferedStream
 def read_batch(stream: Stream | None, settings: Parameters, X: Any) -> Input | None:
     """Read a batch, and check its features. An empty list gives None."""
     require_streamable(settings)
-    if isinstance(stream, Fit):
-        stream.require_moments()
     if isinstance(X, list | tuple) and not X:
         return None
     require_not_collated(X)
@@ -126,9 +124,11 @@ def checked_batch(
                 "n_components", settings.n_components, f"at most n_features={width}"
             )
         require_streamable_width(width)
-        if not (4 * height < 3 * _capacity(width) and _can_wait(source)):
+        mesh = data.samples.mesh
+        if not (4 * height < 3 * _capacity(width) and mesh is None and _can_wait(source)):
             earlier = stream.earlier if isinstance(stream, BufferedStream) else stream
-            return _measured(settings, features, source, weights is not None, earlier)
+            fit = _measured(settings, features, source, weights is not None, earlier)
+            return fit and fit.shared_by(mesh)
         assert isinstance(source, ArraySource)
         return Batch(settings, features, _checked_copy(source), weights is not None)
 
@@ -170,7 +170,7 @@ def _can_wait(source: BaseSource) -> bool:
 
     JAX's never are, since it would compile anew for each length of the buffer.
     """
-    if not isinstance(source, ArraySource) or source.backend.uses_jit or source.ranks:
+    if not isinstance(source, ArraySource) or source.backend.uses_jit:
         return False
     return source.weights is None or known_true(source.backend.xp.max(source.weights) > 0)
 

@@ -9,20 +9,20 @@ from .._platform.buffers import compact
 from .._solve.arithmetic import safe_divide
 from .._solve.eigensolvers.eigenpairs import Tail
 from .._solve.model import Model, noise_fields
-from .unknown import DISCARDED, PER_COMPONENT, Unknown
+from .unknown import DISCARDED, PER_COMPONENT, Unknown, unknown_fields
 
 
 def truncated(model: Model, count: int) -> Model:
     """Keep the first components, and add the others to the tail and the noise."""
     dtype, (k, d) = model.mean.dtype, model.components.shape[-2:]
     if count == k:
-        return model.with_own_components()
+        return model
     fields: dict[str, Any] = {"components": compact(model.components[..., :count, :], dtype)}
     for name in PER_COMPONENT:
         if not isinstance(own := getattr(model, name), Unknown):
             fields[name] = compact(own[..., :count], dtype)
     if isinstance(model.tail_counts, Unknown):
-        fields |= {name: Unknown(name) for name in DISCARDED}
+        fields |= unknown_fields(*DISCARDED)
         return model._replace(**fields)
 
     wide = model.astype(backend_of(model.mean).widest_float)

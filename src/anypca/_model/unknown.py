@@ -10,6 +10,15 @@ from typing import Any, NoReturn, Self
 # These fields of a `Model` have a value for each component, or describe the discarded variance.
 PER_COMPONENT = ("deviations", "variances", "ratios", "singular_values")
 DISCARDED = ("noise_deviation", "noise_variance", "tail_deviations", "tail_counts")
+# Users can supply these fields, through these attributes.
+ASSIGNED_AS = {
+    "deviations": "explained_variance_",
+    "variances": "explained_variance_",
+    "ratios": "explained_variance_ratio_",
+    "singular_values": "singular_values_",
+    "noise_deviation": "noise_variance_",
+    "noise_variance": "noise_variance_",
+}
 
 
 class NotFittedError(ValueError, AttributeError):
@@ -40,15 +49,16 @@ class Unknown:
     field: str
 
     def raise_not_fitted(self, *_: object, **__: object) -> NoReturn:
-        if self.field in ("deviations", "variances"):
-            raise NotFittedError(
-                "This needs the components' variances, which are unknown since "
-                "components_ was assigned. Assign explained_variance_ too."
-            )
         what = self.field.replace("_", " ")
+        if (attribute := ASSIGNED_AS.get(self.field)) is None:
+            raise NotFittedError(
+                f"This needs the {what} of a fit, which a model that was assigned or "
+                "converted does not have. Fit it to the data."
+            )
+        what = "components' variances" if attribute == "explained_variance_" else what
         raise NotFittedError(
-            f"This needs the {what} of a fit, which a model that was assigned or "
-            "converted does not have. Fit it to the data."
+            f"This needs the {what}, which no fit gives for the arrays that were assigned. "
+            f"Assign {attribute} too, after components_."
         )
 
     def __getattr__(self, name: str) -> Any:
@@ -62,3 +72,7 @@ class Unknown:
 
 def known(value: Any) -> Any:
     return value.raise_not_fitted() if isinstance(value, Unknown) else value
+
+
+def unknown_fields(*fields: str) -> dict[str, Any]:
+    return {field: Unknown(field) for field in fields}

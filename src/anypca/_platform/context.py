@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .backend import NUMPY, Backend, instance_of
+from .backend import NUMPY, Backend, instance_of, is_tensor, namespace
 
 
 def computing_on(backend: Backend) -> AbstractContextManager[object]:
@@ -57,6 +57,19 @@ def outside_inference_mode() -> AbstractContextManager[object]:
     if torch is None or not torch.is_inference_mode_enabled():
         return nullcontext()
     return _without_gradients()
+
+
+def own_copy(x: Any) -> Any:
+    """Copy an array to keep. It stays in its graph, whatever mode the caller has put torch in."""
+    if not is_tensor(x):
+        return (
+            np.array(x, order="C")
+            if isinstance(x, np.generic)
+            else namespace(x).astype(x, x.dtype, copy=True)
+        )
+    torch = sys.modules["torch"]
+    with torch.inference_mode(False), torch.enable_grad():
+        return x.clone()
 
 
 @contextmanager

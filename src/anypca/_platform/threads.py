@@ -138,16 +138,17 @@ def fold(
 
 
 class ModelLock:
-    """A lock that can be pickled and copied with its model. Each copy is a new lock."""
+    """Gives a model's lock. A copy, a pickle and a forked process each get a new one.
+
+    Use it as `with lock():`. Python takes and releases its own locks with no gap for a Ctrl-C,
+    which an `__enter__` written here would have.
+    """
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._by_process: dict[int, Any] = {}
 
-    def __enter__(self) -> None:
-        self._lock.acquire()
-
-    def __exit__(self, *error: object) -> None:
-        self._lock.release()
+    def __call__(self) -> Any:
+        return self._by_process.setdefault(os.getpid(), threading.RLock())
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return ModelLock, ()

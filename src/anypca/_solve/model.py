@@ -33,8 +33,7 @@ class Model(NamedTuple):
     whiten: Whiten
     ridge: float
     scaled: bool
-    # Users may flip signs in this array, (..., k, d), so no two models share it.
-    components: Array
+    components: Array  # (..., k, d)
     mean: Array  # (..., d)
     mean_low: Array  # The exact mean is `mean + mean_low`.
     scale: Array
@@ -135,11 +134,7 @@ class Model(NamedTuple):
         if dtype == target.xp.float32:
             mean, low = round_mean(mean, low, xp.float32)
         moved = self._replace(mean=mean, mean_low=low)
-        return moved.map(lambda array: move(array, target, dtype)).with_own_components()
-
-    def with_own_components(self) -> Model:
-        xp, components = namespace(self.mean), self.components
-        return self._replace(components=xp.astype(components, components.dtype, copy=True))
+        return moved.map(lambda array: move(array, target, dtype))
 
     def loadings(self) -> Array:
         """Return the loadings as rows, (..., k, d), with any feature weights undone."""

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from .._model.entry import entry_point
+from .._model.unknown import known
 from .._pca import PCA
 from .._platform.host import to_host
+from .._solve.model import Model
 from ._tables import like_model, single_fit
 
 
@@ -37,7 +39,9 @@ def angles(a: PCA, b: PCA) -> Any:
     fits = [single_fit(pca, "angles") for pca in (a, b)]
     first, second = (replace(fit.features, weights=None, empty=None) for fit in fits)
     first.joined(second, "angles")
-    small, large = sorted(map(_basis, (a, b)), key=lambda basis: basis.shape[1])
+    small, large = sorted(
+        (_basis(fit.whole_model) for fit in fits), key=lambda basis: basis.shape[1]
+    )
     # Cosines are inaccurate for small angles and sines for large ones, so use both.
     along = large.T @ small
     cosines = np.linalg.svd(along, compute_uv=False)
@@ -45,6 +49,6 @@ def angles(a: PCA, b: PCA) -> Any:
     return like_model(fits[0], np.arctan2(sines, cosines))
 
 
-def _basis(pca: PCA) -> Any:
-    real = to_host(pca.singular_values_) > 0
-    return np.linalg.qr(to_host(pca.components_)[real].T.astype(float))[0]
+def _basis(model: Model) -> Any:
+    real = to_host(known(model.deviations)) > 0
+    return np.linalg.qr(to_host(model.components)[real].T.astype(float))[0]

@@ -107,11 +107,11 @@ def bootstrap(
     fit, level = single_fit(pca, "bootstrap"), checked_level(level, "level")
     if not is_count(n_resamples, least=2):
         raise_bad_parameter("n_resamples", n_resamples, "an int of at least 2")
-    if pca.n_components_ == 0:
+    if pca._count == 0:
         raise ValueError("bootstrap needs at least 1 component, and this PCA has none.")
     if not isinstance(frequency_weights, bool | np.bool_ | None):
         raise_bad_parameter("frequency_weights", frequency_weights, "True, False or None")
-    (source, complete), k = rows_like_the_fit(fit, X, sample_weight), pca.n_components_
+    (source, complete), k = rows_like_the_fit(fit, X, sample_weight), pca._count
     plan = Resampling.of(source, frequency_weights)
     whole, axes = _fit_of_all_rows(fit, source, complete, int(np.count_nonzero(plan.chances)))
 
@@ -137,7 +137,7 @@ def bootstrap(
     loadings[:, tied[:k]] = np.nan
     with np.errstate(all="ignore"):
         odds = _reflected(*(x / (1 - np.minimum(x, 1)) for x in (whole.ratios[:, :k], ratios)))
-    names = pca._score_names(pca.n_components_)
+    names = pca._score_names(pca._count)
     ends = [fit.features.expanded(like_model(fit, x), 0.0).mT for x in loadings]
     return Bootstrap(
         Interval(*(like_model(fit, x) for x in variances)),

@@ -52,7 +52,7 @@ def feature_contributions(pca: PCA) -> Any:
     fit = single_fit(pca, "feature_contributions")
     shares = fit.whole_model.components.mT**2
     shares = compact(shares, shares.dtype)
-    return by_feature(fit, shares, pca._score_names(pca.n_components_))
+    return by_feature(fit, shares, pca._score_names(pca._count))
 
 
 @entry_point
@@ -73,7 +73,7 @@ def cos2(pca: PCA, X: Any) -> Any:
         lies along the component. A row at the mean has shares of 0.
     """
     fit = single_fit(pca, "cos2")
-    names = pca._score_names(pca.n_components_)
+    names = pca._score_names(pca._count)
     return by_row(apply.RowFunction(_shares, needs_widest_float=True), fit, X, names)
 
 
@@ -115,7 +115,7 @@ def correlations(pca: PCA, X: Any, extra: Any, *, sample_weight: Any = None) -> 
     table = correlations_with_scores(fit, data, others, sample_weight)
     if not features.are_labelled:
         return table
-    return features.label(table, 0, pca._score_names(pca.n_components_), "variable")
+    return features.label(table, 0, pca._score_names(pca._count), "variable")
 
 
 def correlations_with_scores(fit: Fit, data: Input, others: Array, sample_weight: Any) -> Array:

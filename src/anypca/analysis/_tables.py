@@ -16,8 +16,8 @@ from .._platform.standard import Array
 def single_fit(pca: PCA, purpose: str) -> Fit:
     if not isinstance(pca, PCA):
         raise TypeError(f"{purpose} takes a fitted PCA; got {type(pca).__name__}.")
-    require_single(pca._fit, purpose)
-    return pca._fit
+    require_single(fit := pca._fit, purpose)
+    return fit
 
 
 def like_model(fit: Fit, values: Any) -> Array:

@@ -15,6 +15,7 @@ from .._labels.names import as_objects
 from .._labels.samples import Samples
 from .._model import apply
 from .._model.summary import printable, require_single
+from .._model.unknown import known
 from .._pca import PCA
 from .._platform.backend import NUMPY, backend_of, is_array
 from .._platform.host import to_host
@@ -47,7 +48,7 @@ def moved_to_data(pca: PCA, X: Any) -> PCA:
     """Move the model to the device of X, since it is the smaller of the two."""
     X = X.data if is_data_array(X) else X
     place = NUMPY if is_dask(X) or not is_array(X) else backend_of(X)
-    return pca if place.same_device(pca._fit.backend) else pca.to(place.xp, place.device)
+    return pca if place.same_device(pca._base.backend) else pca.to(place.xp, place.device)
 
 
 def on_rows(pca: PCA, row_function: apply.RowFunction, X: Any) -> tuple[Numbers, Samples]:
@@ -65,8 +66,8 @@ def row_names(samples: Samples, count: int) -> Numbers:
 
 
 def shares(pca: PCA) -> Numbers:
-    require_single(pca._fit, "A plot")
-    return to_host(pca.explained_variance_ratio_).astype(float)
+    require_single(fit := pca._fit, "A plot")
+    return to_host(known(fit.whole_model.ratios)).astype(float)
 
 
 def title(pca: PCA, component: int) -> str:

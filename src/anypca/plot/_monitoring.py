@@ -62,7 +62,7 @@ def outliers(pca: PCA, X: Any, *, alpha: float = 0.01, ax: Axes | None = None) -
             line(limit, color="grey", linestyle="--", linewidth=1)
     ax.margins(0.08)
     oddest = [row for row in canvas.largest(oddness, MAX_NAMED) if flagged[row]]
-    ax.set_xlabel(f"T², within {pca.n_components_} components ({share:.1%})")
+    ax.set_xlabel(f"T², within {pca._count} components ({share:.1%})")
     ax.set_ylabel(f"Q, beyond them ({max(1 - share, 0):.1%})")
     ax.legend(**canvas.ABOVE)
     name_points(ax, points, canvas.row_names(samples, len(points)), oddest)
