@@ -215,3 +215,18 @@ def test_what_is_no_covariance_matrix(lib):
     ]:
         with pytest.raises(ValueError, match=message):
             from_covariance(lib.array(matrix, np.float32), **{"n_samples": 9} | options)
+
+
+def test_a_covariance_matrix_keeps_the_small_variances_that_it_resolves(lib, float64):
+    rows = 0.01 * datasets.noise(2000, 300) + datasets.noise(2000, 1, seed=1)
+    pca = from_covariance(lib.array(np.cov(rows.T), np.float32), n_samples=2000)
+    assert_close(lib.host(pca.explained_variance_), SVD(rows).variances, rtol=0.01)
+
+
+def test_whitening_follows_a_functional_models_variances(lib):
+    model = F.fit(X := lib.array(DATA), 3)
+    model = model._replace(explained_variance=lib.array([4, 4, 4], np.float32))
+    close = 1e-2 if lib.multiplies_in_tf32 else 1e-4
+    assert_close(lib.host(F.transform(model, X, whiten=True)), SCORES[:, :3] / 2, atol=close)
+    t2 = lib.host(from_functional(model).hotelling_t2(X))
+    assert_close(t2, np.sum(SCORES[:, :3] ** 2, axis=1) / 4, atol=1e-4)

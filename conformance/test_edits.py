@@ -228,3 +228,40 @@ def test_a_stream_with_few_rows_keeps_them_under_assigned_arrays(lib):
         assert_signs(lib, model, 1)
         assert_signs(lib, model.partial_fit(lib.array(DATA[2:])), 1)
         assert model.n_samples_ == 60
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_change_of_divisor_does_not_vouch_for_other_components(lib, pca, in_place):
+    variances = lib.host(pca.explained_variance_) * 59 / 60
+    if in_place:
+        write(lib, pca, "explained_variance_", variances)
+    else:
+        pca.explained_variance_ = lib.array(variances)
+    pca.components_ = lib.array(AXES[::-1], np.float32)
+    with pytest.raises(ValueError, match="Assign explained_variance_"):
+        pca.hotelling_t2(lib.array(DATA))
+    assert_close(lib.host(pca.loadings_)[:, 0], AXES[0] * TRUTH.variances[0] ** 0.5, atol=1e-5)
+
+
+def test_one_matrix_of_a_stack_does_not_vouch_for_another(lib):
+    pca = PCA(3, batched=True).fit(X := lib.array(np.stack([DATA, DATA])))
+    write(lib, pca, "explained_variance_", np.stack([TRUTH.variances[:3], [3, 2, 1]]))
+    write(lib, pca, "components_", np.stack([AXES[::-1], AXES]))
+    with pytest.raises(ValueError, match="Assign explained_variance_"):
+        pca.hotelling_t2(X)
+
+
+def test_the_ridge_is_a_share_of_the_largest_variance_in_any_order(lib, pca):
+    variances = TRUTH.variances[2::-1]
+    write(lib, pca, "components_", AXES[::-1])
+    write(lib, pca, "explained_variance_", variances)
+    found = pca.set_params(whiten=True, whiten_ridge=0.1).transform(lib.array(DATA))
+    expected = SCORES[:, ::-1] / np.sqrt(variances + 0.1 * variances.max())
+    assert_close(lib.host(found), expected, atol=1e-4)
+
+
+def test_a_component_that_is_written_at_a_skipped_feature_is_found(lib):
+    pca = PCA(1, feature_weight=np.arange(8) != 2).fit(lib.array(DATA))
+    with pytest.raises(ValueError, match="not 0 at x2"):  # noqa: PT012
+        write(lib, pca, "components_", np.eye(8)[2:3])
+        pca.state_dict()

@@ -234,3 +234,10 @@ def test_bad_shapes_types_and_parameters(lib):
     ]:
         with pytest.raises(error, match=text):
             call()
+
+
+@pytest.mark.parametrize("unit", [1e-25, 1e25])
+def test_whitening_where_the_variances_leave_the_range(lib, unit):
+    X = rows(np.float32) * np.float32(unit)
+    scores = lib.host(F.transform(F.fit(lib.array(X), 3), lib.array(X), whiten=True))
+    assert_close(np.cov(scores.T), np.eye(3), atol=1e-2)

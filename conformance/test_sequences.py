@@ -131,7 +131,7 @@ class Run:
             name = str(self.rng.choice(["center", "scale"]))
             changes[name] = not self.oracle.options[name]
         oracle = self.oracle.without_edits(**changes)
-        self.asked = oracle.options | {"half_life": self.asked["half_life"]}
+        self.asked |= changes
         self.go_on_with(self.pca.refit(**changes), oracle)
 
     def truncate(self):

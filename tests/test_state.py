@@ -94,6 +94,8 @@ def test_a_child_goes_on_while_a_thread_of_its_parent_holds_the_lock():
 def test_parameters_that_change_during_a_stream():
     pca = PCA(3).partial_fit(X[:30]).set_params(n_components=2, scale=True, center=False)
     assert pca.n_components_ == 3
+    assert_one_read_accurate(pca.refit(whiten=True).partial_fit(X[30:]), X)
+    assert pca.refit(whiten=True).scale
     assert_one_read_accurate(pca.partial_fit(X[30:]), X)
     for name, value in {
         "half_life": 5,

@@ -420,7 +420,7 @@ class PCA(FittedAttributes, Transformer):
         if "feature_weight" in parameters:
             features = features.with_weights(parameters["feature_weight"])
         new = self._twin(State(refit(fit, settings, features, "n_components" in parameters)))
-        vars(new).update({name: getattr(settings, name) for name in CHANGEABLE} | parameters)
+        vars(new).update(parameters)
         return new
 
     def _fitted(self, X: Any, sample_weight: Any) -> tuple[Fit, Input]:

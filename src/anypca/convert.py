@@ -143,7 +143,7 @@ def from_functional(model: functional.Model) -> PCA:
     """
     require_kind(model, functional.Model)
     with computing_on(backend_of(model.mean)):
-        own = functional.Model._make(map(own_copy, model))
+        own = functional._with_its_deviations(functional.Model._make(map(own_copy, model)))
         pca = from_components(own.components, mean=own.mean)
         pca.batched, pca.scale = own.mean.ndim > 1, not known_true(own.scale == 1)
         whole = pca._base.whole_model._replace(

@@ -20,6 +20,7 @@ from ._platform.host import move
 from ._platform.tracing import stop_gradient
 from ._solve import checks, projection
 from ._solve import model as full
+from ._solve.arithmetic import safe_sqrt
 from ._solve.blocks import dense_source
 from ._solve.few_rows import fit_with_nulls, solve_with_nulls
 from ._solve.moments import moments as summed
@@ -53,8 +54,8 @@ class Model(NamedTuple):
     mean_low : array of shape (..., d)
         What rounding cut from `mean`. It matters where the mean is far larger than the spread.
     deviations : array of shape (..., k)
-        The square roots of the variances. Whitening uses these, since in extreme units only the
-        variances overflow.
+        The square roots of the variances. Whitening falls back on these in extreme units, where
+        only the variances leave the float's range.
     """
 
     components: Array
@@ -287,6 +288,16 @@ def _factor(decay: Any, state: summed.Moments) -> Any:
     return backend.xp.where(factor >= 0, factor, math.nan)
 
 
+def _with_its_deviations(model: Model) -> Model:
+    """Let the deviations follow the variances, which users may replace, within their range."""
+    xp, held = namespace(model.mean), model.deviations
+    # Below this, the square of a deviation loses digits.
+    least = 1e-150 if held.dtype == xp.float64 else 1e-18
+    in_range = ((held > least) | (held == 0)) & xp.isfinite(model.explained_variance)
+    roots = safe_sqrt(xp.where(in_range, model.explained_variance, 1.0))
+    return model._replace(deviations=xp.where(in_range, roots, model.deviations))
+
+
 def _apply(
     function: Any, model: Model, X: Array, takes_scores: bool, whiten: Any, ridge: Any
 ) -> Array:
@@ -303,6 +314,7 @@ def _apply(
         if (dtype := X.dtype) != model.mean.dtype:
             dtype = common_float(X, model.mean)
             X, model = cast(X, dtype), Model(*[cast(x, dtype) for x in model])
+        model = _with_its_deviations(model) if whiten else model
         return cast(function(model, model.scale, X, whiten, ridge), dtype)
 
 

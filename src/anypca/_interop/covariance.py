@@ -90,8 +90,9 @@ def _semidefinite(matrix: Matrix, epsilon: float) -> Matrix:
             f"eigenvalue {values[0]:.3g}. Look for a wrong entry, or for pairs of features that "
             "were measured on different rows."
         )
-    # Each entry is off by up to ε, and eigh by about as much.
-    is_rounding = values < 2 * epsilon * values[-1]
+    # Independent errors of ε in the entries move an eigenvalue by about ε times the root mean
+    # square of them all, and eigh errs by float64's ε times the largest.
+    is_rounding = values < 4 * epsilon * np.sqrt(np.mean(values**2)) + 2.0**-51 * values[-1]
     if not is_rounding.any():
         return matrix
     root = vectors * np.sqrt(np.where(is_rounding, 0.0, values))

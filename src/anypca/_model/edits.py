@@ -15,7 +15,7 @@ from .._platform.dtypes import float_type_on
 from .._platform.host import move, to_host
 from .._platform.standard import Array
 from .._platform.tracing import is_in_graph, is_one_of_a_batch, known_false, known_true
-from .._solve.arithmetic import row_maxima, row_sums, safe_sqrt
+from .._solve.arithmetic import row_maxima, row_sums, safe_divide, safe_sqrt
 from .._solve.model import Model, round_mean
 from .._solve.products import matmul
 from .._sources.values import as_array
@@ -116,6 +116,17 @@ def are_same_axes(components: Array, own: Array) -> bool:
     return not known_false(distances <= SAME_WITHIN**2)
 
 
+def are_other_sizes(sizes: Array, own: Array) -> bool:
+    """Tell whether sizes may be meant for other components, in every matrix of a stack.
+
+    A multiple of the old ones is not, since it only changes their divisor or unit.
+    """
+    if not same_shape(sizes, own) or 0 in own.shape:
+        return True
+    a, b = (safe_divide(x, row_sums(x)) for x in (cast(sizes, own.dtype), own))
+    return not known_false(row_maxima(namespace(a).abs(a - b)) > SAME_WITHIN)
+
+
 def are_leading_rows(components: Array, own: Array) -> bool:
     count = components.shape[-2]
     traced = is_one_of_a_batch(components)
@@ -166,12 +177,15 @@ def judged_model(
 ) -> Model:
     """Build in the arrays that have changed, and mark as unknown what they make untrue.
 
-    Other components than the fit's have only the sizes that have changed too, or are `claimed`.
+    Other components than the fit's have only the sizes that are `claimed`, or were rewritten too.
     """
     model, used = fit.whole_model, {name: arrays[name] for name in changed}
-    if are_new := "components_" in used and not are_same_axes(
-        used["components_"], model.components
-    ):
+    are_new = "components_" in used and not are_same_axes(used["components_"], model.components)
+    if are_new:
+        _require_zero_where_skipped(used["components_"], fit.features)
+        used = {
+            x: y for x, y in used.items() if x not in SIZES or are_other_sizes(y, value_of(fit, x))
+        }
         used |= {name: arrays[name] for name in claimed if name in arrays}
     model = projecting_model(model, used, fit.features.compressed)
     fields: dict[str, Any] = {}

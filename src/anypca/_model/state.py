@@ -124,8 +124,10 @@ class State:
             return self
         try:
             loadings = (self.require_base() if self.waiting else self.judged()).loadings()
-        except NotFittedError:  # Other components were written, so show them as they were.
-            loadings = self.require_base().loadings()
+        except NotFittedError:  # The components have no variances yet, so show the earlier ones.
+            base, fit = self.require_base(), self.fit
+            lacks = isinstance(base.whole_model.deviations, Unknown)
+            loadings = (fit if lacks and fit and fit.ready else base).loadings()
         earlier = self.overlay.get(LOADINGS_AS_READ)
         if earlier is not None and not _differ(earlier, loadings):
             return self
@@ -202,7 +204,7 @@ class State:
         copies = {
             x: own_copy(overlay[x]) for x in overlay.keys() & FIELDS & (changed | self.claimed)
         }
-        model = edits.judged_model(base, copies, changed, self.claimed & copies.keys())
+        model = edits.judged_model(base, copies, changed, self.claimed | self.waiting)
 
         features, names = base.features, self.names
         if names and features.shape == (len(names.keys),) and not features.axis_names():
@@ -215,7 +217,8 @@ class State:
                 continue
             if isinstance(after, Unknown) and name not in overlay:  # It stays readable as it was.
                 overlay[name] = own_copy(before)
-            if name in self.waiting and "components_" not in changed:
+            ahead = name in self.waiting and "components_" not in changed
+            if ahead and (name not in SIZES or edits.are_other_sizes(overlay[name], before)):
                 claimed |= {name}
         return State(self.rows, edited, overlay, claimed=claimed)
 

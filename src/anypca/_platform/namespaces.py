@@ -26,8 +26,10 @@ def is_compiling() -> bool:
 def namespace(x: Array) -> Namespace:
     """Return the namespace of an array. A library that lacks a function is refused."""
     if (kind := type(x)) not in _by_array_type:
-        if is_compiling():  # It cannot trace what follows, and needs only what torch has.
-            return sys.modules["torch"]
+        if is_compiling():  # It cannot trace what follows.
+            import array_api_compat.torch as standard
+
+            return standard  # type: ignore[no-any-return]
         module = np if issubclass(kind, NUMPY_TYPES) else compat.array_namespace(x)
         if missing := lacking(module):
             raise TypeError(

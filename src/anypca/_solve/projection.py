@@ -12,7 +12,7 @@ from typing import Protocol
 from .._platform.backend import namespace
 from .._platform.standard import Array
 from .._platform.tracing import is_in_graph
-from .arithmetic import safe_divide
+from .arithmetic import row_maxima, safe_divide
 from .settings import Whiten
 
 Multiply = Callable[[Array, Array], Array]
@@ -51,9 +51,9 @@ def standardised(model: Axes, scale: Array | None, X: Array) -> Array:
 
 def ridged(deviations: Array, ridge: float) -> Array:
     """Return √(λ + ridge λ₁) for each component, without a square that could overflow."""
-    if not ridge:
+    if not (ridge and deviations.shape[-1]):
         return deviations
-    top = deviations[..., :1]
+    top = row_maxima(deviations)  # Assigned components can be in any order.
     return top * namespace(top).sqrt(safe_divide(deviations, top) ** 2 + ridge)
 
 
