@@ -163,8 +163,9 @@ def test_an_empty_batch_changes_nothing(lib):
     empty = lib.array(DATA[:0], np.float32)
     assert not hasattr(PCA().partial_fit(empty), "n_features_in_")
     pca = PCA(3).fit(lib.array(DATA, np.float32))
-    components = pca.components_
-    assert pca.partial_fit(empty).components_ is components
+    pca.components_ = lib.array(flipped := -lib.host(pca.components_))
+    assert np.array_equal(lib.host(pca.partial_fit(empty).components_), flipped)
+    assert pca.n_samples_ == len(DATA)
 
 
 @pytest.mark.main_path
