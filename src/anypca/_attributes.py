@@ -17,7 +17,7 @@ from ._model.fit import Fit
 from ._model.parameters import Parameters
 from ._model.state import State
 from ._model.unknown import known
-from ._platform.context import outside_inference_mode, own_copy
+from ._platform.context import computing_on, outside_inference_mode, own_copy
 from ._platform.threads import ModelLock
 
 # A model's arrays are in the library of its data, which no annotation can know.
@@ -64,7 +64,7 @@ class FittedAttributes:
         self._update(lambda state: state)
 
     def _assembled(self, state: State) -> State:
-        with outside_inference_mode():
+        with computing_on(state.backend), outside_inference_mode():
             return state.assembled(self._settings(), self._feature_weight)
 
     def _assign(self, name: str, given: Any) -> None:

@@ -229,15 +229,17 @@ def merge(first: Moments, second: Moments, *, decay: float | Array = 1.0) -> Mom
     Moments
         Those of the rows of both.
     """
-    a, b = _own_moments(first), _own_moments(second)
+    checks.require_kind(first, Moments)
+    checks.require_kind(second, Moments)
     require_together(second.mean, first.mean)
-    checks.require_width(b.width, a.width)
+    checks.require_width(second.mean.shape[-1], first.mean.shape[-1])
     if (stack := first.mean.shape[:-1]) != second.mean.shape[:-1]:
         raise ValueError(
             f"merge needs stacks of one shape; got {tuple(stack)} and "
             f"{tuple(second.mean.shape[:-1])}."
         )
-    with computing_on(backend_of(a.mean)):
+    with computing_on(backend_of(first.mean)):
+        a, b = _own_moments(first), _own_moments(second)
         if is_array(decay) or checks.checked_size("decay", decay) != 1:
             a = a._replace(weight_sums=a.weight_sums.times(_factor(decay, a)))
         return _public_moments(a.merge(b))
@@ -349,7 +351,6 @@ def _public_moments(own: summed.Moments) -> Moments:
 
 
 def _own_moments(state: Moments) -> summed.Moments:
-    checks.require_kind(state, Moments)
     backend = backend_of(state.mean)
     mean, mean_low, unit, epsilon, weights = (
         x[..., None, :]

@@ -13,6 +13,7 @@ from .._labels.reading import read_for_fit
 from .._model.edits import checked_copy, checked_labels
 from .._model.fit import Fit
 from .._model.parameters import Parameters, require_streamable
+from .._platform.context import on_its_device
 from .._platform.host import to_host
 from .._solve.checks import is_count, raise_bad_parameter
 from .._solve.moments.moments import WeightSums
@@ -44,7 +45,8 @@ def stream_of(given: Any, n: int, mean: Any, settings: Parameters, feature_weigh
 
     row = np.zeros(d)
     if mean is not None:
-        row = to_host(checked_copy("mean_", mean, None)).astype(float)
+        with on_its_device(mean):
+            row = to_host(checked_copy("mean_", mean, None)).astype(float)
         if row.shape != (d,):
             raise ValueError(f"mean has shape {row.shape}, and covariance needs {(d,)}.")
         features = replace(features, names=checked_labels("mean_", mean, features.names, None))

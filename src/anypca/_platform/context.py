@@ -61,12 +61,11 @@ def outside_inference_mode() -> AbstractContextManager[object]:
 
 def own_copy(x: Any) -> Any:
     """Copy an array to keep. It stays in its graph, whatever mode the caller has put torch in."""
+    if isinstance(x, np.generic):
+        return np.array(x)
     if not is_tensor(x):
-        return (
-            np.array(x, order="C")
-            if isinstance(x, np.generic)
-            else namespace(x).astype(x, x.dtype, copy=True)
-        )
+        with on_its_device(x):
+            return namespace(x).astype(x, x.dtype, copy=True)
     torch = sys.modules["torch"]
     with torch.inference_mode(False), torch.enable_grad():
         return x.clone()
