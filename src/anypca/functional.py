@@ -37,7 +37,7 @@ Array: TypeAlias = Any
 class Model(NamedTuple):
     """A fitted PCA, as arrays in the library, on the device and of the float type of its data.
 
-    Attributes
+    Parameters
     ----------
     components : array of shape (..., k, d)
         The principal axes, as orthonormal rows, by falling variance.
@@ -71,7 +71,7 @@ class Model(NamedTuple):
 class Moments(NamedTuple):
     """All that a PCA needs of some rows. Pass it to `merge` and `solve`.
 
-    Attributes
+    Parameters
     ----------
     weights : array of shape (..., 4)
         The number of rows of positive weight, and three sums of the weights.
