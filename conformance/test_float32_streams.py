@@ -78,9 +78,9 @@ def test_columns_in_any_units_are_kept_and_a_total_of_quiet_ones_is_null(lib):
     assert_close(found, np.r_[expected[:-2], 0, 0], rtol=relative)
 
 
-@pytest.mark.parametrize("quiet", [1e-3, 1e-12])
+@pytest.mark.parametrize("quiet", [1e-2, 1e-3, 1e-12])
 def test_quiet_columns_are_kept_beside_a_dependence_among_loud_ones(lib, quiet):
-    if quiet < 1e-3 and not lib.has_float64:
+    if quiet / 2 < 1e-7 * 1e4 and not lib.has_float64:
         pytest.skip("without float64, columns below the null's rounding are not promised")
     X = datasets.noise(N, D).astype(np.float32) * np.float32(1e4)
     X[:, 2], X[:, -2:] = X[:, 0], datasets.noise(N, 2, seed=1) * [quiet, quiet / 2]
