@@ -278,19 +278,17 @@ class PCA(FittedAttributes, Transformer):
         """
         with raising_on_all_ranks(X):
             seeded = not hasattr(getattr(self, "random_state", None), "bytes")
+            settings, weights = self._settings(), self._feature_weight
             in_step = partial(
-                in_step_with,
-                settings=self._settings(),
-                feature_weight=self._feature_weight,
-                seeded=seeded,
+                in_step_with, settings=settings, feature_weight=weights, seeded=seeded
             )
             if (before := self._state).edited:
                 before.require_rows("partial_fit")
             stream = in_step(before.rows)
-            settings = stream.settings if stream else self._settings()
+            settings = stream.settings if stream else settings
             data = read_batch(stream, settings, X)
             settings = self._checked_across_ranks(settings, data, sample_weight)
-            batch = checked_batch(stream, settings, self._feature_weight, data, sample_weight)
+            batch = checked_batch(stream, settings, weights, data, sample_weight)
 
         def with_the_batch(state: State) -> State:
             # Other threads may have added batches while this one was measured.

@@ -15,6 +15,7 @@ from .._platform.backend import NUMPY, Backend, backend_of, is_array
 from .._platform.context import computing_on
 from .._platform.namespaces import is_compiling
 from .._sources.values import is_dask
+from .state import State
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -31,7 +32,7 @@ def entry_point(function: Callable[P, T]) -> Callable[P, T]:
     """
     model_name, data_name = (*function.__code__.co_varnames, "")[:2]
 
-    def on_its_device(*arguments: P.args, **options: P.kwargs) -> T:
+    def on_the_device(*arguments: P.args, **options: P.kwargs) -> T:
         model = arguments[0] if arguments else options.get(model_name)
         data = arguments[1] if len(arguments) > 1 else options.get(data_name)
         with computing_on(_backend_for(model, data)):
@@ -39,7 +40,7 @@ def entry_point(function: Callable[P, T]) -> Callable[P, T]:
 
     @wraps(function)
     def entered(*arguments: P.args, **options: P.kwargs) -> T:
-        run = on_its_device
+        run = on_the_device
         if is_compiling():  # The call reads values, so it is left out of the graph as a whole.
             run = sys.modules["torch"].compiler.disable(run)
         return run(*arguments, **options)
@@ -67,7 +68,7 @@ def _backend_for(model: Any, data: Any) -> Backend:
             return backend_of(data)
     # In `merge`, the data is another model, and either may have seen no rows.
     for each in (model, data):
-        state = getattr(each, "_state", None) if hasattr(each, "_update") else None
-        if state is not None and (backend := state.backend) is not NUMPY:
-            return backend  # type: ignore[no-any-return]
+        state = getattr(each, "_state", None)
+        if isinstance(state, State) and (backend := state.backend) is not NUMPY:
+            return backend
     return NUMPY

@@ -239,11 +239,6 @@ class Fit:
         """Return a fit of the same features that has this model, and no moments."""
         return Fit(self.settings, self.features, None, [model], weighted=self.weighted)
 
-    def unsolved(self, settings: Parameters) -> Fit:
-        """Return the same moments, to be solved anew with these settings."""
-        last_read = None if settings.half_life is None else self.components_last_read
-        return replace(self, settings=settings, solved=[], last_read=last_read)
-
     def loadings(self) -> Array:
         loadings = self.features.expanded(self.model.loadings(), 0.0).mT
         return compact(loadings, loadings.dtype)

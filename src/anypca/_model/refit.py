@@ -60,7 +60,8 @@ def refit(fit: Fit, settings: Parameters, features: Features, recount: bool) -> 
 
 def with_settings(fit: Fit, settings: Parameters) -> Fit:
     """Change the settings of a fit that has moments, which are then solved anew."""
-    new = fit.unsolved(settings)
+    last_read = None if settings.half_life is None else fit.components_last_read
+    new = replace(fit, settings=settings, solved=[], last_read=last_read)
     if new.ready and new.moments is not None:
         _require_precision(new.moments, settings, fit.features)
     return new
