@@ -116,6 +116,13 @@ class Factors(NamedTuple):
         noise = xp.clip(columns[:, -1:] ** 2, min=FLOOR)
         return self._replace(loadings=columns[:, :-1], noise=noise)
 
+    def changes_by_column(self, other: Factors) -> Array:
+        xp, ours, theirs = namespace(self.noise), self.completed, other.completed
+        noise = xp.log((self.noise + SMALL_NOISE) / (other.noise + SMALL_NOISE)).mT
+        return (
+            xp.abs(ours.mean - theirs.mean) + xp.abs(ours.squares - theirs.squares) + xp.abs(noise)
+        )
+
     def distance_to(self, other: Factors) -> Array:
         xp, ours, theirs = namespace(self.noise), self.completed, other.completed
         size = xp.clip(ours.squares, min=1.0)
@@ -149,7 +156,7 @@ def fit_factors(
     zeros, certain = 0 * noise.mT, source.backend.full((1, 1, 1), 0.0)
     completed = Completed(zeros, zeros, zeros)
     start = Factors(loadings, noise, certain, completed, kept, 1 - columns.observed_fraction)
-    return fixed_point(em_step, start, min_slowness=4 / columns.observed_fraction**2)
+    return fixed_point(em_step, start, 4 / columns.observed_fraction**2, source.describe)
 
 
 def _start(source: Source, columns: ObservedColumns, count: int, seed: int) -> tuple[Array, Array]:

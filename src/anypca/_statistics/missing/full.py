@@ -26,12 +26,13 @@ from ..._solve.moments.measure import ROWS_PER_COLUMN
 from ..._solve.moments.moments import Moments
 from ..._solve.source import ROWS, Block, BlockHint, Source, sum_over_blocks
 from .observed import ObservedColumns
+from .short_columns import FLOOR as FLOOR
+from .short_columns import Tier, regressed, tiers_of
 from .squarem import fixed_point
 
 # The prior has the weight of one row, whose values are independent and each have the
-# variance that the other columns leave unexplained. The floor keeps the covariance
-# invertible where columns are exactly dependent.
-PRIOR_ROWS, FLOOR = 1.0, 1e-10
+# variance that the other columns leave unexplained.
+PRIOR_ROWS = 1.0
 
 # EM stops within this distance of its limit, in the standardised means and in the
 # matrix logarithm of the covariance. The latter is a relative error in each variance.
@@ -71,12 +72,15 @@ class Gaussian(NamedTuple):
         return Gaussian.of(coordinates[:, :d], square_root.mT @ square_root)
 
     def distance_to(self, other: Gaussian) -> Array:
+        return row_maxima(self.changes_by_column(other)) / TOLERANCE
+
+    def changes_by_column(self, other: Gaussian) -> Array:
         xp = namespace(self.mean)
         changes = [self.mean - other.mean, self.logarithm - other.logarithm]
-        return column_maxima(row_maxima(xp.abs(xp.concat(changes, axis=0)))) / TOLERANCE
+        return column_maxima(xp.abs(xp.concat(changes, axis=0)))
 
-    def precision(self, rows: float) -> Array:
-        """Invert the covariance, with a prior that weighs one of `rows` rows."""
+    def precision(self, rows: Array) -> Array:
+        """Invert the covariance, with a prior that weighs one of each column's `rows`."""
         identity = backend_of(self.mean).identity(self.mean.shape[-1])
         floored = self.covariance + FLOOR * identity
         unexplained = 1 / namespace(floored).abs(diagonal(linalg.inv(floored)))
@@ -87,45 +91,56 @@ def expected_moments(source: Source, columns: ObservedColumns) -> Moments:
     """Run EM to convergence, and return the moments of the complete data."""
     d, n = source.shape[-1], columns.rows
     hint = BlockHint(ROWS, source.backend.widest_float, ROWS_PER_COLUMN * d, d * d)
-    correlations, shared_rows = _pairwise(source, columns, hint)
+    tiers = tiers_of(columns)
+    correlations, shared_rows, tier_rows = _pairwise(source, columns, tiers, hint)
+    rows = 0 * columns.counts + n  # Each column is estimated from this many rows.
+    for tier, count in zip(tiers, tier_rows, strict=True):
+        rows = rows + tier.own * (count - n)
     xp, paired = namespace(shared_rows), shared_rows > 0
     fewest_by_column = read_scalars(xp.min(shared_rows, axis=0, keepdims=True))
     unpaired = [j for j, count in enumerate(fewest_by_column) if count == 0]
 
     def em_step(now: Gaussian) -> Gaussian:
-        kernel = partial(_expected_sums, columns, now.mean, now.precision(n))
-        shift, second = (sums / n for sums in sum_over_blocks(source, kernel, hint))
-        covariance = (second + second.mT) / 2 - shift.mT * shift
+        kernel = partial(_sums_by_tier, columns, tiers, now.mean, now.precision(rows))
+        first, second, *others = sum_over_blocks(source, kernel, hint)
+        shift = first / n
+        covariance = (second + second.mT) / (2 * n) - shift.mT * shift
+        for index, (tier, count) in enumerate(zip(tiers, tier_rows, strict=True)):
+            sums = others[2 * index : 2 * index + 2]
+            shift, covariance = regressed(tier, now.covariance, shift, covariance, count, sums)
         for column in unpaired:
             covariance = _completed(covariance, paired, column)
         return Gaussian.of(now.mean + shift, covariance)
 
-    fewest = float(xp.min(xp.where(paired, shared_rows, n)))
     # Let two columns be observed together in a share s of the rows. The slowness is
     # then 1 / s if those rows are random, and under 1 / s³ if they are a Gaussian's
     # tail.
-    slowness = (n / max(fewest, 1.0)) ** 3
+    inverse_shares = xp.minimum(rows, rows.mT) / xp.clip(shared_rows, min=1.0)
+    slowness = float(xp.max(xp.where(paired, inverse_shares, 1.0))) ** 3
     start = Gaussian.of(0 * columns.mean, correlations)
-    mean, covariance, *_ = fixed_point(em_step, start, slowness)
+    mean, covariance, *_ = fixed_point(em_step, start, slowness, source.describe)
     moments = columns.moments(source, mean, diagonal(covariance))
     return moments._replace(scatter=covariance * columns.spread * columns.spread.mT)
 
 
-def _pairwise(source: Source, columns: ObservedColumns, hint: BlockHint) -> tuple[Array, Array]:
+def _pairwise(
+    source: Source, columns: ObservedColumns, tiers: list[Tier], hint: BlockHint
+) -> tuple[Array, Array, list[Array]]:
     """Start from the pairwise-complete correlations, made positive definite.
 
-    Also returns the number of rows that each two columns share.
+    Also returns the number of rows that each two columns share, and that each tier has.
     """
 
     def sums(block: Block) -> list[Array]:
         values, observed, weights = columns.read(block)
-        return [(terms * weights).mT @ terms for terms in (values, observed)]
+        pairs = [(terms * weights).mT @ terms for terms in (values, observed)]
+        return pairs + [weights.mT @ tier.row_mask(observed) for tier in tiers]
 
-    products, counts = sum_over_blocks(source, sums, hint)
+    products, counts, *tier_rows = sum_over_blocks(source, sums, hint)
     variances, vectors = eigh(safe_divide(products, counts))
     xp = namespace(variances)
     variances = xp.maximum(variances, xp.clip(-variances[-1:, :], min=1e-3))
-    return vectors.mT @ (variances * vectors), counts
+    return vectors.mT @ (variances * vectors), counts, tier_rows
 
 
 def _completed(covariance: Array, paired: Array, column: int) -> Array:
@@ -146,16 +161,24 @@ def _completed(covariance: Array, paired: Array, column: int) -> Array:
     return xp.where(is_own, new.mT, xp.where(is_own.mT, new, covariance))
 
 
-def _expected_sums(
-    columns: ObservedColumns, mean: Array, precision: Array, block: Block
+def _sums_by_tier(
+    columns: ObservedColumns, tiers: list[Tier], mean: Array, precision: Array, block: Block
 ) -> list[Array]:
-    """Take the E step: sum E[x - mean] and E[(x - mean)(x - mean)ᵀ] over a block."""
+    """List the `_expected_sums` over all rows, and then over each tier's."""
     values, observed, weights = columns.read(block)
+    each = [weights, *(weights * tier.row_mask(observed) for tier in tiers)]
+    return [x for own in each for x in _expected_sums(mean, precision, values, observed, own)]
+
+
+def _expected_sums(
+    mean: Array, precision: Array, values: Array, observed: Array, weights: Array
+) -> list[Array]:
+    """Take the E step: sum E[x - mean] and E[(x - mean)(x - mean)ᵀ] over some rows."""
     backend, (m, d) = backend_of(values), values.shape
     xp = backend.xp
     # Rows with about as many missing values go together, so that little padding is
     # needed.
-    counts = d - xp.sum(observed, axis=-1)
+    counts = xp.where(weights[:, 0] > 0, d - xp.sum(observed, axis=-1), 0.0)
     order = xp.argsort(-counts, axis=0, stable=True)
     centred, observed, weights, counts = (
         xp.take(x, order, axis=0) for x in ((values - mean) * observed, observed, weights, counts)

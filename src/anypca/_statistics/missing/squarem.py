@@ -22,7 +22,7 @@ from ..._platform.backend import namespace
 from ..._platform.host import read_scalars
 from ..._platform.standard import Array
 
-MAX_ROUNDS = 2000
+MAX_ROUNDS, MAX_NAMED = 2000, 5
 
 # An extrapolation takes one round to recover from, so it must save more than two.
 MIN_STEP_LENGTH = 2.0
@@ -46,12 +46,17 @@ class Estimate(Protocol):
     def distance_to(self, other: Self) -> Array:
         """Return the change in what the user gets, in tolerances, with shape (1, 1)."""
 
+    def changes_by_column(self, other: Self) -> Array:
+        """Return how much each column's parameters differ, as a row."""
+
 
 E = TypeVar("E", bound=Estimate)
 
 
-def fixed_point(em_step: Callable[[E], E], start: E, min_slowness: float) -> E:
-    """Iterate to convergence, or raise.
+def fixed_point(
+    em_step: Callable[[E], E], start: E, min_slowness: float, describe: Callable[[int], str]
+) -> E:
+    """Iterate to convergence, or raise an error that names the columns that still move.
 
     `min_slowness` allows for a slow mode that the steps so far may not have shown.
     """
@@ -78,8 +83,11 @@ def fixed_point(em_step: Callable[[E], E], start: E, min_slowness: float) -> E:
             extrapolated = path[0] + 2 * step_length * step + step_length**2 * curvature
             latest = em_step(latest.moved_to(extrapolated))
             path = [latest.coordinates()]
+    changes = read_scalars(em_step(latest).changes_by_column(latest))
+    moving = sorted(range(len(changes)), key=changes.__getitem__, reverse=True)[:MAX_NAMED]
+    named = [describe(j) for j in moving if not changes[j] < changes[moving[0]] / 3]
     raise ValueError(
-        f'missing="impute" did not converge in {MAX_ROUNDS:,} rounds: the values that '
-        "are there say too little about the missing ones. Drop the emptiest rows and "
-        "columns, or ask for fewer components."
+        f'missing="impute" did not converge in {MAX_ROUNDS:,} rounds: the values that are there '
+        f"say too little about the missing ones, most of all in {', '.join(named)}. Drop those "
+        "columns or the emptiest rows, or ask for fewer components."
     )
