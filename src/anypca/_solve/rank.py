@@ -56,27 +56,44 @@ def count_kept(variances: Array, data: Standardised, settings: Settings) -> int:
     variances = variances[:, 0]
     # Constant columns and the direction lost to centring say nothing about noise.
     rank, live = read(data.rank[0, 0]), read(xp.count_nonzero(variances))
-    n = float(data.dof) + 1
-    if rule == "mle":
-        if live < rank or rank < 2:  # Without any noise, the likelihood has no maximum.
-            return max(live, 1)
-        evidence = _minka_evidence(variances[:rank] / variances[0], n)
-        return read(xp.argmax(evidence)) + 1
+    if rule == "mle" and (live < rank or rank < 2):
+        return max(live, 1)  # Without any noise, the likelihood has no maximum.
     if rank == 0:
         return 0
-    if rule == "parallel":
-        return _above_chance(variances[:rank], data, settings)
-    d = read(xp.count_nonzero(data.factor))
-    deviations = xp.sqrt(variances[:rank])
-    median = (deviations[(rank - 1) // 2] + deviations[rank // 2]) / 2
-    threshold = _gavish_donoho_factor(min(n, d) / max(n, d)) * median
-    return read(xp.count_nonzero(deviations > threshold))
+    variances, sums = variances[:rank], data.moments.weight_sums
+    n, d = float(sums.kish_size), read(xp.count_nonzero(data.factor))
+    if rule == "mle":
+        count = read(xp.argmax(_minka_evidence(variances / variances[0], n))) + 1
+    elif rule == "parallel":
+        count = _above_chance(variances, n, data, settings)
+    else:
+        deviations = xp.sqrt(variances)
+        median = (deviations[(rank - 1) // 2] + deviations[rank // 2]) / 2
+        threshold = _gavish_donoho_factor(min(n, d) / max(n, d)) * median
+        count = read(xp.count_nonzero(deviations > threshold))
+    share = float(sums.heaviest / sums.total)
+    if share * n > 1 + TIE:  # The weights are unequal.
+        count = min(count, read(_above_one_row(variances, d, share, count)))
+    return max(count, int(rule == "mle"))
 
 
-def _above_chance(variances: Array, data: Standardised, settings: Settings) -> int:
+def _above_one_row(variances: Array, d: int, share: float, count: int) -> Array:
+    """Find the last of `count` variances that one row with this share of the weight cannot explain.
+
+    The rules take all rows to be alike. But the noise of a heavy row is a component by itself, with
+    its share of a χ² of d degrees of freedom. That is taken three deviations above its mean.
+    """
+    backend, xp = backend_of(variances), namespace(variances)
+    places = backend.index_column(variances.shape[0])[:, 0]
+    noise = xp.flip(xp.cumulative_sum(xp.flip(variances))) / (d - places)
+    above = variances > noise * (1 + share * (d + 3 * math.sqrt(2 * d)))
+    return xp.max(xp.where(above & (places < count), places + 1, 0.0))
+
+
+def _above_chance(variances: Array, n: float, data: Standardised, settings: Settings) -> int:
     """Count the leading variances that exceed chance (Horn's parallel analysis)."""
     found, columns = host_float64(variances), host_float64(data.variances)
-    dof = max(round(float(data.dof)) + (not data.centred), 1)
+    dof = max(round(n) - data.centred, 1)
     chance = chance_variances(columns, dof, settings.scale, settings.seed)
     count = min(found.shape[0], chance.shape[0])
     beaten = (float(found[i]) <= (1 + TIE) * float(chance[i]) for i in range(count))

@@ -90,6 +90,12 @@ class WeightSums(NamedTuple):
         return minimum(typical, typical**0)  # type: ignore[no-any-return]
 
     @property
+    def kish_size(self) -> float | Array:
+        """Kish's effective sample size, W² / Σw², which no unit of the weights changes."""
+        size: Any = self.total / self.heaviest
+        return size * (self.total / (self.heaviest + self.other_squares))  # type: ignore[no-any-return]
+
+    @property
     def dof(self) -> float | Array:
         """The degrees of freedom: the divisor, in rows. Without weights it is n - 1."""
         # W - Σw² / W equals Σᵢ≠ⱼ wᵢwⱼ / W, in which nothing cancels.
