@@ -29,6 +29,7 @@ def test_likelihood_matches_the_dense_gaussian(lib, dtype, shape, rank, k, scale
     X, new = X.astype(dtype), datasets.noise(*shape, seed=9).astype(dtype)
     mean, covariance = model_covariance(X, k, scale)
     precision = np.linalg.pinv(covariance, rtol=1e-9, hermitian=True)
+    new = (mean + (new - mean) @ precision @ covariance).astype(dtype)  # inside any span
     variances = np.linalg.eigvalsh(covariance)
     log_determinant = np.log(2 * np.pi * variances[variances > 1e-9]).sum()
     expected = -(np.sum((new - mean) @ precision * (new - mean), 1) + log_determinant) / 2

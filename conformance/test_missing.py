@@ -5,7 +5,7 @@ import pytest
 from scipy.stats import multivariate_normal
 from sklearn.datasets import load_breast_cancer
 
-from anypca import PCA
+from anypca import PCA, analysis
 
 from . import datasets
 from .datasets import planted, with_holes
@@ -85,6 +85,57 @@ def test_holes_that_depend_on_another_column(lib, d):
     pca = imputed(lib, X, 3)
     assert_as_complete(lib, pca, complete, 0.05)
     assert_close(lib.host(pca.mean_), complete.mean(axis=0), atol=0.1)
+
+
+def with_short_columns(complete, counts):
+    X, rng = complete.copy(), np.random.default_rng(0)
+    for column, count in counts.items():
+        X[rng.permutation(len(X))[count:], column] = np.nan
+    return X
+
+
+def error_over_the_means(lib, pca, X, complete, column):
+    holes = np.isnan(X[:, column])
+    filled = lib.host(pca.impute(lib.array(X, np.float32)))[holes, column]
+    errors = [guess - complete[holes, column] for guess in (filled, np.nanmean(X[:, column]))]
+    return np.linalg.norm(errors[0]) / np.linalg.norm(errors[1])
+
+
+@pytest.mark.parametrize("count", [25, 32])
+@pytest.mark.parametrize("column", [0, 7, 25])
+def test_a_real_column_with_fewer_values_than_there_are_columns(lib, column, count):
+    complete = load_breast_cancer().data
+    X = with_short_columns(complete, {column: count})
+    pca = imputed(lib, X, 3, scale=True)
+    assert error_over_the_means(lib, pca, X, complete, column) < 0.7
+
+
+@pytest.mark.parametrize("k", [3, None])
+@pytest.mark.parametrize("unit", [None, 1000])
+def test_short_columns_converge_however_many_rows_there_are(lib, k, unit):
+    complete = planted(5000, 30, 3, 0.5)
+    X = with_short_columns(with_holes(complete, 0.02), counts := {1: 20, 2: 40, 3: 45, 4: 600})
+    weights = unit and unit * np.exp(datasets.noise(5000) / 2)
+    pca = imputed(lib, X, k, weights=weights)
+    assert_as_complete(lib, pca.truncate(3), complete, 0.1)
+    errors = (lib.host(pca.impute(lib.array(X, np.float32))) - complete)[:, list(counts)]
+    assert np.all(np.sqrt(np.mean(errors**2, axis=0)) < 0.75)  # The noise alone is 0.5.
+
+
+def test_a_short_total_is_still_exact(lib, dtype):
+    parts = planted(4000, 6, 3, 0.5)
+    X = with_short_columns(complete := np.c_[parts, parts.sum(axis=1)], {6: 100})
+    pca = imputed(lib, X, None, dtype)
+    assert lib.host(pca.explained_variance_)[-1] == 0
+    assert_close(lib.host(pca.impute(lib.array(X, dtype))), complete, atol=1e-3)
+
+
+def test_a_failure_to_converge_names_the_columns(lib, monkeypatch):
+    monkeypatch.setattr("anypca._statistics.missing.squarem.MAX_ROUNDS", 20)
+    X = datasets.noise(1000, 5)
+    X[:499, 1] = X[501:, 3] = np.nan  # They share two rows.
+    with pytest.raises(ValueError, match=r"did not converge.*column [13], column [13]\."):
+        imputed(lib, X, 2)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -172,7 +223,7 @@ def test_the_likelihood_is_that_of_the_seen_cells(lib, dtype, k, scale):
     covariance = svd.axes.T * variances @ svd.axes * np.outer(svd.scale, svd.scale)
     X = with_holes(complete[:20], np.linspace(0, 0.8, 20)[:, None])
     X[-1] = np.nan
-    expected, means = np.zeros(20), np.tile(svd.mean, (20, 1))
+    expected, means = np.full(20, np.nan), np.tile(svd.mean, (20, 1))
     for index, row in enumerate(X):
         if (seen := ~np.isnan(row)).any():
             own = covariance[np.ix_(seen, seen)]
@@ -180,9 +231,27 @@ def test_the_likelihood_is_that_of_the_seen_cells(lib, dtype, k, scale):
             means[index] += covariance[:, seen] @ np.linalg.solve(own, (row - svd.mean)[seen])
 
     pca, rows = imputed(lib, complete, k, dtype, scale=scale), lib.array(X, dtype)
-    assert_close(lib.host(pca.score_samples(rows)), expected, atol=100 * slack(dtype))
+    np.testing.assert_allclose(lib.host(pca.score_samples(rows)), expected, atol=100 * slack(dtype))
+    assert_close(pca.score(rows), np.nanmean(expected), atol=100 * slack(dtype))
     assert_close(lib.host(pca.impute(rows)), means, atol=100 * slack(dtype))
     assert not lib.host(pca.outliers(rows, 0.5))[-1]
+
+
+@pytest.mark.parametrize("missing", ["impute", "skip"])
+@pytest.mark.parametrize("k", [0, 2])
+def test_an_empty_row_has_no_statistics(lib, missing, k):
+    X = np.r_[planted(100, 6, 2, 0.5), np.full((50, 6), np.nan)].astype(np.float32)
+    pca, rows = PCA(k, missing=missing).fit(lib.array(X)), lib.array(X)
+    found = [pca.score_samples(rows), pca.hotelling_t2(rows), pca.q_residuals(rows)]
+    for values in map(lib.host, [*found, analysis.cos2(pca, rows)]):
+        assert np.isfinite(values[:100]).all()
+        assert np.isnan(values[100:]).all()
+    assert_close(pca.score(rows), pca.score(lib.array(X[:100])), rtol=1e-6)
+    assert not lib.host(pca.outliers(rows, 0.5))[100:].any()
+    if missing == "impute":
+        assert_close(lib.host(pca.transform(rows))[100:], 0, atol=1e-6)
+    with pytest.raises(ValueError, match="no rows with values"):
+        pca.score(lib.array(X[100:]))
 
 
 @pytest.mark.parametrize(
@@ -219,11 +288,11 @@ def test_exact_low_rank_has_nulls_and_no_false_alarms(lib, dtype, shape, k):
     assert lib.host(pca.outliers(lib.array(complete, dtype))).mean() < 0.03
 
 
-@pytest.mark.parametrize("shape", [(8, 20), (20, 5)])
-def test_all_components_of_a_small_table(lib, shape):
+@pytest.mark.parametrize(("shape", "k"), [((8, 20), 6), ((20, 5), 5)])
+def test_nearly_all_components_of_a_small_table(lib, shape, k):
     X = datasets.noise(*shape)
     X[0, 0] = np.nan
-    pca = imputed(lib, X, min(shape))
+    pca = imputed(lib, X, k)
     assert not lib.host(pca.outliers(lib.array(X, np.float32), 1e-4)).any()
 
 

@@ -21,7 +21,6 @@ from ._platform.backend import backend_of, instance_of
 from ._platform.context import computing_on, own_copy
 from ._platform.host import move
 from ._platform.tracing import known_true
-from ._solve.arithmetic import safe_sqrt
 from ._solve.checks import require_kind
 from ._solve.settings import Whiten
 
@@ -143,18 +142,19 @@ def from_functional(model: functional.Model) -> PCA:
     """
     require_kind(model, functional.Model)
     with computing_on(backend_of(model.mean)):
-        own = functional._with_its_deviations(functional.Model._make(map(own_copy, model)))
+        axes = functional._axes(own := functional.Model._make(map(own_copy, model)))
         pca = from_components(own.components, mean=own.mean)
         pca.batched, pca.scale = own.mean.ndim > 1, not known_true(own.scale == 1)
         whole = pca._base.whole_model._replace(
             scaled=pca.scale,
             scale=own.scale,
             mean_low=own.mean_low,
-            deviations=own.deviations,
+            deviations=axes.deviations,
             variances=own.explained_variance,
             ratios=own.explained_variance_ratio,
             noise_variance=own.noise_variance,
-            noise_deviation=safe_sqrt(own.noise_variance),
+            noise_deviation=axes.discarded,
+            fitted_noise=None,
         )
     fit = replace(pca._base, settings=pca._settings()).with_only(whole)
     pca._update(lambda _: State(edited=fit))

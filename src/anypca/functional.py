@@ -20,7 +20,7 @@ from ._platform.host import move
 from ._platform.tracing import stop_gradient
 from ._solve import checks, projection
 from ._solve import model as full
-from ._solve.arithmetic import safe_sqrt
+from ._solve.arithmetic import safe_divide, safe_sqrt
 from ._solve.blocks import dense_source
 from ._solve.few_rows import fit_with_nulls, solve_with_nulls
 from ._solve.moments import moments as summed
@@ -32,6 +32,8 @@ __all__ = ["Model", "Moments", "fit", "inverse_transform", "merge", "moments", "
 
 # An array is in the library of the data, which no annotation can know.
 Array: TypeAlias = Any
+
+SHARES_ROUNDING = 1e-6  # Float32 shares of a whole can add up to this much less than 1.
 
 
 class Model(NamedTuple):
@@ -290,14 +292,20 @@ def _factor(decay: Any, state: summed.Moments) -> Any:
     return backend.xp.where(factor >= 0, factor, math.nan)
 
 
-def _with_its_deviations(model: Model) -> Model:
+def _axes(model: Model) -> projection.PlainAxes:
     """Let the deviations follow the variances, which users may replace, within their range."""
-    xp, held = namespace(model.mean), model.deviations
+    xp, held, (k, d) = namespace(model.mean), model.deviations, model.components.shape[-2:]
     # Below this, the square of a deviation loses digits.
     least = 1e-150 if held.dtype == xp.float64 else 1e-18
     in_range = ((held > least) | (held == 0)) & xp.isfinite(model.explained_variance)
     roots = safe_sqrt(xp.where(in_range, model.explained_variance, 1.0))
-    return model._replace(deviations=xp.where(in_range, roots, model.deviations))
+    noise = safe_sqrt(model.noise_variance)
+    if 0 < k < d:  # If the noise variance has underflowed, the shares still tell what it was.
+        shares, top = model.explained_variance_ratio, held[..., 0]
+        left = safe_divide(1 - SHARES_ROUNDING - xp.sum(shares, axis=-1), shares[..., 0] * (d - k))
+        noise = xp.where((noise == 0) & (top < 1e3 * least), top * safe_sqrt(left), noise)
+    deviations = xp.where(in_range, roots, held)
+    return projection.PlainAxes(model.components, model.mean, model.mean_low, deviations, noise)
 
 
 def _apply(
@@ -316,8 +324,9 @@ def _apply(
         if (dtype := X.dtype) != model.mean.dtype:
             dtype = common_float(X, model.mean)
             X, model = cast(X, dtype), Model(*[cast(x, dtype) for x in model])
-        model = _with_its_deviations(model) if whiten else model
-        return cast(function(model, model.scale, X, whiten, ridge), dtype)
+        return cast(
+            function(_axes(model) if whiten else model, model.scale, X, whiten, ridge), dtype
+        )
 
 
 # These fields of the solver's model become those of the public one.

@@ -28,6 +28,7 @@ class _Axes(NamedTuple):
     scale: torch.Tensor
     components: torch.Tensor
     deviations: torch.Tensor
+    discarded: torch.Tensor
 
 
 class _Layout(NamedTuple):
@@ -38,8 +39,8 @@ class _Layout(NamedTuple):
     ridge: float
 
 
-_FIRST_KEYS = _Axes._fields
-_LATER_KEYS = ("whiten", "ridge", "zca", "kept", "feature_shape", "feature_axes")
+_ARRAYS = _Axes._fields
+_OPTIONS = ("whiten", "ridge", "zca", "kept", "feature_shape", "feature_axes")
 
 
 class Projection(torch.nn.Module):  # type: ignore[misc]
@@ -63,13 +64,15 @@ class Projection(torch.nn.Module):  # type: ignore[misc]
 
     def __init__(self, state: Mapping[str, torch.Tensor]) -> None:
         super().__init__()
-        if missing := [key for key in _FIRST_KEYS + _LATER_KEYS if key not in state]:
+        state = dict(state)
+        _add_discarded(state, "")
+        if missing := [key for key in _ARRAYS + _OPTIONS if key not in state]:
             raise ValueError(
                 f"The state lacks {', '.join(missing)}. Pass the state_dict of a "
                 "Projection, with no prefix on its keys. Load one from anypca 0.1.0 "
                 "into the as_torch_module() of a PCA with the same parameters."
             )
-        for key in _FIRST_KEYS + _LATER_KEYS:
+        for key in _ARRAYS + _OPTIONS:
             self.register_buffer(key, state[key].detach().clone())
         self._read_structure()
 
@@ -101,9 +104,10 @@ class Projection(torch.nn.Module):  # type: ignore[misc]
         self._skips = not bool(self.kept.all())
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        # Release 0.1.0 wrote only the first keys.
-        if not any(prefix + key in state for key in _LATER_KEYS):
-            state.update({prefix + key: getattr(self, key) for key in _LATER_KEYS})
+        _add_discarded(state, prefix)
+        # Release 0.1.0 wrote no options.
+        if not any(prefix + key in state for key in _OPTIONS):
+            state.update({prefix + key: getattr(self, key) for key in _OPTIONS})
         super()._load_from_state_dict(state, prefix, *rest)
         self._read_structure()
 
@@ -138,7 +142,7 @@ class Projection(torch.nn.Module):  # type: ignore[misc]
         return self._map(y, inverse=True)
 
     def _map(self, x: torch.Tensor, *, inverse: bool) -> torch.Tensor:
-        buffers = [getattr(self, key) for key in _FIRST_KEYS]
+        buffers = [getattr(self, key) for key in _ARRAYS]
         kept = self.kept != 0 if self._skips else None
         return _mapped(tuple(self._layout), buffers, kept, x, inverse)
 
@@ -152,6 +156,12 @@ class Projection(torch.nn.Module):  # type: ignore[misc]
         """
         k, d = self.components.shape[-2:]
         return f"in_features={d}, n_components={k}, whiten={self._layout.whiten!r}"
+
+
+def _add_discarded(state: dict[str, Any], prefix: str) -> None:
+    """Upgrade a state from before 0.4.0. If its last component is null, none was discarded."""
+    if (deviations := state.get(prefix + "deviations")) is not None:
+        state.setdefault(prefix + "discarded", deviations[..., -1:].sum(-1))
 
 
 def _mapped(
@@ -210,8 +220,15 @@ def _state_of(fit: Fit) -> dict[str, Any]:
         "scale": features.expanded(model.scale, 1.0),
         "components": model.components,
         "deviations": known(deviations),
+        "discarded": _discarded(model),
         "ridge": fit.backend.full((), model.ridge, model.mean.dtype),
     } | {key: torch.tensor(x, device=fit.backend.device) for key, x in options.items()}
+
+
+def _discarded(model: Any) -> Any:
+    """Return 1 or 0, which a cast of the module to half precision leaves as it is."""
+    ones = torch.ones_like(model.mean[..., 0])
+    return ones if model.discarded is None else ones * (model.discarded != 0)
 
 
 def _feature_axes(features: Features, stack: int) -> tuple[int, ...]:
@@ -246,6 +263,7 @@ def _transform_in_graph(pca: Any, X: torch.Tensor) -> torch.Tensor:
     ridge = checked_size("whiten_ridge", getattr(pca, "whiten_ridge", 0.0))
     buffers = [expanded(model.mean, 0.0), expanded(model.mean_low, 0.0), expanded(model.scale, 1.0)]
     buffers += [model.components, known(model.deviations) if whiten else model.components[..., 0]]
+    buffers += [_discarded(model)]
     layout = (stack, features.shape, _feature_axes(features, stack), whiten, ridge)
     mask = None if kept is None else expanded(torch.ones_like(kept), 0) != 0
     return _mapped(layout, buffers, mask, X.to(common_float(X, model.mean)), False)

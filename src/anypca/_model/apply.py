@@ -16,6 +16,7 @@ from .._platform.buffers import compact
 from .._platform.standard import Array
 from .._platform.tracing import is_in_graph, known_false, python_float
 from .._solve.blocks import MIN_ROWS
+from .._solve.checks import checked_level
 from .._solve.model import Model
 from .._solve.moments.measure import column_magnitudes
 from .._solve.precision import products_for
@@ -25,13 +26,15 @@ from .._sources.arrays import ArraySource
 from .._sources.base import Axes
 from .._sources.values import computed
 from .._statistics import likelihood
-from .._statistics.posterior import RowPosterior, with_missing_values
+from .._statistics.posterior import NewRows, RowPosterior, with_missing_values
+from .._statistics.span import departures
 from .fit import Fit
 from .missing import without_empty_rows
 from .unknown import known
 
 BlockFunction = Callable[[Array], Array]
 
+HALF_EPSILONS = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
 
 REMEDY_FOR_NEW_ROWS = (
     "Drop those rows, or estimate their NaN values as in transform(impute(X)), which "
@@ -55,13 +58,13 @@ class RowFunction(NamedTuple):
     the check for NaN and the labels.
     """
 
-    # Given the model and whether NaN is allowed, this returns a function from a block
-    # (..., m, width) to results (..., m, any).
-    prepare: Callable[[Model, bool], BlockFunction]
+    # This returns a function from a block (..., m, width) to results (..., m, any).
+    prepare: Callable[[Model, NewRows], BlockFunction]
     # "shifted data" has had the mean subtracted, unless NaN is allowed.
     takes: Literal["data", "shifted data", "scores", "whitened data"] = "data"
     gives: Literal["columns", "number", "data"] = "columns"
-    needs_widest_float: bool = False
+    # A statistic is computed in the widest float, and is NaN for a row without values.
+    is_statistic: bool = False
     # It takes NaN whatever `missing` says, and gives back every other value as it is,
     # also in the skipped features.
     fills: bool = False
@@ -116,10 +119,11 @@ class RowFunction(NamedTuple):
         backend, xp = slab.backend, slab.backend.xp
         result_type = slab.dtype if slab.dtype == model.mean.dtype else backend.widest_float
         # Sparse sums are too long for float32.
-        wide = self.needs_widest_float or allow_nan or slab.density is not None
+        wide = self.is_statistic or allow_nan or slab.density is not None
         dtype = products_for(slab, backend.widest_float if wide else result_type)
+        new_rows = NewRows(allow_nan, _epsilons(slab, model) if self.is_statistic else None)
         model = model.astype(dtype)
-        function, mean = self.prepare(model, allow_nan), model.mean[..., None, :]
+        function, mean = self.prepare(model, new_rows), model.mean[..., None, :]
         if is_in_graph(model.components) and not allow_nan and slab.density is None:
             function = partial(_with_nan_rows_masked, function)
         # A sparse block can be shifted without being made dense.
@@ -132,9 +136,11 @@ class RowFunction(NamedTuple):
                 filled = features.expanded(of_kept, math.nan)
                 return cast(xp.where(xp.isnan(rows), filled, rows), result_type)
             result = cast(function(rows), result_type)
+            if self.is_statistic and (allow_nan or skips):
+                result = xp.where(xp.all(xp.isnan(rows), axis=-1, keepdims=True), math.nan, result)
             return features.expanded(result, math.nan) if self.gives == "data" else result
 
-        if pre_shifted and self.gives != "data":
+        if pre_shifted:
             # The cap of a sixteenth keeps wide data from being copied whole.
             hint = BlockHint(ROWS, dtype, min(MIN_ROWS, slab.shape[ROWS] // 16))
         else:
@@ -151,6 +157,12 @@ class RowFunction(NamedTuple):
             # This raises if the bad value is in a row that counts.
             column_magnitudes(counted, allow_nan=allow_nan, remedy=remedy)
         return result
+
+
+def _epsilons(slab: Any, model: Model) -> Array:
+    stored = str(slab.storage.dtype).rpartition(".")[2]
+    least = HALF_EPSILONS.get(stored, slab.backend.epsilon(model.mean.dtype))
+    return slab.backend.xp.clip(slab.epsilons(), min=least)  # type: ignore[no-any-return]
 
 
 def _with_nan_rows_masked(function: BlockFunction, rows: Array) -> Array:
@@ -175,7 +187,8 @@ def affine(fit: Fit) -> tuple[Array, Array]:
     if zca:
         require_square_fits(features.width)
     wide = model.astype(backend.widest_float)
-    weight = wide.whiten_if_asked(wide.divided_by_scale(wide.components).mT)
+    units = wide.divided_by_scale(backend.identity(fit.width)) if zca else None
+    weight = wide.whiten_if_asked(wide.divided_by_scale(wide.components).mT, units)
     bias = -(wide.mean[..., None, :] @ weight + wide.mean_low[..., None, :] @ weight)
     if zca:
         weight = features.expanded(weight, 0.0)
@@ -184,64 +197,66 @@ def affine(fit: Fit) -> tuple[Array, Array]:
     return compact(weight, dtype), compact(bias[..., 0, :], dtype)
 
 
-def _filling(model: Model, allow_nan: bool) -> BlockFunction:
+def _filling(model: Model, rows: NewRows) -> BlockFunction:
     def copy(X: Array) -> Array:
         return namespace(X).astype(X, X.dtype, copy=True)
 
-    return with_missing_values(copy, model, RowPosterior.filled)
+    return with_missing_values(copy, model, rows, RowPosterior.filled)
 
 
-def _projecting(model: Model, allow_nan: bool) -> BlockFunction:
-    if not allow_nan:
+def _projecting(model: Model, rows: NewRows) -> BlockFunction:
+    if not rows.allow_nan:
         return model.project
-    fill = _filling(model, allow_nan)
+    fill = _filling(model, rows)
     return lambda X: model.project(fill(X) - model.mean[..., None, :])
 
 
-def _residuals(model: Model, allow_nan: bool) -> BlockFunction:
-    if not allow_nan:
-        return model.residuals
-    fill = _filling(model, allow_nan)
+def _zca(model: Model, rows: NewRows) -> BlockFunction:
+    return with_missing_values(model.zca, model, rows, lambda x: model.zca(x.filled()))
+
+
+def _residuals(model: Model, rows: NewRows) -> BlockFunction:
     # Adding 0 times X keeps the NaN, since a missing value has no residual.
-    return lambda X: model.residuals(fill(X)) + 0 * X
+    return with_missing_values(
+        model.residuals, model, rows, lambda x: model.residuals(x.filled()) + 0 * x.X
+    )
 
 
-def _log_density(model: Model, allow_nan: bool) -> BlockFunction:
+def _log_density(model: Model, rows: NewRows) -> BlockFunction:
     complete = likelihood.Gaussian(model).log_density
-    return with_missing_values(complete, model, RowPosterior.log_density) if allow_nan else complete
+    inside = with_missing_values(complete, model, rows, RowPosterior.log_density)
+    if (departure := departures(model, rows)) is None:
+        return inside
+    return lambda X: namespace(X).where(departure(X)[..., :1] > 1, -math.inf, inside(X))
 
 
-def _t2(model: Model, allow_nan: bool) -> BlockFunction:
-    def of_posterior(posterior: RowPosterior) -> Array:
-        return posterior.distances().t2
-
+def _t2(model: Model, rows: NewRows) -> BlockFunction:
     complete = partial(likelihood.hotelling_t2, model)
-    return with_missing_values(complete, model, of_posterior) if allow_nan else complete
+    return with_missing_values(complete, model, rows, lambda x: x.distances().t2)
 
 
-def _q(model: Model, allow_nan: bool) -> BlockFunction:
-    def of_posterior(posterior: RowPosterior) -> Array:
-        return posterior.distances().q * posterior.unit * posterior.unit
-
+def _q(model: Model, rows: NewRows) -> BlockFunction:
     complete = partial(likelihood.q_residuals, model)
-    return with_missing_values(complete, model, of_posterior) if allow_nan else complete
+    return with_missing_values(complete, model, rows, lambda x: x.distances().q * x.unit * x.unit)
+
+
+def null_distributions(fit: Fit) -> Any:
+    """Return the distributions of T² and Q on new rows."""
+    from .._statistics.limits import NullDistributions
+
+    model = fit.model
+    known(model.deviations)  # The error should name what can be assigned.
+    if model.kish_size is None and fit.moments:  # An older file may have it here.
+        model = model._replace(kish_size=fit.backend.full((), fit.moments.weight_sums.kish_size))  # type: ignore[arg-type]
+    return NullDistributions.of(model)
 
 
 def outlier_tests(fit: Fit, alpha: float, *, pvalues: bool = False) -> RowFunction:
-    """Return the row function for the outlier tests.
-
-    Its columns are T², Q over the noise variance, the limit of each, and with `pvalues`
-    the p-value of each. Only the first two must be finite.
-    """
-    from .._solve.checks import checked_level
+    """Return the row function for the outlier tests, whose columns `outliers` names."""
     from .._statistics import outliers
-    from .._statistics.limits import NullDistributions
 
-    known(fit.model.deviations)  # The error should name what can be assigned.
-    distributions = NullDistributions.of(fit.model)
-    level = checked_level(alpha)
-    prepare = partial(outliers.outlier_tests, distributions, level, pvalues)
-    return RowFunction(prepare, needs_widest_float=True, checked=2)
+    arguments = (null_distributions(fit), checked_level(alpha), pvalues)
+    return RowFunction(partial(outliers.outlier_tests, *arguments), is_statistic=True, checked=2)
 
 
 def is_outlier(found: Any) -> Any:
@@ -251,13 +266,13 @@ def is_outlier(found: Any) -> Any:
 
 def mean_log_density(fit: Fit, data: Input) -> float:
     scores, ranks = computed(log_density.flat(fit, data)), data.source.ranks
-    if 0 in scores.shape and ranks is None:
-        raise ValueError("X has no rows, and a mean needs at least one.")
     xp = namespace(scores)
-    scored = ~xp.isnan(scores)  # A skipped row has no score.
+    scored = ~xp.isnan(scores)  # A row without values has no score.
     total = xp.sum(xp.where(scored, widen(scores), 0.0))
     sums = xp.stack([total, xp.sum(xp.astype(scored, total.dtype))])
     sums = sums if ranks is None else ranks.reduce(sums)
+    if known_false(sums[1] > 0):
+        raise ValueError("X has no rows with values, and a mean needs at least one.")
     return python_float(sums[0] / sums[1])
 
 
@@ -274,16 +289,16 @@ def inverse_transform(fit: Fit, X: Any, names: list[str]) -> Any:
 
 
 _TRANSFORM = RowFunction(_projecting, takes="shifted data")
-_ZCA = RowFunction(_projecting, takes="shifted data", gives="data")
+_ZCA = RowFunction(_zca, gives="data")
 _FROM_SCORES = RowFunction(lambda model, _: model.inverse_transform, takes="scores", gives="data")
 _FROM_ZCA = _FROM_SCORES._replace(takes="whitened data")
 # These are always scores on the components, even where ZCA would rotate them back.
 component_scores = RowFunction(
-    lambda model, allow_nan: _projecting(model._replace(whiten=bool(model.whiten)), allow_nan),
+    lambda model, rows: _projecting(model._replace(whiten=bool(model.whiten)), rows),
     takes="shifted data",
 )
 impute = RowFunction(_filling, gives="data", fills=True)
 residuals = RowFunction(_residuals, gives="data")
-log_density = RowFunction(_log_density, gives="number", needs_widest_float=True)
-hotelling_t2 = RowFunction(_t2, gives="number", needs_widest_float=True)
-q_residuals = RowFunction(_q, gives="number", needs_widest_float=True)
+log_density = RowFunction(_log_density, gives="number", is_statistic=True)
+hotelling_t2 = RowFunction(_t2, gives="number", is_statistic=True)
+q_residuals = RowFunction(_q, gives="number", is_statistic=True)

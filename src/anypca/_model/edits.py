@@ -191,7 +191,7 @@ def judged_model(
     fields: dict[str, Any] = {}
     if are_new:
         fields = unknown_fields(*PER_COMPONENT, *DISCARDED)
-        fields |= {"correlations": None, "correlated_axes": None}
+        fields |= {"correlations": None, "correlated_axes": None, "rounding": None}
     shape, dtype = tuple(model.components.shape[:-1]), model.mean.dtype
     for name in SIZES:
         if name in used and tuple(used[name].shape) == shape:
@@ -208,6 +208,11 @@ def judged_model(
             fields |= unknown_fields(*DISCARDED)
         fields["noise_variance"] = cast(noise, dtype)
         fields["noise_deviation"] = cast(safe_sqrt(noise), dtype)
+    if "noise_deviation" in fields:
+        # Fewer components than the fit's have left some of its variance out.
+        known = model.discarded is not None and shape[-1] >= fit.whole_model.components.shape[-2]
+        ones = backend_of(model.mean).full(shape[:-1], 1.0, dtype)
+        fields["fitted_noise"] = model.discarded if known else ones
     return model._replace(**fields)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._platform.backend import backend_of
+from .._platform.backend import backend_of, namespace
 from .._platform.buffers import compact
 from .._solve.arithmetic import safe_divide
 from .._solve.eigensolvers.eigenpairs import Tail
@@ -22,6 +22,11 @@ def truncated(model: Model, count: int) -> Model:
         if not isinstance(own := getattr(model, name), Unknown):
             fields[name] = compact(own[..., :count], dtype)
     if isinstance(model.tail_counts, Unknown):
+        if model.discarded is not None and not isinstance(model.deviations, Unknown):
+            dropped = namespace(model.mean).max(model.deviations[..., count:], axis=-1)
+            fields["fitted_noise"] = compact(model.discarded + dropped, dtype)
+        else:
+            fields["fitted_noise"] = None
         fields |= unknown_fields(*DISCARDED)
         return model._replace(**fields)
 

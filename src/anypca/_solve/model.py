@@ -15,7 +15,7 @@ from .._platform.tracing import stop_gradient
 from . import projection
 from .arithmetic import column_sums, safe_divide, safe_sqrt
 from .eigensolvers.eigenpairs import Tail
-from .moments.standardise import Standardised
+from .moments.standardise import SPREAD_ROUNDINGS, Standardised
 from .products import matmul
 from .settings import Settings, Whiten
 from .spectrum import Spectrum
@@ -45,7 +45,13 @@ class Model(NamedTuple):
     noise_variance: Array
     tail_deviations: Array  # (..., m), as in `Tail`.
     tail_counts: Array
-    effective_rows: Array
+    effective_rows: Array  # This is the variances' divisor plus 1, in rows.
+    # Kish's effective sample size, (Σw)² / Σw², is None in older files.
+    kish_size: Array | None = None
+    # In each standardised column, the fit may have taken this deviation for rounding, (..., d).
+    rounding: Array | None = None
+    # Where an edit has replaced the noise, `transform` still goes by this one, (...).
+    fitted_noise: Array | None = None
     # With feature weights, this is `scale` without them.
     own_scale: Array | None = None
     # After imputing, each column has this share of the discarded variance, (..., d).
@@ -63,7 +69,7 @@ class Model(NamedTuple):
         """Convert a solver's result to the data's units and the output type."""
         xp, moments = namespace(data.mean), data.moments
         dtype = xp.float32 if moments.result_bits == 32 else xp.float64
-        variances, axes, tail, solver, correlations = spectrum
+        variances, axes, tail, solver, null_share, correlations = spectrum
         deviations = safe_sqrt(variances.mT) * data.working_unit
         total = column_sums(variances) + tail.total
         dof = 0 * total + data.dof
@@ -76,6 +82,10 @@ class Model(NamedTuple):
             return cast(x[..., 0, :], dtype)
 
         fields = noise_fields(tail, data.working_unit, axes.shape, dtype)
+        rounding = moments.epsilon * xp.abs(mean)
+        rounding = rounding if data.scale is None else rounding / data.scale
+        share = SPREAD_ROUNDINGS * moments.epsilon + null_share
+        rounding = stop_gradient(rounding + share * xp.sqrt(data.variances) * data.working_unit)
         if data.own_scale is not None:
             fields["own_scale"] = flat(data.own_scale)
         if correlations is not None:
@@ -96,6 +106,8 @@ class Model(NamedTuple):
             ratios=flat(safe_divide(variances, total).mT),
             singular_values=flat(deviations * xp.sqrt(dof)),
             effective_rows=cast((dof + 1)[..., 0, 0], dtype),
+            kish_size=cast((0 * total + moments.weight_sums.kish_size)[..., 0, 0], dtype),
+            rounding=flat(rounding),
             **fields,
         )
 
@@ -134,6 +146,10 @@ class Model(NamedTuple):
         if dtype == target.xp.float32:
             mean, low = round_mean(mean, low, xp.float32)
         moved = self._replace(mean=mean, mean_low=low)
+        # The fit's own rounding says too little once its arrays have been in both float types.
+        own = backend_of(self.mean)
+        if own.itemsize(self.mean.dtype) != target.itemsize(dtype):
+            moved = moved._replace(rounding=None)
         return moved.map(lambda array: move(array, target, dtype))
 
     def loadings(self) -> Array:
@@ -142,6 +158,18 @@ class Model(NamedTuple):
         if self.own_scale is None:
             return loadings
         return loadings * (self.scale / self.own_scale)[..., None, :]
+
+    def live_components(self) -> Array:
+        """Return the components, with zeros in place of any that are known to be null."""
+        if not hasattr(self.deviations, "shape"):
+            return self.components
+        return self.components * cast(self.deviations[..., None] > 0, self.components.dtype)
+
+    @property
+    def discarded(self) -> Array | None:
+        """A size that is 0 if the fit discarded no variance, or None if that is not known."""
+        noise = self.noise_deviation if self.fitted_noise is None else self.fitted_noise
+        return noise if hasattr(noise, "shape") else None
 
     @property
     def divisor(self) -> Array | None:
@@ -188,9 +216,15 @@ class Model(NamedTuple):
             return (before + after) / 2
         return after if power > 0 else before
 
-    def whiten_if_asked(self, scores: Array) -> Array:
-        """Turn plain scores into what `transform` returns."""
-        return projection.whitened(self, scores, self.whiten, self.ridge, matmul, self._rescaled)
+    def whiten_if_asked(self, scores: Array, rows: Array | None = None) -> Array:
+        """Turn plain scores into what `transform` returns. ZCA needs the standardised rows too."""
+        options = (self.whiten, self.ridge, matmul, self._rescaled)
+        return projection.whitened(self, scores, rows, *options)
+
+    @jittable
+    def zca(self, X: Array) -> Array:
+        rows = self.standardise(X)
+        return self.whiten_if_asked(matmul(rows, self.components.mT), rows)
 
     @jittable
     def project(self, shifted: Array) -> Array:

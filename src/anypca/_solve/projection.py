@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from operator import matmul
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from .._platform.backend import namespace
 from .._platform.standard import Array
@@ -31,6 +31,17 @@ class Axes(Protocol):
     def mean_low(self) -> Array: ...
     @property
     def deviations(self) -> Array: ...
+    @property
+    def discarded(self) -> Array | None:
+        """A size that is 0 if the fit discarded no variance."""
+
+
+class PlainAxes(NamedTuple):
+    components: Array
+    mean: Array
+    mean_low: Array
+    deviations: Array
+    discarded: Array
 
 
 def as_row(x: Array, rows: Array) -> Array:
@@ -66,33 +77,64 @@ def rescaled(scores: Array, deviations: Array, ridge: float, power: float) -> Ar
 def whitened(
     model: Axes,
     scores: Array,
+    rows: Array | None,
     whiten: Whiten,
     ridge: float,
     multiply: Multiply = matmul,
     rescale: Rescale = rescaled,
 ) -> Array:
-    """Turn plain scores into what `transform` returns."""
-    scores = rescale(scores, model.deviations, ridge, -0.5) if whiten else scores
-    return multiply(scores, model.components) if whiten == "zca" else scores
+    """Turn the plain scores of some standardised rows into what `transform` returns."""
+    if whiten != "zca":
+        return rescale(scores, model.deviations, ridge, -0.5) if whiten else scores
+    assert rows is not None
+    return _zca(model, scores, rows, ridge, -0.5, multiply, rescale)
+
+
+def _zca(
+    model: Axes,
+    scores: Array,
+    rows: Array,
+    ridge: float,
+    power: float,
+    multiply: Multiply,
+    rescale: Rescale,
+) -> Array:
+    """Multiply rows by a power of C + ridge λ₁ I.
+
+    If no variance was discarded, C is known to be 0 outside the components' span, and the ridge
+    alone acts there. Otherwise those directions are left out.
+    """
+    sized, (k, d) = rescale(scores, model.deviations, ridge, power), model.components.shape[-2:]
+    if not ridge or k in (0, d) or model.discarded is None:
+        return multiply(sized, model.components)
+    size = row_maxima(model.deviations) * ridge**0.5
+    size = as_row(namespace(size).where(model.discarded[..., None] == 0, size, 0.0), rows)
+    inside, whole = (x * size if power > 0 else safe_divide(x, size) for x in (scores, rows))
+    return multiply(sized - inside, model.components) + whole
 
 
 def project(model: Axes, scale: Array | None, X: Array, whiten: Whiten, ridge: float) -> Array:
-    return whitened(model, standardised(model, scale, X) @ model.components.mT, whiten, ridge)
+    rows = standardised(model, scale, X)
+    return whitened(model, rows @ model.components.mT, rows, whiten, ridge)
 
 
 def rebuild(
     model: Axes,
     scale: Array | None,
-    scores: Array,
+    given: Array,
     whiten: Whiten,
     ridge: float,
     multiply: Multiply = matmul,
     rescale: Rescale = rescaled,
 ) -> Array:
     """Undo `project`, as far as the components can."""
-    scores = multiply(scores, model.components.mT) if whiten == "zca" else scores
-    scores = rescale(scores, model.deviations, ridge, 0.5) if whiten else scores
-    return unstandardised(model, scale, multiply(scores, model.components))
+    if whiten == "zca":
+        scores = multiply(given, model.components.mT)
+        rows = _zca(model, scores, given, ridge, 0.5, multiply, rescale)
+    else:
+        scores = rescale(given, model.deviations, ridge, 0.5) if whiten else given
+        rows = multiply(scores, model.components)
+    return unstandardised(model, scale, rows)
 
 
 def unstandardised(model: Axes, scale: Array | None, rows: Array) -> Array:

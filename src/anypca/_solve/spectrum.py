@@ -28,6 +28,7 @@ class Spectrum(NamedTuple):
     axes: Array  # (..., k, d)
     tail: Tail
     solver: str
+    null_share: Array | float  # This is as in `Operator.null_share`.
     # In a differentiable fit, these are the correlations among tied scores. They are 0,
     # but have derivatives.
     correlations: Array | None = None
@@ -40,14 +41,17 @@ def select_components(
     moments, values = operator.data.moments, result.pairs.values
     count = count_kept(values, operator.data, settings) + spare
     count = min(count, values.shape[-2], moments.weight_sums.most_rows, moments.width)
-    return _leading_spectrum(operator.axes(result.pairs.leading(count)), result)
+    axes = operator.axes(result.pairs.leading(count))
+    return _leading_spectrum(axes, result, operator.null_share())
 
 
 @jittable
-def _leading_spectrum(axes: Array, result: SolverResult) -> Spectrum:
+def _leading_spectrum(axes: Array, result: SolverResult, null_share: Array | float) -> Spectrum:
     values, count = result.pairs.values, axes.shape[-2]
     tail = Tail.of(values[..., count:, :], result.tail)
-    return Spectrum(values[..., :count, :], fix_signs(axes, values), tail, result.solver)
+    return Spectrum(
+        values[..., :count, :], fix_signs(axes, values), tail, result.solver, null_share
+    )
 
 
 def fix_signs(axes: Array, variances: Array) -> Array:

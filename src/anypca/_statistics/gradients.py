@@ -74,6 +74,7 @@ def attach(
         axes,
         tail._replace(total=tail.total + rest),
         whole.solver,
+        whole.null_share,
         safe_divide(safe_divide(covariances, deviations), deviations.mT),
     )
 

@@ -2,7 +2,8 @@
 
 This is probabilistic PCA (Tipping and Bishop). With components V, variances Λ and noise
 variance s², the covariance is VᵀΛV + s² (I - VᵀV). Directions of variance 0 are left
-out, which gives the pseudo-inverse and the pseudo-determinant.
+out, which gives the pseudo-inverse and the pseudo-determinant. `span` finds the rows that lie
+along them.
 """
 
 from __future__ import annotations
@@ -34,10 +35,10 @@ def require_orthonormal(model: Model) -> None:
 
 
 def _split(model: Model, X: Array) -> tuple[Array, Array]:
-    """Return each row's scores, and the residual that they leave."""
-    standardised = model.standardise(X)
-    scores = matmul(standardised, model.components.mT)
-    return scores, standardised - matmul(scores, model.components)
+    """Return each row's scores, and the residual that they leave. Null components take no part."""
+    standardised, axes = model.standardise(X), model.live_components()
+    scores = matmul(standardised, axes.mT)
+    return scores, standardised - matmul(scores, axes)
 
 
 def hotelling_t2(model: Model, X: Array) -> Array:

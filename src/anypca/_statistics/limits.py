@@ -29,7 +29,10 @@ class NullDistributions(NamedTuple):
     The fields that start with q, and `gains`, are as in `NewRowMoments`.
     """
 
-    rows: Numbers  # This many rows were fitted.
+    rows: Numbers  # This is the effective number of fitted rows.
+    # Weights that count as more rows than that give smaller variances, and statistics that are
+    # this many times as large.
+    inflation: Numbers
     dimensions: Numbers  # T² sums over this many components.
     t2_scale: Numbers
     t2_dof: Numbers
@@ -43,17 +46,16 @@ class NullDistributions(NamedTuple):
         require_orthonormal(model)
         *stack, k, d = model.components.shape
         arrays = [model.deviations, model.tail_deviations, model.tail_counts]
-        arrays += [model.noise_deviation, model.effective_rows]
-        host = [to_host(array).astype(float) for array in arrays]
-        host.append(
-            np.ones(stack) if model.observed_fraction is None else to_host(model.observed_fraction)
-        )
+        host = [to_host(array).astype(float) for array in (*arrays, model.noise_deviation)]
+        n, inflation = _effective_rows(model)
+        fraction = model.observed_fraction
+        host += [n, np.ones(stack) if fraction is None else to_host(fraction)]
         fields, gains = np.empty((7, *stack, 1)), np.zeros((*stack, k))
         with np.errstate(all="ignore"):
             for index in np.ndindex(*stack):
                 fields[:, *index, 0], own = _null_parameters(d, *(x[index] for x in host))
                 gains[index][: len(own)] = own
-        return cls._make([*fields, gains])
+        return cls._make([fields[0], inflation[..., None], *fields[1:], gains])
 
     def given(self, model: Model, observed: Numbers, spanned: Numbers) -> NullDistributions:
         """Adapt to rows that have only the `observed` values.
@@ -90,9 +92,9 @@ class NullDistributions(NamedTuple):
                 np.clip(third, second**2, second**1.5),
             )
         own_distributions = (
-            np.where(count < d, *x) for x in zip(incomplete, self[1:-1], strict=True)
+            np.where(count < d, *x) for x in zip(incomplete, self[2:-1], strict=True)
         )
-        return NullDistributions._make([self.rows, *own_distributions, self.gains])
+        return NullDistributions._make([*self[:2], *own_distributions, self.gains])
 
     def limits(self, alpha: float) -> Numbers:
         """Return the limits of T² and Q, which together flag `alpha` of new rows."""
@@ -114,15 +116,15 @@ class NullDistributions(NamedTuple):
             used = np.nan_to_num(stats.f.sf(t2 / self.t2_scale, self.t2_dof, n - k))
             dof, width = self._chi2()
             q = 1 + (stats.chi2.isf((alpha - used) / (1 - used), dof) - dof) * width
-            limits = np.stack([t2, q * self.q_mean], axis=-1)
+            limits = np.stack([t2, q * self.q_mean], axis=-1) * self.inflation[..., None]
             return np.where(limits > 0, limits, np.inf)
 
     def pvalues(self, distances: Numbers) -> Numbers:
         from scipy import stats
 
         with np.errstate(all="ignore"):
-            t2 = distances[..., 0] / self.t2_scale
-            q = distances[..., 1] / self.q_mean
+            t2 = distances[..., 0] / self.inflation / self.t2_scale
+            q = distances[..., 1] / self.inflation / self.q_mean
             dof, width = self._chi2()
             t2 = stats.f.sf(t2, self.t2_dof, self.rows - self.dimensions)
             q = stats.chi2.sf((q - 1) / width + dof, dof)
@@ -132,6 +134,21 @@ class NullDistributions(NamedTuple):
     def _chi2(self) -> tuple[Numbers, Numbers]:
         """Return the χ²'s dof and scale that match three moments of Q (Pearson)."""
         return self.q_second**3 / self.q_third**2, self.q_third / self.q_second
+
+
+def _effective_rows(model: Model) -> tuple[Numbers, Numbers]:
+    """Return `NullDistributions.rows` and `inflation`, and raise if the rows are too few."""
+    (k, d), counted = model.components.shape[-2:], to_host(model.effective_rows).astype(float)
+    n = np.minimum(counted, model.n_samples)  # An older file tells no more than this.
+    n = n if model.kish_size is None else to_host(model.kish_size).astype(float)
+    # The margins are for the rounding of weighted sums.
+    if (least := float(n.min())) < min(k + 1.01, d + 0.99):
+        raise ValueError(
+            f"The outlier tests need variance left over, and the {least:.4g} rows that this fit "
+            f"counts leave none beyond {k} components of {d} features, so every new row would be "
+            "flagged. Keep fewer components, as with truncate."
+        )
+    return n, (1 + 1 / (n - 1)) / (1 + 1 / (counted - 1))
 
 
 def _noise_shares(model: Model) -> Numbers:

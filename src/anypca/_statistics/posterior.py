@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._platform.backend import backend_of, cast, namespace
 from .._platform.linalg import linalg
@@ -19,10 +19,23 @@ from .likelihood import require_orthonormal
 VALUES_AT_ONCE = 2**21
 
 
+class NewRows(NamedTuple):
+    """What a function of rows knows of them in advance."""
+
+    allow_nan: bool
+    # For a statistic, this has ε of the coarser of the model's type and each column's, (1, d).
+    epsilons: Any = None
+
+
 def with_missing_values(
-    complete: Callable[[Array], Array], model: Model, partial: Callable[[RowPosterior], Array]
+    complete: Callable[[Array], Array],
+    model: Model,
+    rows: NewRows,
+    partial: Callable[[RowPosterior], Array],
 ) -> Callable[[Array], Array]:
     """Combine a function of complete rows with one of incomplete rows' posteriors."""
+    if not rows.allow_nan:
+        return complete
     k, d = model.components.shape[-2:]
     step = max(VALUES_AT_ONCE // (k * d + d), 1)
 
@@ -69,7 +82,7 @@ class RowPosterior:
 
         self.observed = ~xp.isnan(X)
         self.values = xp.where(self.observed, model.standardise(X), 0.0) / self.unit
-        self.axes = model.components * indicator(deviations > 0)
+        self.axes = model.live_components()
         self.overlaps = self.own_axes() @ self.axes.mT[..., None, :, :]
         self.rhs = (self.values @ self.axes.mT)[..., None]
 

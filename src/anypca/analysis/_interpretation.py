@@ -26,6 +26,7 @@ from .._solve.arithmetic import (
 from .._solve.model import Model
 from .._solve.weights import require_two_weighted_rows
 from .._sources.values import computed
+from .._statistics.posterior import NewRows
 from ._tables import by_feature, by_row, single_fit
 
 
@@ -70,16 +71,16 @@ def cos2(pca: PCA, X: Any) -> Any:
     -------
     table of shape (m, k)
         The share of the row's squared distance from the mean, after any scaling, that
-        lies along the component. A row at the mean has shares of 0.
+        lies along the component. A row at the mean has shares of 0, and one without values NaN.
     """
     fit = single_fit(pca, "cos2")
     names = pca._score_names(pca._count)
-    return by_row(apply.RowFunction(_shares, needs_widest_float=True), fit, X, names)
+    return by_row(apply.RowFunction(_shares, is_statistic=True), fit, X, names)
 
 
-def _shares(model: Model, allow_nan: bool) -> apply.BlockFunction:
+def _shares(model: Model, rows: NewRows) -> apply.BlockFunction:
     def of_rows(X: Array) -> Array:
-        values = model.standardise(apply.impute.prepare(model, allow_nan)(X) if allow_nan else X)
+        values = model.standardise(apply.impute.prepare(model, rows)(X))
         # Dividing by the largest value keeps the squares in range.
         values = safe_divide(values, row_maxima(namespace(X).abs(values)))
         return safe_divide((values @ model.components.mT) ** 2, row_sums(values * values))

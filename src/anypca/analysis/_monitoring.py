@@ -14,7 +14,7 @@ from .._platform.linalg import linalg
 from .._platform.standard import Array
 from .._solve.arithmetic import column_sums, safe_divide
 from .._solve.model import Model
-from .._statistics.posterior import RowPosterior, with_missing_values
+from .._statistics.posterior import NewRows, RowPosterior, with_missing_values
 from ._tables import single_fit
 
 
@@ -61,8 +61,8 @@ class Blame(NamedTuple):
 def monitor(pca: PCA, X: Any, alpha: float = 0.01) -> Monitoring:
     """Test each row with T² and Q, and give their limits and p-values.
 
-    This needs scipy. A row with missing values has limits of its own. If no variance
-    was discarded, Q's limit is infinite.
+    This needs scipy. A row with missing values has limits of its own. Where the model has no
+    variance outside its span, Q's limit is the row's rounding, and its p-value 1 or 0.
 
     Parameters
     ----------
@@ -95,16 +95,15 @@ def monitor(pca: PCA, X: Any, alpha: float = 0.01) -> Monitoring:
     return Monitoring(*(data.samples.series(values, name) for name, values in named))
 
 
-def _in_units_of_q(prepare: Any, model: Model, allow_nan: bool) -> apply.BlockFunction:
-    """Append Q and its limit, which the tests give only as multiples of the noise."""
-    tests = prepare(model, allow_nan)
-    q = apply.q_residuals.prepare(model, allow_nan)
+def _in_units_of_q(prepare: Any, model: Model, rows: NewRows) -> apply.BlockFunction:
+    """End with Q and its limit, which the tests give only as multiples of a unit."""
+    tests, q = prepare(model, rows), apply.q_residuals.prepare(model, rows)
 
     def of_rows(X: Array) -> Array:
         xp, found = namespace(X), tests(X)
-        limit = found[..., 3:4]
-        limit = xp.where(xp.isfinite(limit), limit * model.noise_variance, math.inf)
-        return xp.concat([found, q(X), limit], axis=-1)
+        limit, unit = found[..., 3:4], found[..., 6:]
+        limit = xp.where(xp.isfinite(limit), limit * unit, math.inf)
+        return xp.concat([found[..., :6], q(X), limit], axis=-1)
 
     return of_rows
 
@@ -134,7 +133,7 @@ def blame(pca: PCA, X: Any) -> Blame:
     names = data.feature_names(fit.features)
     for within in (True, False):
         contributions = apply.RowFunction(
-            partial(_contributions, within), gives="data", needs_widest_float=True
+            partial(_contributions, within), gives="data", is_statistic=True
         )
         tables.append(
             data.samples.table(contributions(fit, data), names, fit.features, as_data=True)
@@ -142,9 +141,9 @@ def blame(pca: PCA, X: Any) -> Blame:
     return Blame(*tables)
 
 
-def _contributions(within: bool, model: Model, allow_nan: bool) -> apply.BlockFunction:
+def _contributions(within: bool, model: Model, new_rows: NewRows) -> apply.BlockFunction:
     """Return the function for (Mx)ⱼ² / Mⱼⱼ: of T² if `within`, and otherwise of Q."""
-    axes = model.components
+    axes = model.live_components()
     least = 64 * backend_of(axes).epsilon(axes.dtype)
     # Work in units of the largest deviation, so that no square overflows.
     unit = model.deviations[:1] if within and axes.shape[0] else 1.0
@@ -183,4 +182,4 @@ def _contributions(within: bool, model: Model, allow_nan: bool) -> apply.BlockFu
         )
         return backend.xp.where(posterior.observed, found, math.nan)
 
-    return with_missing_values(complete, model, of_posterior) if allow_nan else complete
+    return with_missing_values(complete, model, new_rows, of_posterior)

@@ -19,6 +19,7 @@ from .._platform.host import move, to_host
 from .._solve.checks import raise_bad_parameter
 from .._solve.model import Model
 from .._solve.products import matmul
+from .._statistics.posterior import NewRows
 from ._tables import by_feature, by_row, like_model, single_fit
 
 Matrix = NDArray[np.float64]
@@ -115,8 +116,8 @@ def rotate(pca: PCA, method: Method = "varimax", normalize: bool = True) -> Rota
 def _transform(pca: PCA, X: Any, *, turn: Matrix, names: list[str]) -> Any:
     fit = pca._fit
 
-    def prepare(model: Model, allow_nan: bool) -> apply.BlockFunction:
-        scores = apply.component_scores.prepare(model._replace(whiten=True, ridge=0.0), allow_nan)
+    def prepare(model: Model, rows: NewRows) -> apply.BlockFunction:
+        scores = apply.component_scores.prepare(model._replace(whiten=True, ridge=0.0), rows)
         own = move(turn, backend_of(model.mean), model.mean.dtype)
         return lambda rows: matmul(scores(rows), own)
 

@@ -10,8 +10,7 @@ from .._labels.samples import Samples
 from .._model import apply
 from .._model.entry import entry_point
 from .._pca import PCA
-from .._platform.host import to_host
-from .._statistics.limits import NullDistributions
+from .._statistics.span import is_singular
 from . import _canvas as canvas
 from ._canvas import Numbers
 from ._names import name_points
@@ -45,10 +44,12 @@ def outliers(pca: PCA, X: Any, *, alpha: float = 0.01, ax: Axes | None = None) -
     matplotlib.axes.Axes
         The axes that were drawn on.
     """
-    share, model = canvas.shares(pca).sum(), pca.to(np)._fit.model
+    share, fit = canvas.shares(pca).sum(), pca.to(np)._fit
     multiples, samples = _multiples_of_limits(pca, X, alpha)
-    limits = NullDistributions.of(model).limits(alpha)[0]
-    limits[1] *= float(to_host(model.noise_variance)) or 1
+    limits, axis = apply.null_distributions(fit).limits(alpha)[0], "Q"
+    if is_singular(fit.model).any():  # Each row's Q has its own rounding as its limit.
+        limits[1], axis = 1.0, "Q over its limit"
+    limits[1] *= float(fit.model.noise_variance) or 1
     points = multiples * np.nan_to_num(limits, posinf=0)
     oddness = multiples.max(axis=1)
     flagged, ax = oddness > 1, canvas.axes(ax)
@@ -63,7 +64,7 @@ def outliers(pca: PCA, X: Any, *, alpha: float = 0.01, ax: Axes | None = None) -
     ax.margins(0.08)
     oddest = [row for row in canvas.largest(oddness, MAX_NAMED) if flagged[row]]
     ax.set_xlabel(f"T², within {pca._count} components ({share:.1%})")
-    ax.set_ylabel(f"Q, beyond them ({max(1 - share, 0):.1%})")
+    ax.set_ylabel(f"{axis}, beyond them ({max(1 - share, 0):.1%})")
     ax.legend(**canvas.ABOVE)
     name_points(ax, points, canvas.row_names(samples, len(points)), oddest)
     return ax

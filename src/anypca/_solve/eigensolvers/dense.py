@@ -148,7 +148,8 @@ def zero_null_variances(operator: Operator, pairs: Eigenpairs, floor: float) -> 
     cleared, clear = _zeroed_below(*arguments, 0.0 * rank, highest)
     if read_count(clear, if_traced=0):
         return cleared
-    return _zeroed_below(*arguments, operator.rounding_along(pairs.vectors), highest)[0]
+    rounding = operator.rounding_along(pairs.vectors, pairs.values[..., :1, :])
+    return _zeroed_below(*arguments, rounding, highest)[0]
 
 
 @jittable

@@ -28,6 +28,9 @@ MAX_REMEASURED_SHARE = 1 / 5
 # perturbation theory. What remains comes from that variance's own relative error.
 FAR_APART, ERROR_OF_OTHERS = 100.0, 1e-4
 
+# A first-order turn by this angle leaves vectors orthogonal to a tenth of the promise.
+MAX_TURN = 1e-3
+
 # Each float32 addition errs by 0.21 ε of its sum, as a root mean square. So 512 in a
 # row add this share of the partial sums' variance to that of a score.
 SCORE_NOISE = 512 * (0.21 * FLOAT32_EPSILON) ** 2
@@ -62,26 +65,31 @@ def remeasure_weak_pairs(
 
     for dtype in (xp.float32, xp.float64):
         image, inner = operator.projected(weak.vectors, dtype)
-        second_order = _second_order(operator, weak, others, image, values[:1, :])
-        if second_order is None:
+        coupling = image @ others.vectors.mT
+        angles = _angles(operator, weak, others, coupling, values[:1, :])
+        if angles is None:
             return None
-        new_values, rotation = eigh(inner - second_order)
-        new = Eigenpairs(xp.clip(new_values, min=0.0), rotation @ weak.vectors)
+        second_order = angles @ coupling.mT
+        new_values, rotation = eigh(inner - (second_order + second_order.mT) / 2)
+        # Turning both sets makes the others span the rows, if the weak ones are null.
+        turned = weak.vectors - angles @ others.vectors
+        new = Eigenpairs(xp.clip(new_values, min=0.0), rotation @ turned)
         sensitivity = (rotation * rotation) @ diagonal(inner).mT
         if dtype == xp.float64 or _float32_served(operator, new, sensitivity, values[:1, :]):
             break
+    others = others._replace(vectors=others.vectors + angles.mT @ weak.vectors)
     pairs = others.followed_by(new).sorted()
     return result._replace(pairs=zero_null_variances(operator, pairs, operator.precision.floor))
 
 
-def _second_order(
-    operator: Operator, weak: Eigenpairs, others: Eigenpairs, image: Array, largest: Array
+def _angles(
+    operator: Operator, weak: Eigenpairs, others: Eigenpairs, coupling: Array, largest: Array
 ) -> Array | None:
-    """Return what the other pairs add to the weak ones' matrix, if that can be told.
+    """Return how far each weak vector leans toward the far larger ones, if that tells enough.
 
-    The rounding of a float32 `image` shows as more coupling, and so is checked too.
+    The rounding of a float32 pass shows as more coupling, and so is checked too.
     """
-    xp, coupling = namespace(image), image @ others.vectors.mT
+    xp = namespace(coupling)
     gaps = xp.abs(others.values.mT - weak.values)
     far = others.values.mT > FAR_APART * xp.abs(weak.values)
     angles = safe_divide(coupling, gaps)
@@ -91,10 +99,10 @@ def _second_order(
     sizes = xp.clip(weak.values, min=0.0)
     allowed = (allowed_error(sizes, largest) + operator.rounding_along(weak.vectors)) / 4
     residuals = safe_sqrt(row_sums(coupling * coupling))
-    if not known_true((neglected <= allowed) & (residuals <= 5e-5 * sizes + 5e-7 * largest)):
-        return None
-    added = xp.where(far, angles, 0.0) @ coupling.mT
-    return (added + added.mT) / 2
+    turns = xp.where(far, angles, 0.0)
+    slight = row_sums(turns * turns) < MAX_TURN**2
+    close = residuals <= 5e-5 * sizes + 5e-7 * largest
+    return turns if known_true((neglected <= allowed) & close & slight) else None
 
 
 def _float32_served(

@@ -9,6 +9,7 @@ from __future__ import annotations
 from contextlib import AbstractContextManager
 from typing import Protocol
 
+from ..._platform.backend import namespace
 from ..._platform.jit import jittable
 from ..._platform.standard import Array
 from ..arithmetic import row_sums
@@ -19,6 +20,10 @@ from ..precision import Precision
 # A block needs this many lines of data for each vector, for its product to outweigh the
 # cost of adding it to the total.
 LINES_PER_VECTOR = 4
+
+# A deviation below this share of min(σ₁, Σ|vⱼ|σⱼ) is null. It is just under the absolute error that
+# float64 rows are promised. Rows that are differences of larger numbers have that much rounding.
+NULL_DEVIATION = 0.95e-13
 
 
 class LinearOperator(Protocol):
@@ -70,8 +75,14 @@ class Operator(LinearOperator, Protocol):
         It is summed from the residuals, which avoids a difference of large traces.
         """
 
-    def rounding_along(self, vectors: Array) -> Array:
-        """Return the largest variance that rounding could put along each vector."""
+    def rounding_along(self, vectors: Array, largest: Array | float = 1.0) -> Array:
+        """Return the largest variance that rounding could put along each vector.
+
+        `largest` is λ₁ or a lower bound, such as the 1 of A's widest column.
+        """
+
+    def null_share(self) -> Array | float:
+        """Return the share of each column's deviation that may be null, beyond storage rounding."""
 
     def rounding_bound(self) -> Array:
         """Bound `rounding_along` for all vectors, without a pass over the data."""
@@ -80,19 +91,22 @@ class Operator(LinearOperator, Protocol):
         """Turn eigenpairs into orthonormal components in the space of the features."""
 
 
-def rounding_variance(typical: Array, aligned: Array, rows: int) -> Array:
+def rounding_variance(
+    typical: Array, aligned: Array, reach: Array, rows: int, largest: Array | float
+) -> Array:
     """Bound the variance along v that comes from independent errors of sizes s.
 
     `typical` is ‖s·v‖₂, their standard deviation along a fixed v. An eigensolver is
     free to align v with the errors, which adds up to `aligned` / √n, where that is
-    ‖s·v‖₁.
+    ‖s·v‖₁. `reach` is Σ|vⱼ|σⱼ.
     """
-    sqrt_n: float = rows**0.5
-    return (typical + aligned / sqrt_n) ** 2
+    xp, sqrt_n = namespace(typical), rows**0.5
+    least = NULL_DEVIATION**2 * xp.minimum(reach * reach, 0 * reach + largest)
+    return xp.maximum((typical + aligned / sqrt_n) ** 2, least)
 
 
 @jittable
 def storage_rounding_bound(data: Standardised) -> Array:
     """Bound `rounding_variance` for any unit vector: neither norm exceeds ‖s‖₂."""
     sqrt_n: float = data.moments.weight_sums.rows**0.5
-    return row_sums(data.rounding**2) * (1 + 1 / sqrt_n) ** 2
+    return row_sums((data.rounding * (1 + 1 / sqrt_n)) ** 2 + NULL_DEVIATION**2 * data.variances)

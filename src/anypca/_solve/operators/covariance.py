@@ -11,12 +11,13 @@ from ..._platform.jit import jittable
 from ..._platform.standard import Array, DType
 from ..arithmetic import column_sums, row_sums, safe_divide
 from ..eigensolvers.eigenpairs import Eigenpairs
+from ..eigensolvers.graded import NULL_BELOW
 from ..moments.moments import WeightSums
 from ..moments.standardise import Standardised
 from ..precision import FLOAT32_EPSILON, PRODUCT_ERROR, REPEATED_ERROR, SCATTERED_ERROR, Precision
 from ..products import matmul, product_over_rows
 from ..source import ROWS, Block, BlockHint, Source, sum_over_blocks
-from .base import LINES_PER_VECTOR, rounding_variance, storage_rounding_bound
+from .base import LINES_PER_VECTOR, NULL_DEVIATION, rounding_variance, storage_rounding_bound
 
 
 class ExplicitCovariance:
@@ -51,22 +52,29 @@ class ExplicitCovariance:
     def residual(self, vectors: Array) -> Array:
         return row_sums(self.diagonal()) - column_sums(row_sums(self.times(vectors) * vectors))
 
-    def rounding_along(self, vectors: Array) -> Array:
+    def rounding_along(self, vectors: Array, largest: Array | float = 1.0) -> Array:
         # With no second pass, the rounding of any float32 products stays in the result.
         data, xp = self.data, namespace(vectors)
         deviations = xp.sqrt(data.moments.rounding_sensitivity) * data.factor
         typical, aligned = _norms_along(vectors, deviations)
         error = typical * (SCATTERED_ERROR * aligned + REPEATED_ERROR * typical)
-        return xp.maximum(self._storage_rounding_along(vectors), FLOAT32_EPSILON * error)
+        return xp.maximum(self._storage_rounding_along(vectors, largest), FLOAT32_EPSILON * error)
 
     def rounding_bound(self) -> Array:
         data, sensitivity = self.data, row_sums(self.rounding_sensitivity())
         error = PRODUCT_ERROR * sensitivity
         return storage_rounding_bound(data) + error
 
-    def _storage_rounding_along(self, vectors: Array) -> Array:
-        norms = _norms_along(vectors, self.data.rounding)
-        return rounding_variance(*norms, self.data.moments.weight_sums.rows)
+    def null_share(self) -> Array | float:
+        moments = self.data.moments
+        products = PRODUCT_ERROR * safe_divide(moments.rounding_sensitivity, moments.squares)
+        return namespace(products).sqrt(NULL_BELOW + products)
+
+    def _storage_rounding_along(self, vectors: Array, largest: Array | float) -> Array:
+        data, xp = self.data, namespace(vectors)
+        reach = xp.abs(vectors) @ xp.sqrt(data.variances).mT
+        norms = _norms_along(vectors, data.rounding)
+        return rounding_variance(*norms, reach, data.moments.weight_sums.rows, largest)
 
     def axes(self, pairs: Eigenpairs) -> Array:
         return pairs.vectors
@@ -114,11 +122,14 @@ class Covariance(ExplicitCovariance):
         (squares,) = sum_over_blocks(self.source, kernel, BlockHint(ROWS, vectors.dtype))
         return row_sums(squares * data.factor * data.factor) / weight_sums.rows
 
-    def rounding_along(self, vectors: Array) -> Array:
-        return self._storage_rounding_along(vectors)
+    def rounding_along(self, vectors: Array, largest: Array | float = 1.0) -> Array:
+        return self._storage_rounding_along(vectors, largest)
 
     def rounding_bound(self) -> Array:
         return storage_rounding_bound(self.data)
+
+    def null_share(self) -> Array | float:
+        return NULL_DEVIATION
 
     def repeated_products(self, vectors: int) -> AbstractContextManager[None]:
         hint = BlockHint(ROWS, self.precision.product_dtype, 1, vectors * self.order)

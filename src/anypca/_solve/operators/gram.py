@@ -25,7 +25,7 @@ from ..moments.standardise import Standardised
 from ..precision import Precision
 from ..products import matmul, product_over_rows, square_in_slices
 from ..source import COLUMNS, ROWS, Block, BlockHint, Source, sum_over_blocks
-from .base import LINES_PER_VECTOR, rounding_variance, storage_rounding_bound
+from .base import LINES_PER_VECTOR, NULL_DEVIATION, rounding_variance, storage_rounding_bound
 
 
 class ColumnReader(NamedTuple):
@@ -105,15 +105,19 @@ class Gram:
         kernel = partial(_residuals, self._reader(vectors.dtype), self.gains, known_rows)
         return sum_over_blocks(self.source, kernel, BlockHint(COLUMNS, vectors.dtype))[0]
 
-    def rounding_along(self, vectors: Array) -> Array:
+    def rounding_along(self, vectors: Array, largest: Array | float = 1.0) -> Array:
         dtype = vectors.dtype if self.in_slices else self.precision.product_dtype
         data = self.data
         mixes = self._to_data(vectors, dtype, self.gains)
-        kernel = partial(_norms, self._reader(dtype), mixes, data.rounding)
-        lengths, squares, sizes = sum_over_blocks(self.source, kernel, BlockHint(COLUMNS, dtype))
+        sizes = (data.rounding, safe_sqrt(data.variances))
+        kernel = partial(_norms, self._reader(dtype), mixes, *sizes)
+        lengths, squares, *sums = sum_over_blocks(self.source, kernel, BlockHint(COLUMNS, dtype))
         typical = safe_sqrt(safe_divide(squares, lengths))
-        aligned = safe_divide(sizes, safe_sqrt(lengths))
-        return rounding_variance(typical, aligned, data.moments.weight_sums.rows)
+        aligned, reach = (safe_divide(x, safe_sqrt(lengths)) for x in sums)
+        return rounding_variance(typical, aligned, reach, data.moments.weight_sums.rows, largest)
+
+    def null_share(self) -> Array | float:
+        return NULL_DEVIATION
 
     def rounding_bound(self) -> Array:
         return storage_rounding_bound(self.data)
@@ -203,7 +207,10 @@ def _residuals(read: ColumnReader, gains: Array, vectors: Array, block: Block) -
     return [row_sums(block.residual_squares(columns, vectors.mT, vectors @ columns))]
 
 
-def _norms(read: ColumnReader, mixes: Array, sizes: Array, block: Block) -> list[Array]:
+def _norms(
+    read: ColumnReader, mixes: Array, rounding: Array, deviations: Array, block: Block
+) -> list[Array]:
     axes = namespace(mixes).abs(widen(_mixed(read, mixes, block)))
-    sized = axes * block.own_columns(sizes)
-    return [row_sums(terms) for terms in (axes * axes, sized * sized, sized)]
+    rounding, deviations = (block.own_columns(x).mT for x in (rounding, deviations))
+    squares = axes * axes
+    return [row_sums(squares), squares @ rounding**2, axes @ rounding, axes @ deviations]

@@ -8,7 +8,14 @@ from typing import NamedTuple
 
 from ..._platform.backend import cast, namespace, widen
 from ..._platform.standard import Array
-from ..._solve.arithmetic import column_sums, diagonal, row_sums, safe_divide, safe_sqrt
+from ..._solve.arithmetic import (
+    column_maxima,
+    column_sums,
+    diagonal,
+    row_sums,
+    safe_divide,
+    safe_sqrt,
+)
 from ..._solve.eigensolvers.eigenpairs import Eigenpairs, Tail, eigh
 from ..._solve.moments.moments import WeightSums
 from ..._solve.moments.standardise import Standardised, standardise
@@ -67,7 +74,8 @@ def estimate(
         # Rules such as "mle" depend on n. Each covariance rests only on the rows in
         # which both of its columns are observed, so they are given that smaller number.
         if isinstance(k, str):
-            pairs = max(columns.rows * columns.observed_fraction**2, d + 1.0) - 1
+            pairs = float(columns.weight_sums.kish_size) * columns.observed_fraction**2
+            pairs = max(pairs, d + 1.0) - 1
             fewer = moments._replace(weight_sums=WeightSums(n, 1.0, pairs, pairs))
             count = solve(fewer, settings, sqrt_feature_weights)[1].axes.shape[-2]
             settings = replace(settings, n_components=count)
@@ -116,7 +124,7 @@ def estimate(
         tail = _undo_shrinkage(tail, values[k:, :], observed_fraction)
         observed_fraction = 1.0
     kept = Eigenpairs(values, rotation @ axes).leading(k)
-    found = Spectrum(kept.values, fix_signs(kept.vectors, values), tail, spectrum.solver)
+    found = Spectrum(kept.values, fix_signs(kept.vectors, values), tail, spectrum.solver, 0.0)
     return data, _without_floor(data, found, FLOOR), observed_fraction
 
 
@@ -174,10 +182,16 @@ def _without_floor(data: Standardised, spectrum: Spectrum, floor: float) -> Spec
     """Zero the variances that come only from EM's floor, or from rounding."""
     xp, squares = namespace(spectrum.axes), widen(spectrum.axes) ** 2
     least = ABOVE_FLOOR * floor * data.variances + data.rounding**2
-    variances = xp.where(spectrum.variances > squares @ least.mT, spectrum.variances, 0.0)
-    total = spectrum.tail.total
-    total = xp.where(total > row_sums(least * xp.abs(1 - column_sums(squares))), total, 0.0)
-    return spectrum._replace(variances=variances, tail=spectrum.tail._replace(total=total))
+    found = xp.concat([spectrum.variances, spectrum.tail.total], axis=0)
+    floors = xp.concat([squares, xp.abs(1 - column_sums(squares))], axis=0) @ least.mT
+    kept = xp.where(found > floors, found, 0.0)
+    # The nulls are usually far below their floors, and the rows as near the span.
+    used = xp.clip(column_maxima(safe_divide(found - kept, floors)), min=1 / ABOVE_FLOOR)
+    return spectrum._replace(
+        variances=kept[:-1, :],
+        tail=spectrum.tail._replace(total=kept[-1:, :]),
+        null_share=spectrum.null_share + xp.sqrt(used * ABOVE_FLOOR * floor),
+    )
 
 
 def _conditional_covariance(
