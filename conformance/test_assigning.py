@@ -230,3 +230,12 @@ def test_whitening_follows_a_functional_models_variances(lib):
     assert_close(lib.host(F.transform(model, X, whiten=True)), SCORES[:, :3] / 2, atol=close)
     t2 = lib.host(from_functional(model).hotelling_t2(X))
     assert_close(t2, np.sum(SCORES[:, :3] ** 2, axis=1) / 4, atol=1e-4)
+
+
+def test_arrays_as_eigh_and_keepdims_give_them(lib, dtype):
+    axes, mean, variances = np.eye(3), np.array([[1.0, 2, 3]]), [4, 1, -1e-17]
+    arrays = {"mean": lib.array(mean, dtype), "explained_variance": lib.array(variances, dtype)}
+    pca = from_components(lib.array(axes, dtype), whiten=True, **arrays)
+    assert_close(lib.host(pca.transform(lib.array(mean + 2, dtype))), [[1, 2, 0]])
+    with pytest.raises(ValueError, match="negative"):
+        pca.explained_variance_ = lib.array([4, 1, -0.01], dtype)

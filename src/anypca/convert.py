@@ -15,14 +15,15 @@ from ._interop.covariance import stream_of
 from ._labels.names import Names
 from ._model.state import State
 from ._model.summary import require_single
-from ._model.unknown import known
+from ._model.unknown import Unknown, known
 from ._pca import PCA
 from ._platform.backend import backend_of, instance_of
 from ._platform.context import computing_on, own_copy
-from ._platform.host import move
+from ._platform.host import move, to_host
 from ._platform.tracing import known_true
 from ._solve.checks import require_kind
 from ._solve.settings import Whiten
+from ._sources.values import as_array
 
 __all__ = [
     "from_components",
@@ -32,6 +33,8 @@ __all__ = [
     "to_functional",
     "to_sklearn",
 ]
+
+MEAN_CANCELS = 1e-3  # Float32's ε times the mean is then 1e-4 of a deviation.
 
 
 def from_components(
@@ -63,7 +66,11 @@ def from_components(
     array([[5.]])
     """
     pca = PCA(whiten=whiten, center=mean is not None)
-    pca.components_, pca.mean_ = components, mean
+    pca.components_ = components
+    axes = pca.components_.ndim - 1
+    if getattr(mean, "ndim", 0) > axes and mean.shape[-2] == 1:  # It was taken with keepdims.
+        mean = mean.iloc[0] if hasattr(mean, "iloc") else as_array(mean, "mean")[..., 0, :]
+    pca.mean_ = mean
     if explained_variance is not None:
         pca.explained_variance_ = explained_variance
     elif whiten:
@@ -83,7 +90,8 @@ def from_sklearn(fitted: Any) -> PCA:
     Returns
     -------
     PCA
-        A model with the same fitted attributes. It cannot take more rows or give
+        A model with the same fitted attributes, but that its noise variance is over all d - k
+        discarded directions and all the rows. It cannot take more rows or give
         outlier limits, since scikit-learn keeps neither the covariance matrix nor the
         discarded variances.
     """
@@ -95,6 +103,13 @@ def from_sklearn(fitted: Any) -> PCA:
         )
     if not hasattr(fitted, "components_"):
         raise ValueError(f"This {type(fitted).__name__} is not fitted yet.")
+    variances = to_host(fitted.explained_variance_)
+    if fitted.whiten and _is_clipped(variances):
+        raise ValueError(
+            "scikit-learn does not whiten this model's smallest components, whose deviations are "
+            f"below {np.finfo(variances.dtype).eps:.2g}, so no model here has its transform. Set "
+            "its whiten to False, convert it, and set whiten=True on the result to whiten them."
+        )
     pca = from_components(
         fitted.components_,
         mean=fitted.mean_,
@@ -103,12 +118,13 @@ def from_sklearn(fitted: Any) -> PCA:
     )
     fit, model = pca._fit, pca._fit.whole_model
     n = int(getattr(fitted, "n_samples_seen_", None) or fitted.n_samples_)
-    noise = max(float(fitted.noise_variance_), 0.0)
+    noise = _noise_variance(fitted, n)
     others: dict[str, Any] = {
         "ratios": fitted.explained_variance_ratio_,
         "singular_values": fitted.singular_values_,
         "noise_variance": np.array(noise),
         "noise_deviation": np.array(noise**0.5),
+        "fitted_noise": np.array(noise**0.5),
         "effective_rows": np.array(float(n)),
     }
     others = {
@@ -119,6 +135,23 @@ def from_sklearn(fitted: Any) -> PCA:
     fit = replace(fit, features=features, solved=[model._replace(n_samples=n, **others)])
     pca._update(lambda _: State(fit))
     return pca
+
+
+def _is_clipped(variances: Any) -> bool:
+    """Tell whether scikit-learn would whiten by ε, in place of one of these deviations."""
+    return not np.all((np.sqrt(variances) >= np.finfo(variances.dtype).eps) & (variances < np.inf))
+
+
+def _noise_variance(fitted: Any, n: int) -> float:
+    """Spread the discarded variance over all d - k directions, as a density needs."""
+    (k, d), variances = fitted.components_.shape, to_host(fitted.explained_variance_)
+    if not hasattr(fitted, "n_samples_seen_"):  # PCA spreads it over min(n, d) - k.
+        return max(float(fitted.noise_variance_ * (min(n, d) - k) / max(d - k, 1)), 0.0)
+    # IncrementalPCA has that of its last batch alone, but its shares are of the whole.
+    share = float(to_host(fitted.explained_variance_ratio_).sum(dtype=float))
+    if k == d or not 0 < share < 1 - 8 * np.finfo(variances.dtype).eps:
+        return 0.0
+    return float(variances.sum(dtype=float) * (1 / share - 1) / (d - k))
 
 
 def from_functional(model: functional.Model) -> PCA:
@@ -224,6 +257,7 @@ def from_covariance(covariance: Any, *, n_samples: int, mean: Any = None, **para
     return pca
 
 
+@np.errstate(over="ignore", under="ignore")
 def to_sklearn(pca: PCA) -> Any:
     """Make the scikit-learn model that has the same `transform`.
 
@@ -235,12 +269,13 @@ def to_sklearn(pca: PCA) -> Any:
     Returns
     -------
     sklearn.decomposition.PCA or sklearn.pipeline.Pipeline
-        With `scale` or `feature_weight`, a ``StandardScaler`` and then the ``PCA``.
+        With `scale` or `feature_weight`, a ``StandardScaler`` and then the ``PCA``. A float32 model
+        becomes float64 where scikit-learn would lose its scores to a large mean or to small units.
 
     Raises
     ------
     ValueError
-        Where scikit-learn has no equal: ZCA, a ridge, whitened null components, skipped
+        Where scikit-learn has no equal: ZCA, a ridge, whitened deviations below 2e-16, skipped
         features, stacks, and features with several axes.
     """
     from sklearn.decomposition import PCA as SklearnPCA
@@ -251,12 +286,16 @@ def to_sklearn(pca: PCA) -> Any:
         raise TypeError(f"to_sklearn takes a fitted PCA; got {type(pca).__name__}.")
     require_single(pca._fit, "to_sklearn")
     pca = pca.to(np)
+    if _needs_float64(pca._projecting_fit.model):
+        pca = pca.to(np, dtype=np.float64)
     model, features = pca._projecting_fit.model, pca._base.features
     mean, whiten = pca.mean_, bool(model.whiten)
+    variances = model.deviations**2 if whiten else None
     for lacks, what in [
         (model.whiten == "zca", 'whiten="zca". Set whiten=True'),
         (whiten and model.ridge, "whiten_ridge. Set it to 0"),
-        (whiten and not pca.explained_variance_.all(), "whitening a null component. Truncate it"),
+        (whiten and not to_host(model.deviations).all(), "whitening a null component. Truncate it"),
+        (whiten and _is_clipped(variances), "whitening in such extreme units. Rescale the data"),
         (features.kept is not None, "skipped features. Drop them before the fit"),
         (
             len(features.shape) > 1
@@ -274,9 +313,11 @@ def to_sklearn(pca: PCA) -> Any:
     for name in _SHARED_ATTRIBUTES:
         if hasattr(pca, name):
             setattr(theirs, name, np.array(getattr(pca, name))[()])
-    theirs.n_components_ = pca._count
+    theirs.n_components_, theirs.mean_ = pca._count, mean + model.mean_low
+    if whiten:  # The square of a float32 deviation may have left that type's range.
+        theirs.explained_variance_ = variances
     if model.scaled:
-        first, theirs.mean_ = StandardScaler(), np.zeros_like(mean)
+        first, theirs.mean_ = StandardScaler(), model.mean_low / model.scale
         first.mean_ = mean
         first.scale_ = np.array(model.scale)
         first.var_ = model.scale**2
@@ -286,9 +327,18 @@ def to_sklearn(pca: PCA) -> Any:
     return make_pipeline(first, theirs) if model.scaled else theirs
 
 
+def _needs_float64(model: Any) -> bool:
+    """Tell whether scikit-learn's float32 arithmetic would spoil the scores."""
+    if model.mean.dtype != np.float32 or isinstance(model.deviations, Unknown):
+        return False
+    # It subtracts the mean after the product, so a score errs by ε times the mean.
+    sizes = model.deviations if model.whiten else model.deviations[:1]
+    cancels = not model.scaled and np.any(sizes < MEAN_CANCELS * abs(model.mean).max())
+    return bool(cancels or (model.whiten and _is_clipped(sizes**2)))
+
+
 _SHARED_ATTRIBUTES = (
     "components_",
-    "mean_",
     "explained_variance_",
     "explained_variance_ratio_",
     "singular_values_",

@@ -16,12 +16,12 @@ from .._platform.host import move, to_host
 from .._platform.standard import Array
 from .._platform.tracing import is_in_graph, is_one_of_a_batch, known_false, known_true
 from .._solve.arithmetic import row_maxima, row_sums, safe_divide, safe_sqrt
-from .._solve.model import Model, round_mean
+from .._solve.model import PER_COMPONENT, Model, round_mean
 from .._solve.products import matmul
 from .._sources.values import as_array
 from .fit import Fit
 from .parameters import Parameters
-from .unknown import DISCARDED, PER_COMPONENT, NotFittedError, Unknown, unknown_fields
+from .unknown import DISCARDED, NotFittedError, Unknown, unknown_fields
 
 # These attributes can be edited, and each shows this field of a `Model`.
 FIELDS = {
@@ -38,6 +38,7 @@ SIZES = ("explained_variance_", "explained_variance_ratio_", "singular_values_")
 # Components this close are the same. It is some 100 float32 roundings, and moves a variance by at
 # most 1e-10 of the largest.
 SAME_WITHIN = 1e-5
+NEGATIVE_ROUNDINGS = 450  # In float64, this is the promised absolute error.
 
 Arrays = Mapping[str, Any]
 
@@ -65,7 +66,11 @@ def checked_copy(name: str, given: Any, fit: Fit | None) -> Array:
     if fit is not None and same_width and name == "components_":
         _require_zero_where_skipped(array, fit.features)
     if name not in ("components_", "mean_") and known_false(array >= 0):
-        raise ValueError(f"{name} must not be negative.")
+        # `eigh` leaves a null on either side of 0, by a few ε of the largest eigenvalue.
+        least = -NEGATIVE_ROUNDINGS * backend.epsilon(dtype) * backend.xp.max(array)
+        if known_false(array >= least):
+            raise ValueError(f"{name} must not be negative.")
+        array = backend.xp.clip(array, min=0.0)
     return array
 
 
