@@ -16,7 +16,7 @@ from typing import Any
 from .._platform.backend import backend_of, widen
 from .._platform.standard import Array, Shape
 from .._solve.arithmetic import diagonal, power_of_two, two_sum
-from .._solve.moments.moments import Moments, WeightSums
+from .._solve.moments.moments import Moments, WeightSums, mean_epsilon
 from .._solve.source import BlockHint, Source, T, add_in_place
 from .base import BaseSource
 
@@ -139,6 +139,8 @@ class Ranks:
         mean, mean_low = two_sum(origin, offset)
         squares = xp.abs(diagonal(second) if has_scatter else second)
         epsilon = self.reduce(own.epsilon * has_rows, "MAX")
+        if bits == 64:
+            epsilon = mean_epsilon(self.reduce(share * own.rounding_terms(epsilon)), epsilon)
         return Moments(
             weight_sums,
             int(bits),

@@ -127,7 +127,7 @@ class Moments(NamedTuple):
     # Times float32's ε, this bounds the rounding error that float32 products left in
     # each column. It is 0 after float64 products.
     rounding_sensitivity: Array
-    # This is ε for the narrowest type that each column was stored in, (1, d).
+    # This is ε for the type that each column was stored in, or a mean over several, (1, d).
     epsilon: Array
     unit: Array | None = None
     # The mean outer product of the centred rows, (..., d, d), has `squares` on its
@@ -178,13 +178,17 @@ class Moments(NamedTuple):
 
         squares = blend(a.squares, b.squares, between * step)
         sensitivity = (1 - share) * a.rounding_sensitivity + share * b.rounding_sensitivity
+        epsilon = xp.maximum(a.epsilon, b.epsilon)
+        if 64 in (a.result_bits, b.result_bits):
+            terms = (1 - share) * a.rounding_terms(epsilon) + share * b.rounding_terms(epsilon)
+            epsilon = mean_epsilon(terms, epsilon)
         merged = Moments(
             weight_sums,
             max(a.result_bits, b.result_bits),
             *two_sum(a.mean, a.mean_low + share * step),
             squares,
             sensitivity,
-            xp.maximum(a.epsilon, b.epsilon),
+            epsilon,
             a.unit,
         )
         if a.scatter is not None and b.scatter is not None:
@@ -193,6 +197,13 @@ class Moments(NamedTuple):
             return merged
         parts = [(1 - share, a.sqrt_scatter), (share, b.sqrt_scatter), (share * (1 - share), step)]
         return merged._replace(sqrt_scatter=xp.concat([s**0.5 * x for s, x in parts], axis=-2))
+
+    def rounding_terms(self, coarsest: Array) -> Array:
+        """Return two rows: the mean squares, and those times (ε / coarsest)²."""
+        squares = self.mean * self.mean + self.squares
+        return namespace(squares).concat(
+            [squares, squares * (self.epsilon / coarsest) ** 2], axis=-2
+        )
 
     def concat_columns(self, other: Moments) -> Moments:
         """Join the moments of two sets of the same rows' columns, without scatter."""
@@ -221,6 +232,12 @@ class Moments(NamedTuple):
             scatter=None if self.scatter is None else self.scatter * ratio * ratio.mT,
             sqrt_scatter=None if self.sqrt_scatter is None else self.sqrt_scatter * ratio,
         )
+
+
+def mean_epsilon(terms: Array, coarsest: Array) -> Array:
+    """Turn a weighted mean of `rounding_terms` into an ε. A few coarse rows count little."""
+    xp, whole, rounded = namespace(terms), terms[..., :1, :], terms[..., 1:, :]
+    return xp.where(rounded > 0, coarsest * xp.sqrt(safe_divide(rounded, whole)), coarsest)
 
 
 def _in_order(stays: Any, first: T, second: T) -> tuple[T, T]:
