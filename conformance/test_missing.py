@@ -271,7 +271,7 @@ def test_outliers_keeps_its_level(lib, shape, noise, new_holes):
 def test_impute_refuses_infinity_and_a_column_that_only_one_matrix_lacks(lib):
     X = with_holes(planted(500, 20, 3, 0.05), 0.1)
     X[:250, 4] = np.nan
-    with pytest.raises(ValueError, match="no values in column 4"):
+    with pytest.raises(ValueError, match=r"matrix 0.*no values in column 4"):
         imputed(lib, X.reshape(2, 250, 20), 3, batched=True)
     X[:, 4] = np.inf
     with pytest.raises(ValueError, match="infinity in column 4"):

@@ -6,7 +6,7 @@ import pytest
 from anypca import PCA
 
 from . import datasets
-from .oracle import assert_close, bounds_for, slack
+from .oracle import SVD, assert_close, bounds_for, slack
 from .test_arrays import SHAPES
 
 
@@ -88,3 +88,25 @@ def test_a_long_stack_keeps_the_promise_in_every_matrix(lib, power):
     expected = np.linalg.svd(X - X.mean(axis=1, keepdims=True, dtype=float))[1]
     relative, absolute = bounds_for(X.dtype, lib.has_float64).deviation
     assert np.all(abs(found - expected) <= relative * expected + absolute * expected[:, :1])
+
+
+@pytest.mark.parametrize(("shape", "holes"), [((60, 80), 0), ((600, 800), 0), ((60, 80), 0.05)])
+def test_a_matrix_with_few_weighted_rows_gets_null_components(lib, shape, holes):
+    X, weights = datasets.noise(2, *shape).astype(np.float32), np.ones((2, shape[0]))
+    weights[1, 3:], X[0] = 0, datasets.with_holes(X[0], holes)
+    pca = PCA(5, batched=True, missing="impute" if holes else "raise")
+    pca.fit(lib.array(X), sample_weight=weights)
+    variances, V = lib.host(pca.explained_variance_)[1], lib.host(pca.components_)[1]
+    assert_close(variances, [*SVD(X[1, :3]).variances[:2], 0, 0, 0], rtol=1e-2 if holes else 1e-4)
+    assert_close(V @ V.T, np.eye(5), atol=1e-4)
+    weights[1, 1:] = 0
+    with pytest.raises(ValueError, match="matrix 1 of the stack"):
+        pca.fit(lib.array(X), sample_weight=weights)
+
+
+def test_a_stack_must_come_before_the_sample_axes(lib):
+    X = lib.array(datasets.noise(4, 3, 10, 5), np.float32)  # (batch, head, token, d)
+    with pytest.raises(ValueError, match=r"moveaxis\(X, 1, 0\) with sample_axes=\(1, 2\)"):
+        PCA(2, batched=True, sample_axes=(0, 2)).fit(X)
+    moved = lib.array(np.moveaxis(lib.host(X), 1, 0))
+    assert PCA(2, batched=True, sample_axes=(1, 2)).fit(moved).components_.shape == (3, 2, 5)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from .._labels.features import Features
@@ -12,7 +13,7 @@ from .._platform.backend import Backend
 from .._platform.context import outside_inference_mode
 from .._platform.tracing import is_in_graph
 from .._solve.checks import require_training_shape
-from .._solve.fit import fit_source, require_fittable
+from .._solve.fit import fit_source, one_by_one, require_fittable
 from .._solve.model import Model
 from .._solve.moments.moments import Moments
 from .._solve.solve import solve, takes_single_pass
@@ -70,9 +71,9 @@ def model_of(
     *stack, _, d = source.shape
     together = settings.differentiable or is_in_graph(source.storage)
     if stack and not (together or (complete and isinstance(source, ArraySource))):
-        alone = replace(settings, batched=len(stack) > 1)
-        members = map(source.member, range(stack[0]))
-        return Model.stacked([model_of(x, alone, features, complete)[0] for x in members]), None
+        require_fittable(source, settings)
+        fit = partial(model_of, features=features, complete=complete)
+        return one_by_one(source, settings, fit), None
 
     constant = with_all_ranks(source.detached())
     if source.ranks is not None:

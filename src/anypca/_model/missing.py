@@ -115,9 +115,9 @@ def imputed_model(source: BaseSource, settings: Parameters, features: Features) 
     columns = ObservedColumns.of(source)
     if known_false(columns.counts > 0):
         raise ValueError(
-            f"One matrix of the stack has no values in "
-            f"{source.first_flagged(columns.counts == 0)}, and all must have the same "
-            "features. Skip it with a feature_weight of 0, or fit each matrix alone."
+            f"There are no values in {source.first_flagged(columns.counts == 0)}, and all "
+            "matrices must have the same features. Skip it with a feature_weight of 0, or fit "
+            "each matrix alone."
         )
     sqrt_feature_weights = features.sqrt_weights_on(backend)
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, NoReturn, Self
 
-# These fields of a `Model` have a value for each component, or describe the discarded variance.
-PER_COMPONENT = ("deviations", "variances", "ratios", "singular_values")
+from .._solve.model import PER_COMPONENT as PER_COMPONENT
+
+# These fields of a `Model` describe the discarded variance.
 DISCARDED = ("noise_deviation", "noise_variance", "tail_deviations", "tail_counts")
 # Users can supply these fields, through these attributes.
 ASSIGNED_AS = {

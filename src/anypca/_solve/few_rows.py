@@ -9,14 +9,12 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from .._platform.backend import backend_of, cast
-from .._platform.standard import Array
+from .._platform.backend import backend_of
 from .._platform.tracing import known_false, known_true
 from .arithmetic import column_sums
 from .blocks import DenseSource
 from .checks import raise_bad_parameter
-from .eigensolvers.orthonormal import orthonormal, with_nulls_filled
-from .fit import fit_source
+from .fit import fit_source, with_null_components
 from .model import Model
 from .moments.measure import column_magnitudes
 from .moments.moments import Moments, WeightSums
@@ -40,7 +38,7 @@ def fit_with_nulls(source: DenseSource, settings: Settings) -> Model:
     count = k if isinstance(k, int) else min(n, d)
     if k is not None and count > rows:
         settings = replace(settings, n_components=rows)
-    return _padded(fit_source(source, settings)[0], count, settings.center)
+    return with_null_components(fit_source(source, settings)[0], count)
 
 
 def _with_a_spread(source: DenseSource) -> DenseSource:
@@ -53,23 +51,6 @@ def _with_a_spread(source: DenseSource) -> DenseSource:
     rows = source.as_block().dense(source.dtype)
     storage = xp.where(enough, rows, column_sums(rows))
     return replace(source, storage=storage, weights=xp.where(enough, weights, 1.0))
-
-
-def _padded(model: Model, count: int, centred: bool) -> Model:
-    """Add null components, orthogonal to the others, until there are this many."""
-    backend, (*stack, k, d) = backend_of(model.mean), model.components.shape
-    if k == count:
-        return model
-
-    def longer(x: Array, *rest: int) -> Array:
-        zeros = backend.full((*stack, count - k, *rest), 0.0, x.dtype)
-        return backend.xp.concat([x, zeros], axis=-1 - len(rest))
-
-    is_known = cast(longer(model.ratios**0)[..., None], backend.widest_float)
-    axes = orthonormal(with_nulls_filled(longer(model.components, d), is_known), is_known)
-    sizes: Any = {x: longer(getattr(model, x)) for x in ("deviations", "variances", "ratios")}
-    components = backend.xp.concat([model.components, axes[..., k:, :]], axis=ROWS)
-    return model._replace(components=components, **sizes)
 
 
 def solve_with_nulls(moments: Moments, settings: Settings) -> Model:

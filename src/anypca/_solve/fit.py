@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
 
+from .._platform.backend import backend_of, cast
 from .._platform.host import host_float64
 from .._platform.standard import Array
-from .._platform.tracing import is_one_of_a_batch, known_true
+from .._platform.tracing import is_one_of_a_batch
 from .blocks import THREADED_FROM
-from .model import Model
+from .eigensolvers.orthonormal import orthonormal, with_nulls_filled
+from .model import PER_COMPONENT, Model
 from .moments.moments import Moments
 from .precision import needs_the_host
 from .settings import MAX_KEPT_MOMENTS_WIDTH, Settings
 from .solve import solve
 from .source import ROWS, BlockHint, Source
 from .weights import require_two_weighted_rows
+
+S = TypeVar("S", bound=Source)
+T = TypeVar("T", bound=Settings)
 
 # From this many operations on, the overhead of calls is under a tenth of a fit's time.
 FIT_ALONE_FROM = 2**27
@@ -33,10 +41,11 @@ def fit_source(
     """Return the model of some rows, and their moments unless they are a stack."""
     backend, (*stack, n, d) = source.backend, source.shape
     traced = is_one_of_a_batch(source.storage)
-    if stack and not traced and _is_fitted_one_by_one(source, settings):
-        alone, members = replace(settings, batched=len(stack) > 1), range(stack[0])
-        fits = (fit_source(source.member(i), alone, sqrt_feature_weights) for i in members)
-        return Model.stacked([model for model, _ in fits]), None
+    # Together, small matrices share the overhead of calls. Alone, a large one can take its own
+    # best route.
+    if stack and not traced and not backend.is_gpu and n * d * min(n, d) > FIT_ALONE_FROM:
+        fit = partial(fit_source, sqrt_feature_weights=sqrt_feature_weights)
+        return one_by_one(source, settings, fit), None
     if not traced and needs_the_host(backend):
         factors = None if sqrt_feature_weights is None else host_float64(sqrt_feature_weights)
         model, moments = fit_source(source.on_host(), settings, factors)
@@ -51,15 +60,33 @@ def fit_source(
     return Model.of(data, spectrum, settings), None if stack else data.moments
 
 
-def _is_fitted_one_by_one(stack: Source, settings: Settings) -> bool:
-    """Tell whether to loop over a stack.
+def one_by_one(stack: S, settings: T, fit: Callable[[S, T], tuple[Model, object]]) -> Model:
+    """Fit each matrix of a stack alone. One with too few rows gets null components."""
+    d, k, models = stack.shape[-1], settings.n_components, []
+    count = k if isinstance(k, int) else min(stack.weight_sums().rows, d)
+    for index in range(stack.shape[0]):
+        member = stack.member(index)
+        own = None if k is None else min(count, member.weight_sums().rows)
+        alone = replace(settings, n_components=own, batched=len(stack.shape) > 3)
+        try:
+            models.append(with_null_components(fit(member, alone)[0], count))
+        except ValueError as error:
+            raise ValueError(f"In matrix {index} of the stack: {error}") from error
+    return Model.stacked(models)
 
-    Together, small matrices share the overhead of calls. Alone, a large one can take its own best
-    route, but it must have the rows for as many components as the others.
-    """
-    (n, d), weights, k = stack.shape[-2:], stack.weights, settings.n_components
-    if stack.backend.is_gpu or n * d * min(n, d) <= FIT_ALONE_FROM:
-        return False
-    if weights is None or not isinstance(k, int):
-        return weights is None
-    return known_true(stack.backend.xp.count_nonzero(weights, axis=ROWS) >= k)
+
+def with_null_components(model: Model, count: int) -> Model:
+    """Add null components, orthogonal to the others, until there are this many."""
+    backend, (*stack, k, d) = backend_of(model.mean), model.components.shape
+    if k == count:
+        return model
+
+    def longer(x: Array, *rest: int) -> Array:
+        zeros = backend.full((*stack, count - k, *rest), 0.0, x.dtype)
+        return backend.xp.concat([x, zeros], axis=-1 - len(rest))
+
+    is_known = cast(longer(model.ratios**0)[..., None], backend.widest_float)
+    axes = orthonormal(with_nulls_filled(longer(model.components, d), is_known), is_known)
+    sizes: Any = {x: longer(getattr(model, x)) for x in PER_COMPONENT}
+    components = backend.xp.concat([model.components, axes[..., k:, :]], axis=ROWS)
+    return model._replace(components=components, **sizes)

@@ -248,6 +248,7 @@ class Model(NamedTuple):
 
 # The fields before `components` are not arrays.
 N_SCALAR_FIELDS = Model._fields.index("components")
+PER_COMPONENT = ("deviations", "variances", "ratios", "singular_values")
 
 
 def round_mean(mean: Array, mean_low: Array, dtype: DType) -> tuple[Array, Array]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from .._platform.backend import Backend, backend_of, namespace
 from .._platform.dtypes import float_type_on
@@ -53,13 +54,23 @@ def require_two_weighted_rows(weights: Array) -> int:
     counts = namespace(weights).count_nonzero(weights, axis=ROWS)
     if known_false(counts > 0):
         raise ValueError(
-            "Every sample_weight is zero, or too small for the device's widest float; "
-            "at least 2 must be positive."
+            f"Every sample_weight{_in_first_failing(counts[..., 0] > 0)} is zero, or too small for "
+            "the device's widest float; at least 2 must be positive."
         )
     weight_sums = WeightSums.of(weights, weights.shape[ROWS])
-    dof = backend_of(weights).full((), 0.0) + weight_sums.dof
-    if known_false(counts > 1) or known_false(dof > 0):
+    dof = backend_of(weights).full((1, 1), 0.0) + weight_sums.dof
+    if known_false(enough := (counts[..., 0] > 1) & (dof[..., 0, 0] > 0)):
         raise ValueError(
-            "sample_weight puts all its weight on 1 sample, and a variance needs at least 2 rows."
+            f"sample_weight puts all its weight{_in_first_failing(enough)} on 1 sample, and a "
+            "variance needs at least 2 rows."
         )
     return weight_sums.rows
+
+
+def _in_first_failing(passes: Array) -> str:
+    """Name the first matrix of a stack that fails, or return "" if there is no stack."""
+    if not passes.ndim:
+        return ""
+    xp: Any = namespace(passes)
+    places = ", ".join(str(int(x[0])) for x in xp.nonzero(~passes))
+    return f" in matrix {places} of the stack"
