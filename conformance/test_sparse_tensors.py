@@ -24,3 +24,22 @@ def test_a_sparse_tensor_is_its_dense_matrix(lib, request, dtype, shape, solver,
     svd = assert_accurate(pca, X, weights, lib=lib)
     expected = (X - svd.mean) @ signed(svd.axes[:3]).T
     assert_close(scores[:, :3], expected, atol=100 * slack(dtype))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")
+@pytest.mark.parametrize("form", ["csr", "csc", "whole rows"])
+def test_repeated_indices_and_stored_rows(lib, request, form):
+    if lib.module.__name__ != "torch" or request.config.getoption("--stand-in"):
+        pytest.skip("it takes torch on a real device")
+    words = np.random.default_rng(0).zipf(1.5, (200, 12)) % 30
+    X = np.stack([np.bincount(row, minlength=30) for row in words]).astype(np.float32)
+    parts = [lib.array(x) for x in (12 * np.arange(201), words.ravel(), np.ones(2400, "f4"))]
+    if form == "csr":
+        given = lib.module.sparse_csr_tensor(*parts, X.shape, check_invariants=False)
+    elif form == "csc":
+        X = X.T
+        given = lib.module.sparse_csc_tensor(*parts, X.shape, check_invariants=False)
+    else:
+        X[::3] = 0
+        given = lib.array(X).to_sparse(1)
+    assert_accurate(PCA(3, scale=True).fit(given), X, lib=lib)

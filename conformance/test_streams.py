@@ -12,7 +12,14 @@ from hypothesis import strategies as st
 from anypca import PCA, NotFittedError
 
 from . import datasets
-from .oracle import assert_accurate, assert_close, assert_one_read_accurate, assert_route, slack
+from .oracle import (
+    SVD,
+    assert_accurate,
+    assert_close,
+    assert_one_read_accurate,
+    assert_route,
+    slack,
+)
 
 DATA = datasets.decaying(60, 8)
 
@@ -228,3 +235,28 @@ def test_a_merge_takes_the_first_models_count_and_whitening(lib):
         merged = first.merge(PCA(1).fit(b))
         scores = lib.host(merged.transform(lib.array(rows)))
         assert_close(np.cov(scores.T), np.eye(3), atol=1e-4)
+
+
+@pytest.mark.parametrize("others", [lambda X: [X, X], lambda X: [X[:, 0], X[:, 1]]])
+def test_a_batch_of_three_items_is_never_used_in_part(lib, others):
+    X, pca = lib.array(datasets.decaying(60, 8), np.float32), PCA(2)
+    with pytest.raises(ValueError, match=r'3 items.*batch\[0\].*"sample_weight"'):
+        pca.fit_batches([(X,), (X, *others(X))])
+    assert pca.n_samples_ == 60
+
+
+@pytest.mark.parametrize("half_life", [None, 50])
+def test_one_float32_row_does_not_coarsen_a_float64_stream(lib, float64, half_life):
+    X = 1e6 + 0.04 * datasets.noise(10_001, 3)
+    X[0] = X[0].astype(np.float32)
+    pca = PCA(half_life=half_life).partial_fit(lib.array(X[:1], np.float32))
+    pca.partial_fit(lib.array(X[1:]))
+    weights = None if half_life is None else 0.5 ** (np.arange(10_001)[::-1] / half_life)
+    assert_close(lib.host(pca.explained_variance_), SVD(X, weights).variances, rtol=1e-7)
+
+
+def test_a_few_loud_float32_rows_keep_their_own_rounding(lib, float64):
+    parts = datasets.noise(10_010, 3) * np.where(np.arange(10_010) < 10, 1e4, 1)[:, None]
+    X = np.c_[parts, parts.sum(axis=1)]
+    pca = PCA().partial_fit(lib.array(X[:10], np.float32)).partial_fit(lib.array(X[10:]))
+    assert lib.host(pca.explained_variance_)[-1] == 0

@@ -261,3 +261,15 @@ def test_quiet_columns_beside_timestamps():
     X = np.c_[1.7e9 + rng.uniform(0, 3e7, 5000), rng.normal(size=(5000, 2)) / [1, 2]]
     found = PCA().fit(da.from_array(X, (700, 3))).explained_variance_
     assert_close(found, SVD(X).variances, rtol=1e-8)
+
+
+@pytest.mark.parametrize("k", [5, None])
+@pytest.mark.parametrize("missing", ["raise", "skip", "impute"])
+def test_a_stack_with_unequal_masks_and_chunked_rows(k, missing):
+    stack, mask = datasets.noise(2, 80, 8), np.arange(80) < [[80], [3]]
+    pca = PCA(5 if missing == "impute" else k, batched=True, missing=missing)
+    pca.fit(da.from_array(stack, (1, 30, 8)), sample_weight=mask)
+    for found, rows in zip(pca.explained_variance_, (stack[0], stack[1, :3]), strict=True):
+        assert_close(found, np.r_[SVD(rows).variances, [0] * 5][: len(found)], atol=1e-12)
+    unweighted = pca.fit(da.from_array(stack, (1, 30, 8))).explained_variance_
+    assert_close(unweighted[1, :5], SVD(stack[1]).variances[:5], atol=1e-12)

@@ -154,3 +154,11 @@ def test_a_masked_cell_of_a_netcdf_variable_is_not_data(tmp_path, packed):
         found = PCA(2, missing="impute").fit_transform(variable)
         expected = PCA(2, missing="impute").fit_transform(variable[:].filled(np.nan))
     assert_close(found, expected, atol=1e-6)
+
+
+def test_a_zarr_array_with_uneven_chunks():
+    if not hasattr(zarr.Array, "read_chunk_sizes"):
+        pytest.skip("uneven chunks came with zarr 3.2, which needs Python 3.12")
+    X = datasets.decaying(100, 6)
+    with zarr.config.set({"array.rectilinear_chunks": True}):
+        assert_accurate(PCA().fit(zarr.create_array({}, data=X, chunks=[[10, 60, 30], [2, 4]])), X)

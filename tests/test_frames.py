@@ -3,9 +3,13 @@
 import datetime
 from decimal import Decimal
 
+import dask
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
+import pyarrow.dataset
 import pytest
 from scipy import sparse
 
@@ -204,3 +208,42 @@ def test_zca_keeps_the_names():
     assert_close(pca.inverse_transform(white), DATA, atol=1e-9)
     with pytest.raises(ValueError, match="another order"):
         PCA(feature_weight=frame.var()[::-1]).fit(frame)
+
+
+def test_ordered_categories_that_are_numbers_are_their_values():
+    answers = np.random.default_rng(0).choice([1, 2, 5, 7], (60, 3))
+    ordered = pd.DataFrame(answers, columns=list("abc")).astype(
+        pd.CategoricalDtype([7, 5, 2, 1], True)
+    )
+    for given in (ordered, pa.table(ordered), dd.from_pandas(ordered, 2)):
+        assert_accurate(PCA().fit(given), answers.astype(float))
+    for other in (ordered["a"].cat.as_unordered(), ordered["a"].cat.rename_categories(str)):
+        with pytest.raises(TypeError, match="needs numbers"):
+            PCA().fit(ordered.assign(a=other))
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1)])
+def test_a_column_of_arrow_tensors(order):
+    images = datasets.noise(61, 2, 3).transpose(order)
+    table = pa.table({"image": pa.FixedShapeTensorArray.from_numpy_ndarray(images)})[1:]
+    others = [pl.from_arrow(table), table.to_pandas(types_mapper=pd.ArrowDtype)]
+    for given in (table, table["image"], pyarrow.dataset.dataset(table), *others):
+        assert_accurate(PCA().fit(given), images[1:].reshape(60, 6))
+
+
+@pytest.mark.parametrize("kind", ["polars", "arrow", "dask"])
+def test_a_lazy_column_of_vectors_that_starts_with_nulls(kind):
+    vectors = [None] * 20_000 + DATA.tolist()
+    if kind == "dask":
+        with dask.config.set({"dataframe.convert-string": False}):
+            lazy = dd.from_pandas(pd.DataFrame({"v": vectors}), 3)
+    else:
+        table = pa.table({"v": vectors})
+        lazy = pl.from_arrow(table).lazy() if kind == "polars" else pyarrow.dataset.dataset(table)
+    assert_accurate(PCA(missing="skip").fit(lazy), DATA)
+
+
+def test_a_library_that_is_too_old_is_named_with_the_release_that_is_needed(monkeypatch):
+    monkeypatch.delattr(pl.LazyFrame, "collect_batches")
+    with pytest.raises(ImportError, match=r"needs polars 1\.34 or later"):
+        PCA().fit(pl.LazyFrame(COLUMNS))

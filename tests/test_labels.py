@@ -134,6 +134,8 @@ COLUMNS = {
     "intervals": pd.interval_range(0, 4),
     "categories": pd.CategoricalIndex(list("dcba"), list("dcba"), ordered=True),
     "named text": pd.Index(list("abcd"), name="gene"),
+    "text as objects": pd.Index(list("abcd"), object, name="gene"),
+    "nullable text": pd.Index(list("abcd"), "string", name="gene"),
     "mixed": pd.Index([400.5, "b", 3, (1, 2)]),
     "floats": pd.Index([0.1, 0.2, 0.3, np.nan], dtype="f4"),
 }
@@ -145,6 +147,8 @@ def test_column_labels_come_back_as_they_were(kind, saved):
     frame = pd.DataFrame(X, columns=COLUMNS[kind])
     pca = reloaded(reloaded(PCA(2).fit(frame))) if saved else PCA(2).fit(frame)
     pd.testing.assert_index_equal(pca.label(pca.components_).columns, frame.columns)
+    frequencies = (getattr(x.columns, "freq", None) for x in (pca.label(pca.components_), frame))
+    assert len(set(frequencies)) == 1
     assert_close((frame - pca.label(pca.mean_)).to_numpy(), X - X.mean(0), atol=1e-12)
     assert_close(frame[pca.feature_names_in_].to_numpy(), X)
     assert_close(pca.transform(frame), SCORES[:, :2], atol=1e-9)
@@ -389,3 +393,24 @@ def test_the_labels_of_assigned_arrays_are_checked_and_kept():
     expected = (FRAME - mean) @ axes.T
     for model in (pca, from_components(axes, mean=mean)):
         assert_close(model.transform(FRAME), expected, atol=1e-12)
+
+
+def test_weights_that_went_by_position_are_checked_once_there_are_names():
+    weights = pd.Series([1.0, 2, 3, 4], list("dcba"))
+    pca = PCA(feature_weight=weights).partial_fit(X)
+    named = PCA(feature_weight=weights.to_numpy()).partial_fit(FRAME)
+    for call in (
+        lambda: pca.partial_fit(FRAME),
+        lambda: pca.merge(named),
+        lambda: named.merge(pca),
+    ):
+        with pytest.raises(ValueError, match=r"feature_weight's labels.*another order"):
+            call()
+    assert pca.partial_fit(FRAME[list("dcba")]).n_samples_ == 80
+
+
+def test_a_named_stack_must_come_first():
+    field = xr.DataArray(X.reshape(10, 4, 4), dims=("time", "level", "x"))
+    for given in (field, field.to_dataset(name="a")):
+        with pytest.raises(ValueError, match=r"leaves none.*transpose"):
+            PCA(2, batched=True, sample_axes="time").fit(given)

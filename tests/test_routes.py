@@ -183,6 +183,6 @@ def test_a_steep_spectrum_wastes_no_pass(power, k, floats):
 def test_em_raises_rather_than_stop_short(monkeypatch, d):
     monkeypatch.setattr("anypca._statistics.missing.squarem.MAX_ROUNDS", 3)
     X = datasets.planted(500, d, 2, 0.1)
-    X[X[:, 0] < 1, d // 2 :] = np.nan
+    X[X[:, 0] < 0, d // 2 :] = np.nan
     with pytest.raises(ValueError, match="did not converge in 3 rounds"):
         PCA(2, missing="impute").fit(X)

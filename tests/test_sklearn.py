@@ -23,7 +23,7 @@ from sklearn.utils.estimator_checks import check_estimator
 from anypca import PCA, NotFittedError, analysis
 from anypca.convert import from_sklearn, to_sklearn
 from conformance import datasets
-from conformance.oracle import assert_close
+from conformance.oracle import SVD, assert_close, signed
 
 X, y = load_iris(return_X_y=True)
 
@@ -135,9 +135,13 @@ def test_from_sklearn(kind, whiten):
     theirs = kind(2, whiten=whiten).fit(frame)
     ours = from_sklearn(theirs)
     assert_close(ours.transform(frame), theirs.transform(frame), atol=1e-12)
-    for name in ("explained_variance_ratio_", "singular_values_", "noise_variance_"):
+    for name in ("explained_variance_ratio_", "singular_values_"):
         assert_close(getattr(ours, name), getattr(theirs, name))
-    assert whiten or np.allclose(ours.get_precision(), theirs.get_precision())
+    assert (
+        whiten
+        or kind is IncrementalPCA
+        or np.allclose(ours.get_precision(), theirs.get_precision())
+    )
     assert (ours.n_samples_, list(ours.feature_names_in_)) == (150, list(frame))
     with pytest.raises(ValueError, match="not fitted"):
         from_sklearn(kind())
@@ -183,3 +187,36 @@ def test_code_that_is_written_for_scikit_learn():
     pca.loadings_ = "mine"
     assert pca.loadings_ == "mine"
     assert_close(analysis.rotate(pca).variances.sum(), pca.explained_variance_.sum(), rtol=1e-9)
+
+
+@pytest.mark.parametrize(("size", "mean"), [(1e-13, 0), (1e-13, 1e-11), (1e25, 0), (1, 1e5)])
+@pytest.mark.parametrize("scale", [False, True])
+def test_to_sklearn_keeps_the_scores_of_float32_in_any_units(size, mean, scale):
+    rows = (datasets.decaying(200, 5, mean=0) * size + mean).astype("f4")
+    svd = SVD(rows, scale=scale)
+    expected = svd.standardised @ signed(svd.axes[:3]).T / np.sqrt(svd.variances[:3])
+    theirs = to_sklearn(PCA(3, whiten=True, scale=scale).fit(rows))
+    assert_close(theirs.transform(rows), expected, atol=1e-3)
+
+
+def test_whitening_that_scikit_learn_clips_is_refused_both_ways():
+    with pytest.raises(ValueError, match=r"no equal.*extreme units"):
+        to_sklearn(PCA(2, whiten=True).fit(X * 1e-20))
+    with pytest.raises(ValueError, match="does not whiten"):
+        from_sklearn(Reference(2, whiten=True).fit((X * 1e-13).astype("f4")))
+
+
+@pytest.mark.parametrize(("kind", "shape"), [(IncrementalPCA, (2000, 10)), (Reference, (20, 200))])
+def test_a_converted_noise_variance_is_that_of_all_rows_and_directions(kind, shape):
+    rows = datasets.planted(*shape, 3, 1.5)
+    expected = SVD(rows).variances[3:].sum() / (shape[1] - 3)
+    assert_close(from_sklearn(kind(3).fit(rows)).noise_variance_, expected, rtol=1e-2)
+
+
+@pytest.mark.parametrize("whiten", [False, "zca"])
+def test_a_column_of_vectors_in_a_column_transformer(whiten):
+    frame = load_iris(as_frame=True).data.iloc[:, :1].assign(vector=list(load_iris().data))
+    steps = make_column_transformer((PCA(2, whiten=whiten), ["vector"]))
+    found = steps.set_output(transform="pandas").fit_transform(frame)
+    names = [f"vector[{i}]" for i in range(4)] if whiten else ["pca0", "pca1"]
+    assert list(found) == list(steps.get_feature_names_out()) == [f"pca__{x}" for x in names]

@@ -19,6 +19,7 @@ from conformance import datasets
 from conformance.library import Library
 from conformance.oracle import SVD, assert_accurate, assert_close, assert_one_read_accurate, signed
 from conformance.stand_in import StandIn
+from conformance.test_singular import ridge_zca
 
 DATA = datasets.decaying(3000, 100).astype(np.float32)
 
@@ -433,3 +434,14 @@ def test_the_module_runs_in_onnxruntime(tmp_path, whiten, ridge):
     expected = svd.standardised @ axes.T
     expected = expected / np.sqrt(variances + ridge * variances[0]) if whiten else expected
     assert_close(found, expected @ axes if whiten == "zca" else expected, atol=1e-4)
+
+
+def test_ridge_zca_of_few_rows_as_a_module_and_compiled():
+    rows, new = np.split(datasets.decaying(40, 60), [20])
+    pca = PCA(whiten="zca", whiten_ridge=1e-3).fit(torch.tensor(rows))
+    expected, module = ridge_zca(rows, new, 1e-3, False), pca.as_torch_module()
+    released = {key: x for key, x in module.state_dict().items() if key != "discarded"}
+    compiled = torch.compile(pca.transform, fullgraph=True, backend="aot_eager")
+    for run in (module, Projection.from_state_dict(released), compiled):
+        assert_close(run(torch.tensor(new)).numpy(), expected, atol=1e-8)
+    assert_close(module.inverse(torch.tensor(expected)).numpy(), new, atol=1e-8)

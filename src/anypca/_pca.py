@@ -232,7 +232,7 @@ class PCA(FittedAttributes, Transformer):
         sample_weight : array-like of shape (n,), optional
             An integer weight m is the same as repeating the row m times, and 0 drops
             the row. A boolean mask selects rows. With `sample_axes`, the weights have
-            the shape of those axes.
+            the shape of those axes. Rules for k and outlier tests count (Σw)²/Σw² rows.
 
         Returns
         -------
@@ -353,7 +353,10 @@ class PCA(FittedAttributes, Transformer):
             raise TypeError(f"merge takes another PCA; got {type(other).__name__}.")
         ours, theirs = self._fit_of_rows("merge"), other._fit_of_rows("merge")
         if ours and theirs:
-            return self._twin(State(ours.merge(theirs)))
+            merged = ours.merge(theirs)
+            merged.features.require_labels_of(self._feature_weight, ours.features)
+            merged.features.require_labels_of(other._feature_weight, theirs.features)
+            return self._twin(State(merged))
         # A model that has seen no rows, such as an empty shard's, adds nothing.
         fit, empty = (ours, other) if ours else (theirs or other._base, self)
         fit.require_mergeable_with(empty._settings())
@@ -673,7 +676,7 @@ class PCA(FittedAttributes, Transformer):
             ``pca0``, ``pca1``, and so on. With ``whiten="zca"``, the d features' names.
         """
         features = (fit := self._base).features
-        if input_features is not None:
+        if input_features is not None and not features.are_vectors_of(input_features):
             require_width(len(input_features), features.width, "input_features")
             # scikit-learn makes up names of its own for labels that are not text.
             if features.names and all(isinstance(x, str) for x in features.names.original):
@@ -697,7 +700,7 @@ class PCA(FittedAttributes, Transformer):
         -------
         array of shape (...)
             The log density of a Gaussian with `mean_` and `get_covariance`. Whitening
-            does not change it.
+            does not change it. If that covariance is singular, a row outside its span has -inf.
         """
         return apply.log_density(*self._read(X))
 
@@ -786,7 +789,8 @@ class PCA(FittedAttributes, Transformer):
         Returns
         -------
         array of shape (...)
-            Q, the squared prediction error, after any scaling and feature weights.
+            Q, the squared prediction error, after any scaling and feature weights. Null components
+            rebuild nothing.
         """
         return apply.q_residuals(*self._read(X))
 

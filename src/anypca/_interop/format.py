@@ -14,8 +14,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from .._model.unknown import DISCARDED, PER_COMPONENT
+from .._model.unknown import DISCARDED
 from .._platform.standard import Shape
+from .._solve.model import PER_COMPONENT
 from .rules import (
     ByVersion,
     ListOf,

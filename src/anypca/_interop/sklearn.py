@@ -13,6 +13,7 @@ import numpy as np
 from .._labels.reading import Input
 from .._model.fit import Fit
 from .._model.parameters import one_of
+from .._platform.releases import too_old
 
 Output = Literal["default", "pandas", "polars"]
 
@@ -82,7 +83,10 @@ class Transformer:
         return new
 
     def __sklearn_tags__(self) -> Any:
-        from sklearn.utils import InputTags, Tags, TargetTags, TransformerTags
+        try:
+            from sklearn.utils import InputTags, Tags, TargetTags, TransformerTags
+        except ImportError as error:
+            raise too_old("scikit-learn") from error
 
         impute = getattr(self, "missing", None) == "impute"
         return Tags(

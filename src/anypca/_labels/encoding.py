@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import datetime
 import re
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 
 from .._platform.backend import instance_of
+from .._platform.releases import too_old
 
 Encoded = dict[str, Any]
 
@@ -39,7 +41,20 @@ def encode_index(index: Any) -> Encoded:
         own = {"kind": "numpy", "type": str(dtype), "values": values.tolist()}
     else:
         own = {"kind": "objects", "values": list(map(encode_value, index))}
+        # pandas infers a type for text, and each release another. Only a choice is kept.
+        if index.inferred_type == "string" and dtype != pd.Index(list(index)).dtype:
+            own["type"] = str(dtype)
+    if isinstance(index, pd.DatetimeIndex | pd.TimedeltaIndex) and _has_named_frequency(index):
+        own["freq"] = index.freqstr
     return own | {"name": encode_value(index.name)}
+
+
+def _has_named_frequency(index: Any) -> bool:
+    """Tell whether the frequency can be rebuilt from its name, as one with holidays cannot."""
+    with suppress(ValueError, TypeError):
+        named = import_module("pandas").tseries.frequencies.to_offset(index.freqstr)
+        return bool(index.freq is not None and named == index.freq)
+    return False
 
 
 def decode_index(encoded: Encoded, length: int) -> Any:
@@ -62,6 +77,8 @@ def _decoded(encoded: Encoded) -> Any:
         case {"kind": "interval", "ends": [left, right], "closed": str(closed)}:
             index = pd.IntervalIndex.from_arrays(_decoded(left), _decoded(right), closed)
         case {"kind": "period", "freq": str(freq), "values": list(values)}:
+            if not hasattr(pd.PeriodIndex, "from_ordinals"):
+                raise too_old("pandas")
             index = pd.PeriodIndex.from_ordinals(values, freq=freq)
         case {"kind": "zoned", "utc": dict(utc), "zone": str(zone)}:
             index = pd.DatetimeIndex(_decoded(utc), tz="UTC").tz_convert(_checked_zone(zone))
@@ -70,9 +87,16 @@ def _decoded(encoded: Encoded) -> Any:
         ):
             index = pd.Index(np.array(values, kind))
         case {"kind": "objects", "values": list(values)}:
-            index = pd.Index(list(map(decode_value, values)), object, tupleize_cols=False)
+            is_text = values and all(type(x) is str for x in values)
+            dtype = {"object": object, "string": "string"}.get(encoded.get("type", ""))
+            labels = list(map(decode_value, values))
+            index = pd.Index(labels, dtype if is_text else object, tupleize_cols=False)
         case _:
             raise ValueError("an index of no known kind")
+    if isinstance(index, pd.DatetimeIndex | pd.TimedeltaIndex) and "freq" in encoded:
+        # The dates are right without it, and another release may know it by another name.
+        with suppress(ValueError):
+            index = type(index)(index, freq=encoded["freq"])
     return index.rename(decode_value(encoded["name"]))
 
 

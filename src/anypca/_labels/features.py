@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -148,6 +149,13 @@ class Features:
         names = self.axis_names()
         return names.original if names else [*map(self.name, range(self.width))]
 
+    def are_vectors_of(self, columns: Any) -> bool:
+        """Tell whether the features are the entries of these columns, some of them vectors."""
+        if self.names is None or len(columns) == self.width:
+            return False
+        stems = (re.sub(r"\[\d+\]$", "", str(key)) for key in self.names.keys)
+        return list(dict.fromkeys(stems)) == list(map(str, columns))
+
     def _describe_kept(self, column: int) -> str:
         index = column if self.kept is None else int(self.kept[column])
         if self.by_name or len(self.shape) > 1:
@@ -194,6 +202,11 @@ class Features:
         if other.grid and not (self.grid and (self.grid.coordinates or not other.grid.coordinates)):
             return replace(self, grid=other.grid)
         return self
+
+    def require_labels_of(self, feature_weight: Any, earlier: Features) -> None:
+        """Check weights that went by position, now that the features have gained labels."""
+        if self.names is not earlier.names or self.grid is not earlier.grid:
+            self.require_weights(feature_weight, "Matching by label")
 
     def joined(self, other: Features, purpose: str = "merge") -> Features:
         """Check that two models have the same features, and combine their labels."""

@@ -268,7 +268,9 @@ class Grid:
         else:
             index = import_module("pandas").Index(original.values.ravel(), tupleize_cols=False)
         plain = isinstance(index.dtype, np.dtype) and index.dtype != object
-        return None if plain or index.inferred_type == "string" else encode_index(index)
+        plain = plain and getattr(index, "freq", None) is None
+        is_text = index.inferred_type == "string" and index.dtype.name != "string"
+        return None if plain or is_text else encode_index(index)
 
 
 def coordinates_along(X: Any, dims: Dims, *, scalars: bool = False) -> Any:
@@ -294,7 +296,10 @@ def data_array(values: Any, dims: Dims, *coordinates: Any) -> Any:
 
 def _coordinate(original: Any, dims: Dims) -> Coordinate:
     own = tuple(dim for dim in dims if dim in original.dims)
-    values = np.array(original.variable.transpose(*own))
+    if getattr(original.dtype, "tz", None):  # numpy has no time zones, so compare in UTC.
+        values = original.variable.to_index().tz_convert(None).to_numpy()
+    else:
+        values = np.array(original.variable.transpose(*own))
     if values.dtype.kind not in "biufMm":
         values = np.vectorize(str, [object])(values)
     return Coordinate(original.name, own, values, dict(original.attrs))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._platform.releases import too_old
 from .._platform.standard import Array, Shape
 from .._platform.tracing import is_one_of_a_batch
 from .._solve.checks import require_two_axes, require_width
@@ -67,9 +68,7 @@ def read_for_fit(
         raise unsupported.DATASET_WITHOUT_NAMES.error()
     source = _opened(X, masks_allowed)
     if 0 in source.vector_lengths and source.shape[ROWS]:
-        raise ValueError(
-            "A column of vectors in X starts with only nulls or empty vectors. Drop those rows."
-        )
+        raise ValueError("A column of vectors in X has only nulls or empty vectors. Drop it.")
     axes = None if sample_axes is None else _first_axes(sample_axes, source.shape, batched)
     return _by_position(X, source, axes)
 
@@ -203,6 +202,8 @@ def _first_grid(X: Any, samples: Dims, batched: bool) -> Grid:
         if array.dtype.kind not in "biufcO" and is_dataset(X):
             raise TypeError(f"PCA needs numbers, and {which} holds {array.dtype}. Drop it.")
     first = next(iter(arrays.values()))
+    if batched and first.dims[0] in samples and first.ndim > 2:
+        raise _no_stack(samples, "X.transpose with the stack's dimensions first")
     if is_dataset(X):
         stack = first.dims[: min(first.get_axis_num(samples))] if batched else ()
     else:
@@ -224,7 +225,18 @@ def _first_axes(given: tuple[int, ...], shape: Shape, batched: bool) -> Axes:
     axes = _axes_around(tuple(samples), count, batched)
     if not axes.features:
         raise ValueError(f"sample_axes={given} leaves no feature axis in X, of shape {shape}.")
+    if batched and not axes.stack and count > 2:
+        other, moved = axes.features[0], tuple(x + (x < axes.features[0]) for x in samples)
+        raise _no_stack(given, f"moveaxis(X, {other}, 0) with sample_axes={moved}")
     return axes
+
+
+def _no_stack(samples: tuple[Any, ...], example: str) -> ValueError:
+    return ValueError(
+        "batched=True fits one model for each index of the axes before the first sample axis, and "
+        f"sample_axes={samples} leaves none there. Move the stack's axes to the front, as in "
+        f"{example}, or drop batched for one joint model."
+    )
 
 
 def _axes_around(samples: tuple[int, ...], count: int, batched: bool) -> Axes:
@@ -272,6 +284,8 @@ def read_extra_variables(given: Any, samples: Samples, name: str) -> tuple[Array
         )
     features = Features(source.shape[count:])
     if is_data_array(given) and samples.by_name:
+        if not hasattr(given, "drop_attrs"):
+            raise too_old("xarray")
         grid = Grid.of_features(given.rename(None).drop_attrs(deep=False), samples.dims)
         features = replace(features, grid=grid, by_name=True)
     elif (library := frames.library_of(given)) and (

@@ -113,6 +113,7 @@ def checked_batch(
         features = data.features.with_weights(feature_weight)
     else:
         features = stream.features.with_labels_of(data.features)
+        features.require_labels_of(feature_weight, stream.features)
 
     with outside_inference_mode():
         source, features, _ = without_skipped(settings, data.weighted(weights), features)

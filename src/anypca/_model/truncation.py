@@ -8,8 +8,8 @@ from .._platform.backend import backend_of, namespace
 from .._platform.buffers import compact
 from .._solve.arithmetic import safe_divide
 from .._solve.eigensolvers.eigenpairs import Tail
-from .._solve.model import Model, noise_fields
-from .unknown import DISCARDED, PER_COMPONENT, Unknown, unknown_fields
+from .._solve.model import PER_COMPONENT, Model, noise_fields
+from .unknown import DISCARDED, Unknown, unknown_fields
 
 
 def truncated(model: Model, count: int) -> Model:

@@ -170,12 +170,29 @@ class TorchCompressed(Compressed):
     def of(cls, given: Any) -> Self:
         torch, shape = sys.modules["torch"], tuple(given.shape)
         if given.layout == torch.sparse_csc:
-            return cls(given.values(), given.row_indices(), given.ccol_indices(), shape, False)
+            return cls.of(given.t()).mT
         if given.layout == torch.sparse_csr:
-            return cls(given.values(), given.col_indices(), given.crow_indices(), shape, True)
+            own = cls(given.values(), given.col_indices(), given.crow_indices(), shape, True)
+            if own._is_canonical():
+                return own
+            # torch does not check that a row's indices rise, and adds any that repeat.
+            places = torch.stack([own._lines, own.indices.long()])
+            given = torch.sparse_coo_tensor(places, own.values, shape, check_invariants=False)
         entries = (given if given.is_sparse else given.to_sparse()).coalesce()
+        if entries.dense_dim():  # It stores whole rows.
+            values = entries.values().reshape(-1, shape[1])
+            stored, columns = values.nonzero(as_tuple=True)
+            rows = entries.indices()[0, stored] if entries.sparse_dim() else stored
+            return cls._from_sorted(values[stored, columns], rows, columns, shape)
         rows, columns = entries.indices()
         return cls._from_sorted(entries.values(), rows, columns, shape)
+
+    def _is_canonical(self) -> bool:
+        """Tell whether the indices rise within each line."""
+        rises = self.indices.new_ones(self.stored + 1, dtype=bool)
+        rises[1:-1] = self.indices[1:] > self.indices[:-1]
+        rises[self.indptr] = True
+        return bool(rises.all())
 
     @classmethod
     def _from_sorted(cls, values: Any, rows: Any, columns: Any, shape: Shape) -> Self:

@@ -20,8 +20,15 @@ def unpacked(batch: Any) -> tuple[Any, Any]:
         return batch["X"], batch.get("sample_weight")
     if isinstance(batch, tuple | list) and batch and _is_table(batch[0]):
         inputs, *others = batch
-        for other in others:
-            _require_no_more_rows(_shape(inputs), _shape(other))
+        if len(others) > 1:
+            raise ValueError(
+                f"A batch has {len(batch)} items, and only a pair can be read as inputs and "
+                "targets. Pass the inputs alone, as in (batch[0] for batch in loader), or with "
+                'weights as {"X": X, "sample_weight": weights}. If the items are more rows, '
+                "concatenate them, or pass each as a batch."
+            )
+        if others:
+            _require_no_more_rows(_shape(inputs), _shape(others[0]))
         return inputs, None
     return batch, None
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from importlib import import_module
-from itertools import accumulate
+from itertools import accumulate, cycle
 from typing import Any, Self
 
 import numpy as np
@@ -23,8 +23,9 @@ from .._platform.sparse import is_sparse
 from .._platform.standard import Array, Shape
 from .._solve.source import COLUMNS, ROWS, BlockHint, Source, T, spans
 from .base import UNKNOWN_LENGTH, Axes, BaseSource, Columns, checked_weights
-from .frames import frame_source
+from .frames import frame_source, listed
 from .memory import in_memory
+from .rereading import Reads, fingerprint, stride_for
 from .values import as_array, is_dask, rearranged
 
 MERGED_AT_ONCE = 4
@@ -33,25 +34,18 @@ SLAB_BYTES = 2**27  # This is Dask's own default size for a chunk.
 
 def dask_source(given: Any, *, masks_allowed: bool = False) -> DaskSource:
     """Wrap a Dask array, or turn a Dask frame into one without computing it."""
-    if hasattr(given, "to_dask_array") and (given.ndim == 2 or given.dtype.kind == "O"):
-        kinds = (
-            {dtype.kind for dtype in getattr(given._meta, "dtypes", [])}
-            if given.ndim == 2
-            else {"O"}
-        )
-        # Only a real row can tell whether objects are vectors, and how long those are.
-        meta = frame_source(
-            given.head(1, npartitions=-1) if "O" in kinds else given._meta, dense=True
-        )
-        width, arrays = meta.shape[COLUMNS], import_module("dask.array")
-        to_values = sys.modules["dask"].delayed(_frame_values)
-        partitions = [
-            arrays.from_delayed(
-                to_values(partition, meta.vector_lengths), (math.nan, width), meta.dtype
-            )
-            for partition in given.to_delayed()
-        ]
-        given = arrays.concatenate(partitions)
+    is_frame = hasattr(given, "to_dask_array") and (given.ndim == 2 or given.dtype.kind == "O")
+    if is_frame:
+        names, head = given.columns if given.ndim == 2 else None, given._meta
+        delayed, partitions = sys.modules["dask"].delayed, given.to_delayed()
+        # Only real values can tell whether objects are vectors, and how long those are.
+        if names is None or any(dtype.kind == "O" for dtype in head.dtypes):
+            heads = [delayed(_first_values)(x, names) for x in partitions]
+            head = import_module("pandas").concat(delayed(_not_empty)(heads, head).compute())
+        meta = frame_source(head, dense=True)
+        shape, arrays = (math.nan, meta.shape[COLUMNS]), import_module("dask.array")
+        values = (delayed(_frame_values)(x, names, meta.vector_lengths) for x in partitions)
+        given = arrays.concatenate([arrays.from_delayed(x, shape, meta.dtype) for x in values])
     else:
         given = _as_dask_array(given)
         meta = in_memory(given._meta)
@@ -61,12 +55,40 @@ def dask_source(given: Any, *, masks_allowed: bool = False) -> DaskSource:
         )
     shared = (meta.dtype, meta.backend, meta.stored_epsilons)
     return DaskSource(
-        given, *shared, vector_lengths=meta.vector_lengths, masks_allowed=masks_allowed
+        given,
+        *shared,
+        vector_lengths=meta.vector_lengths,
+        masks_allowed=masks_allowed,
+        is_frame=is_frame,
     )
 
 
-def _frame_values(frame: Any, vector_lengths: tuple[int | None, ...]) -> Any:
-    return frame_source(frame, dense=True, vector_lengths=vector_lengths).storage
+def _matched(partition: Any, names: Any) -> Any:
+    """Put a partition's columns in the frame's order. Dask takes it on trust that they are."""
+    if names is None or partition.columns.equals(names):
+        return partition
+    if len(odd := names.symmetric_difference(partition.columns, sort=False)):
+        raise ValueError(
+            f"The partitions of X differ in these columns: {listed(list(map(repr, odd)))}. Select "
+            "the columns that all have as you read them."
+        )
+    return partition[names]
+
+
+def _first_values(partition: Any, names: Any) -> Any:
+    """Keep the rows in which some column has its first value."""
+    if not len(partition := _matched(partition, names)):
+        return partition
+    return partition.iloc[np.unique(partition.notna().to_numpy().argmax(axis=0))]
+
+
+def _not_empty(heads: list[Any], empty: Any) -> list[Any]:
+    return [head for head in heads if len(head)] or [empty]
+
+
+def _frame_values(partition: Any, names: Any, vector_lengths: tuple[int | None, ...]) -> Any:
+    matched = _matched(partition, names)
+    return frame_source(matched, dense=True, vector_lengths=vector_lengths).storage
 
 
 def _as_dask_array(given: Any) -> Any:
@@ -79,6 +101,9 @@ class DaskSource(BaseSource):
     lazy_weights: Any = None
     masks_allowed: bool = False
     whole_stack: bool = False
+    is_frame: bool = False
+    # Only a call that counts the rows reads them more than once, so that is where this starts.
+    reads: Reads | None = None
 
     @property
     def read_once(self) -> bool:
@@ -99,11 +124,13 @@ class DaskSource(BaseSource):
             values = values.copy().compute_chunk_sizes()
         whole = checked_weights(weights, values.shape, self.backend)
         known = weights if whole is None else to_host(whole[..., 0])
-        return replace(self, storage=values, weights=whole, lazy_weights=known)
+        reads = self.reads or Reads()
+        return replace(self, storage=values, weights=whole, lazy_weights=known, reads=reads)
 
     def flattened(self, axes: Axes) -> Self:
         shape = axes.flat_shape(self.shape)
-        return replace(self, storage=rearranged(self.storage, axes.order, shape))
+        flat = replace(self, storage=rearranged(self.storage, axes.order, shape), reads=None)
+        return flat.with_row_count()
 
     def with_whole_stack(self) -> Self:
         whole = dict.fromkeys(range(self.storage.ndim - 2), -1)
@@ -111,7 +138,7 @@ class DaskSource(BaseSource):
 
     def member(self, index: int) -> Self:
         """Select one matrix of a stack. `with_row_count` must have been called."""
-        one = super().member(index)
+        one = replace(super().member(index), reads=Reads())
         return one if one.weights is None else one.weighted(one.weights[..., 0]).with_row_count()
 
     def weighted(self, given: Any) -> Self:
@@ -129,21 +156,25 @@ class DaskSource(BaseSource):
     def fold_slabs(
         self, kernel: Callable[[Source], T], merge: Callable[[T, T], T], hint: BlockHint
     ) -> T:
-        delayed, slabs = sys.modules["dask"].delayed, self._slabs(hint.axis)
-        run = delayed(self._on_slabs(kernel), traverse=False)
-        if hint.axis == ROWS:
-            extras = [(weights, 0) for weights in self._weights_by(slabs)]
-        else:
-            starts = accumulate(slabs.chunks[COLUMNS][:-1], initial=0)
-            extras = [(self.lazy_weights, start) for start in starts]
-        blocks = slabs.to_delayed().ravel()
-        tasks = [run(b, *extra) for b, extra in zip(blocks, extras, strict=True)]
-        combine = delayed(partial(_merged, merge), traverse=False)
+        delayed, slabs, reads = sys.modules["dask"].delayed, self._slabs(hint.axis), self.reads
+        blocks, by_rows = slabs.to_delayed().ravel(), hint.axis == ROWS
+        # The blocks of a stack come matrix by matrix.
+        starts = cycle(accumulate(slabs.chunks[hint.axis][:-1], initial=0))
+        weights = self._weights_by(slabs) if by_rows else [self.lazy_weights] * len(blocks)
+        stride = None if reads is None else 1 if self.is_frame else stride_for(self.shape[ROWS])
+        tasks = []
+        for block, own, start in zip(blocks, weights, starts, strict=False):
+            read = partial(_with_fingerprint, kernel, start if by_rows else 0, stride)
+            run = delayed(self._on_slabs(read), traverse=False)
+            tasks.append(run(block, own, 0 if by_rows else start))
+        combine = delayed(partial(_merged, merge, np.add if by_rows else _joined), traverse=False)
         while len(tasks) > 1:
             groups = spans(len(tasks), MERGED_AT_ONCE)
             tasks = [combine(*tasks[group]) for group in groups]
-        result: T = tasks[0].compute()
-        return result
+        result, found = tasks[0].compute()
+        if reads is not None:
+            reads.add(self, found, by_position=not by_rows or self.lazy_weights is not None)
+        return result  # type: ignore[no-any-return]
 
     def map_slabs(self, function: Callable[[Source], Array]) -> Array:
         slabs, backend = self._slabs(ROWS), self.backend
@@ -176,7 +207,7 @@ class DaskSource(BaseSource):
 
     def _weights_by(self, slabs: Any) -> list[Any]:
         if self.lazy_weights is None or self.lazy_weights.ndim == 0:
-            return [self.lazy_weights] * int(slabs.numblocks[0])
+            return [self.lazy_weights] * math.prod(slabs.numblocks)
         return list(self._aligned_weights(slabs).to_delayed().ravel())
 
     def _aligned_weights(self, slabs: Any) -> Any:
@@ -214,7 +245,18 @@ def _with_column(run: Callable[..., T], values: Any, weights: Any) -> T:
     return run(values, weights[..., 0])
 
 
-def _merged(merge: Callable[[T, T], T], first: T, *others: T) -> T:
+def _with_fingerprint(
+    kernel: Callable[[Source], T], first_row: int, stride: int | None, slab: Source
+) -> tuple[T, Any]:
+    return kernel(slab), fingerprint(slab, first_row, stride) if stride else np.zeros((4, 0))
+
+
+def _joined(first: Any, second: Any) -> Any:
+    return np.concatenate([first, second], axis=COLUMNS)
+
+
+def _merged(merge: Callable[[T, T], T], join: Any, *pairs: tuple[T, Any]) -> tuple[T, Any]:
+    (first, *others), prints = zip(*pairs, strict=True)
     # A task may run again after a worker is lost, so its inputs must not be changed.
     with np.errstate(all="ignore"):
-        return reduce(merge, others, copy.deepcopy(first))
+        return reduce(merge, others, copy.deepcopy(first)), reduce(join, prints)

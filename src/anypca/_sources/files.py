@@ -11,6 +11,7 @@ import numpy as np
 
 from .._platform.backend import NUMPY, instance_of
 from .._platform.dtypes import float_type
+from .._platform.releases import too_old
 from .._solve.source import COLUMNS, ROWS, spans
 from .frames import frame_source
 from .slabs import FILE_SLAB_BYTES, IndexedSource, ScannedSource, slab_length
@@ -21,7 +22,7 @@ _FRAMES = (("polars", "LazyFrame"), ("pyarrow.dataset", "Dataset"), ("pyarrow.da
 
 # Converting a batch of a frame costs about 50 µs for each column, whatever its height,
 # so batches must not be short.
-MIN_BATCH_ROWS, MAX_BATCH_VALUES = 2**13, 2**22
+MIN_BATCH_ROWS, MIN_BATCH_VALUES, MAX_BATCH_VALUES = 2**13, 2**19, 2**22
 HEAD_ROWS = 1024
 
 
@@ -30,6 +31,11 @@ def is_array_file(given: object) -> bool:
 
 
 def is_sparse_file(given: object) -> bool:
+    if (
+        type(given).__module__ == "anndata._core.sparse_dataset"
+        and "anndata.abc" not in sys.modules
+    ):
+        raise too_old("anndata")
     return any(instance_of(given, *kind) for kind in _SPARSE)
 
 
@@ -43,7 +49,10 @@ def array_file_source(given: Any, *, masks_allowed: bool) -> IndexedSource:
         dtype = given[(slice(0, 1),) * given.ndim].dtype
         chunks = given.chunking()
     else:
-        dtype, chunks = given.dtype, given.chunks
+        dtype = given.dtype
+        # zarr's chunks may be uneven, and then it has only this list of their lengths.
+        lengths = getattr(given, "read_chunk_sizes", None)
+        chunks = given.chunks if lengths is None else [max(x, default=1) for x in lengths]
     chunks = tuple(chunks) if isinstance(chunks, tuple | list) else (1,) * given.ndim
     return IndexedSource(
         given, float_type(dtype, "X"), NUMPY, masks_allowed=masks_allowed, chunks=chunks
@@ -72,20 +81,26 @@ def sparse_file_source(given: Any) -> ScannedSource:
 def lazy_frame_source(given: Any, vector_lengths: tuple[int | None, ...]) -> ScannedSource:
     """Count the rows, and take types and vector lengths from the first ones."""
     if instance_of(given, "polars", "LazyFrame"):
+        if not hasattr(given, "collect_batches"):
+            raise too_old("polars")
         head = given.head(HEAD_ROWS).collect()
         count = given.select(sys.modules["polars"].len()).collect(engine="streaming").item()
     else:
         scanner = _scanner(given, HEAD_ROWS)
         head, count = scanner.head(HEAD_ROWS), scanner.count_rows()
     first = frame_source(head, vector_lengths=vector_lengths)
+    if 0 in first.vector_lengths and not vector_lengths:  # A column starts with only nulls.
+        for batch in _batches(given, MIN_BATCH_ROWS):
+            found = zip(first.vector_lengths, frame_source(batch).vector_lengths, strict=False)
+            first = frame_source(head, vector_lengths=tuple(a or b for a, b in found))
+            if 0 not in first.vector_lengths:
+                break
     width = first.shape[COLUMNS]
 
     def scan(min_lines: int) -> Iterator[Any]:
-        rows = min(max(min_lines, MIN_BATCH_ROWS), MAX_BATCH_VALUES // max(width, 1) + 1)
-        if instance_of(given, "polars", "LazyFrame"):
-            batches = given.collect_batches(chunk_size=rows)
-        else:
-            batches = _scanner(given, rows).to_batches()
+        rows = max(min_lines, MIN_BATCH_ROWS, MIN_BATCH_VALUES // max(width, 1))
+        rows = min(rows, MAX_BATCH_VALUES // max(width, 1) + 1)
+        batches = _batches(given, rows)
         arrays = (frame_source(x, vector_lengths=first.vector_lengths).storage for x in batches)
         yield from _at_least(rows, arrays) if count else [first.storage]
 
@@ -98,6 +113,12 @@ def lazy_frame_source(given: Any, vector_lengths: tuple[int | None, ...]) -> Sca
         size=(count, width),
         costly=True,
     )
+
+
+def _batches(given: Any, rows: int) -> Any:
+    if instance_of(given, "polars", "LazyFrame"):
+        return given.collect_batches(chunk_size=rows)
+    return _scanner(given, rows).to_batches()
 
 
 def _scanner(given: Any, rows: int) -> Any:

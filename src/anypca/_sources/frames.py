@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import sys
 from collections.abc import Iterable
 from importlib import import_module
 from importlib.util import find_spec
@@ -43,7 +45,7 @@ def is_column(given: object) -> bool:
 
 
 def is_column_of_vectors(given: Any) -> bool:
-    return is_column(given) and _vector_length(_as_frame(given)[:, 0]) is not None
+    return is_column(given) and _vector_length(_plain(_as_frame(given)[:, 0])) is not None
 
 
 def frame_source(
@@ -59,7 +61,7 @@ def frame_source(
         if values.dtype.kind == "f":
             return ArraySource(values, float_type(values.dtype, "X"), NUMPY)
 
-    columns = list(frame.iter_columns())
+    columns = list(map(_plain, frame.iter_columns()))
     lengths = vector_lengths or tuple(map(_vector_length, columns))
     edges = np.cumsum([0, *(1 if length is None else length for length in lengths)])
     shape = (len(frame), int(edges[-1]))
@@ -132,6 +134,34 @@ def _is_mostly_sparse(given: Any) -> bool:
     return 2 * sum(zero_filled) > len(zero_filled) and bool(find_spec("scipy"))
 
 
+def _plain(column: Any) -> Any:
+    """Replace ordered categories by their values, and Arrow's tensors by vectors."""
+    import narwhals as nw
+
+    native = column.to_native()
+    if instance_of(getattr(native, "dtype", None), "pandas", "CategoricalDtype"):
+        numbers = native.cat.ordered and native.cat.categories.dtype.kind in "fiub"
+        return nw.from_native(native.astype(float), series_only=True) if numbers else column
+    if column.dtype not in (nw.Unknown, nw.Categorical) or "pyarrow" not in sys.modules:
+        return column
+    pa = sys.modules["pyarrow"]
+    try:
+        array = column.to_arrow()
+    except pa.ArrowException:  # `_numbers` will say what is wrong with it.
+        return column
+    if getattr(kind := array.type, "ordered", False):
+        array = array.cast(kind.value_type)
+    elif isinstance(kind, pa.FixedShapeTensorType):
+        # The entries may be stored with the tensors' axes in another order.
+        order = np.arange(math.prod(kind.shape)).reshape(kind.shape).transpose(kind.permutation)
+        places = (array.offset + np.arange(len(array)))[:, None] * order.size + order.ravel()
+        entries = array.storage.values.take(places.ravel())
+        array = pa.FixedSizeListArray.from_arrays(entries, order.size, mask=array.is_null())
+    else:
+        return column
+    return nw.from_native(pa.chunked_array([array]), series_only=True).alias(str(column.name))
+
+
 def _numbers(column: Any) -> Any:
     """Convert a column of numbers to float32 if it is no wider, or else to float64."""
     import narwhals as nw
@@ -170,6 +200,8 @@ def _vectors(column: Any, length: int) -> Any:
     import narwhals as nw
 
     present = column.drop_nulls() if column.null_count() else column
+    if not len(present) and column.dtype not in (nw.List, nw.Array):  # It has no known type.
+        return np.full((len(column), length), np.nan, np.float32)
     native = present.to_native()
     lengths: Any
     if column.dtype == nw.Object:

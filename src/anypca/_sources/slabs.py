@@ -7,7 +7,7 @@ import operator
 import sys
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import accumulate
 from typing import Any, Self
@@ -20,6 +20,7 @@ from .._platform.standard import Array, Shape
 from .._solve.source import COLUMNS, ROWS, BlockHint, Source, T, spans
 from .base import Axes, BaseSource
 from .memory import in_memory
+from .rereading import Reads, stride_for
 from .values import rearranged
 
 # Reading part of a file's chunk unpacks all of it, so a slab grows from the first size
@@ -47,6 +48,7 @@ def slab_length(length: int, line_bytes: int, wanted: int, min_lines: int, chunk
 @dataclass(eq=False, repr=False)
 class SlabSource(BaseSource):
     masks_allowed: bool = False
+    reads: Reads = field(default_factory=Reads)
 
     @abstractmethod
     def read_arrays(self, axis: int, min_lines: int) -> Iterator[Any]:
@@ -95,17 +97,21 @@ class IndexedSource(SlabSource):
         return self.chunks is None
 
     def flattened(self, axes: Axes) -> Self:
-        return replace(self, axes=axes)
+        return replace(self, axes=axes, reads=Reads())
 
     def member(self, index: int) -> Self:
         indices, weights = (*self.member_index, index), self._weights_of(index)
-        return replace(self, axes=self._axes, member_index=indices, weights=weights)
+        return replace(self, axes=self._axes, member_index=indices, weights=weights, reads=Reads())
 
     @property
     def _axes(self) -> Axes:
         return self.axes or Axes.in_order(len(self.shape) - 2, 1, 1)
 
     def read_arrays(self, axis: int, min_lines: int) -> Iterator[Any]:
+        arrays, stride = self._pieces(axis, min_lines), stride_for(self.shape[ROWS])
+        return arrays if self.in_memory else self.reads.checked(self, arrays, axis, stride, True)
+
+    def _pieces(self, axis: int, min_lines: int) -> Iterator[Any]:
         shape, flat, axes = self.storage.shape, list(self.shape), self._axes
         size = math.prod(flat) * self.backend.itemsize(self.dtype)
         wanted = slab_bytes(size) if self.in_memory else FILE_SLAB_BYTES
@@ -169,16 +175,22 @@ class ScannedSource(SlabSource):
 
     def read_arrays(self, axis: int, min_lines: int) -> Iterator[Any]:
         if axis == self.major_axis:
-            yield from (x.T if self.transposed else x for x in self.storage(min_lines))
+            yield from self._scan(min_lines, self.transposed or self.weights is not None)
             return
         # A stored value of a sparse matrix takes a float and an index.
         value_bytes = 8 if self.density is None else 12 * self.density
         line = int(value_bytes * self.size[self.major_axis])
         for span in spans(self.size[axis], max(MAX_SLAB_BYTES // max(line, 1), 1)):
             index = (span,) if axis == ROWS else (slice(None), span)
-            pieces = [x[index].copy() for x in self.read_arrays(self.major_axis, 1)]
+            pieces = [x[index].copy() for x in self._scan(1, by_position=True)]
             library = sys.modules["scipy.sparse"] if is_sparse(pieces[0]) else np
             yield (library.hstack if axis == ROWS else library.vstack)(pieces)
+
+    def _scan(self, min_lines: int, by_position: bool) -> Iterator[Any]:
+        axis = ROWS + COLUMNS - self.major_axis if self.transposed else self.major_axis
+        stride = 1 if self.costly else stride_for(min(self.size))
+        arrays = self.reads.checked(self, self.storage(min_lines), axis, stride, by_position)
+        return (x.T if self.transposed else x for x in arrays)
 
 
 class SideBySide:

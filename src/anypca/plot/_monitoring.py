@@ -10,6 +10,7 @@ from .._labels.samples import Samples
 from .._model import apply
 from .._model.entry import entry_point
 from .._pca import PCA
+from .._platform.host import to_host
 from .._statistics.span import is_singular
 from . import _canvas as canvas
 from ._canvas import Numbers
@@ -47,7 +48,7 @@ def outliers(pca: PCA, X: Any, *, alpha: float = 0.01, ax: Axes | None = None) -
     share, fit = canvas.shares(pca).sum(), pca.to(np)._fit
     multiples, samples = _multiples_of_limits(pca, X, alpha)
     limits, axis = apply.null_distributions(fit).limits(alpha)[0], "Q"
-    if is_singular(fit.model).any():  # Each row's Q has its own rounding as its limit.
+    if to_host(is_singular(fit.model)).any():  # Each row's Q has its own rounding as its limit.
         limits[1], axis = 1.0, "Q over its limit"
     limits[1] *= float(fit.model.noise_variance) or 1
     points = multiples * np.nan_to_num(limits, posinf=0)

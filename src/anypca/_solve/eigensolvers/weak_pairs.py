@@ -66,8 +66,8 @@ def remeasure_weak_pairs(
     for dtype in (xp.float32, xp.float64):
         image, inner = operator.projected(weak.vectors, dtype)
         coupling = image @ others.vectors.mT
-        angles = _angles(operator, weak, others, coupling, values[:1, :])
-        if angles is None:
+        angles, tell_enough = _angles(operator, weak, others, coupling, values[:1, :])
+        if not tell_enough:
             return None
         second_order = angles @ coupling.mT
         new_values, rotation = eigh(inner - (second_order + second_order.mT) / 2)
@@ -84,8 +84,8 @@ def remeasure_weak_pairs(
 
 def _angles(
     operator: Operator, weak: Eigenpairs, others: Eigenpairs, coupling: Array, largest: Array
-) -> Array | None:
-    """Return how far each weak vector leans toward the far larger ones, if that tells enough.
+) -> tuple[Array, bool]:
+    """Return how far each weak vector leans toward the far larger ones, and if that is all.
 
     The rounding of a float32 pass shows as more coupling, and so is checked too.
     """
@@ -102,7 +102,7 @@ def _angles(
     turns = xp.where(far, angles, 0.0)
     slight = row_sums(turns * turns) < MAX_TURN**2
     close = residuals <= 5e-5 * sizes + 5e-7 * largest
-    return turns if known_true((neglected <= allowed) & close & slight) else None
+    return turns, known_true((neglected <= allowed) & close & slight)
 
 
 def _float32_served(
