@@ -38,6 +38,7 @@ ENV = {
 }
 PARALLEL = ["-n", "auto", "--dist", "worksteal"]
 MAIN_PATH = ["-m", "main_path"]
+ON_PANDAS = [f"tests/test_{name}.py" for name in ("frames", "labels", "rereading", "xarray")]
 STRICT = "array-api-strict>=2.6"
 
 
@@ -201,7 +202,23 @@ def tests(session):
     """Integrations, examples and the code in the docs."""
     install(session, "-e.", *group("tests"))
     xla = {} if asked_by_name(session) else quick_xla()
-    run(session, "pytest", "tests", "-q", *PARALLEL, *session.posargs, **xla)
+    elsewhere = [] if asked_by_name(session) else [f"--ignore={path}" for path in ON_PANDAS]
+    run(session, "pytest", "tests", "-q", *PARALLEL, *elsewhere, *session.posargs, **xla)
+
+
+@check
+@nox.parametrize("major", [nox.param(major, id=str(major)) for major in (2, 3)])
+def pandas(session, major):
+    """The tests of frames and labels on pandas 3. By name, also on pandas 2."""
+    if major == 2 and not asked_by_name(session):
+        session.skip("a bare nox runs these tests on pandas 3")
+    install(session, "-e.", *group("tests"))
+    # anndata holds the shared environment below pandas 3, so each release has a folder of its own.
+    folder = ROOT / ".nox" / f"pandas-{major}"
+    if not folder.exists():
+        pip = [PYTHON, "-m", "pip", "install", "--no-compile", "--no-deps", "--target", folder]
+        session.run_install(*pip, f"pandas=={major}.*", env=ENV, silent=True)
+    run(session, "pytest", *ON_PANDAS, "-q", *PARALLEL, *session.posargs, PYTHONPATH=str(folder))
 
 
 @check
