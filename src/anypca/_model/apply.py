@@ -20,6 +20,7 @@ from .._solve.checks import checked_level
 from .._solve.model import Model
 from .._solve.moments.measure import column_magnitudes
 from .._solve.precision import products_for
+from .._solve.products import LONG_RUN
 from .._solve.route import require_square_fits
 from .._solve.source import ROWS, Block, BlockHint
 from .._sources.arrays import ArraySource
@@ -34,6 +35,7 @@ from .unknown import known
 
 BlockFunction = Callable[[Array], Array]
 
+WIDE = 200  # From this many components on, shifting the rows takes little beside their product.
 HALF_EPSILONS = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
 
 REMEDY_FOR_NEW_ROWS = (
@@ -141,12 +143,17 @@ class RowFunction(NamedTuple):
             return features.expanded(result, math.nan) if self.gives == "data" else result
 
         if pre_shifted:
-            # The cap of a sixteenth keeps wide data from being copied whole.
-            hint = BlockHint(ROWS, dtype, min(MIN_ROWS, slab.shape[ROWS] // 16))
+            # Each block's product reads all the components, so it needs several rows for each.
+            # The cap keeps wide data from being copied whole, unless its scores are as large.
+            (k, d), n = model.components.shape[-2:], slab.shape[ROWS]
+            lines = min(max(MIN_ROWS, 8 * k), LONG_RUN // 2, max(n // 16, n * k // (2 * d)))
+            hint = BlockHint(ROWS, dtype, lines, is_wide=k >= WIDE and slab.density is None)
         else:
             hint = BlockHint(ROWS, dtype, dense_width=features.width)
         unweighted = slab if slab.weights is None else replace(slab, weights=None)
         result: Array = unweighted.map(kernel, hint)
+        if self.checked == 0:
+            return result
         # A value that is not finite shows in the result, which is cheaper to check. The
         # input is read again only to name the column.
         finite = xp.isfinite(xp.sum(result[..., : self.checked]))
@@ -276,8 +283,9 @@ def mean_log_density(fit: Fit, data: Input) -> float:
     return python_float(sums[0] / sums[1])
 
 
-def transform(fit: Fit, data: Input, weights: Any = None) -> Any:
-    return (_ZCA if fit.settings.whiten == "zca" else _TRANSFORM)(fit, data, weights)
+def transform(fit: Fit, data: Input, weights: Any = None, *, were_fitted: bool = False) -> Any:
+    function = _ZCA if fit.settings.whiten == "zca" else _TRANSFORM
+    return (function._replace(checked=0) if were_fitted else function)(fit, data, weights)
 
 
 def inverse_transform(fit: Fit, X: Any, names: list[str]) -> Any:

@@ -57,16 +57,17 @@ def join(
     if len(spans) == 1:
         return function(spans[0])
     with single_threaded_blas() if workers > 1 else nullcontext():
-        first = function(spans[0])
-    if not backend_of(first).is_mutable:
-        return namespace(first).concat([first, *map(function, spans[1:])], axis=axis)
-    joined = _empty_like(first, axis, spans[-1].stop)
+        # This shows the result's type and size. Other threads would idle during a whole piece.
+        first = function(slice(0, 1) if workers > 1 else spans[0])
+        if not backend_of(first).is_mutable:
+            return namespace(first).concat([first, *map(function, spans[1:])], axis=axis)
+        joined = _empty_like(first, axis, spans[-1].stop)
 
-    def write(span: slice) -> None:
-        where = (..., span) if axis == -1 else (..., span, slice(None))
-        joined[where] = first if span is spans[0] else function(span)
+        def write(span: slice) -> None:
+            where = (..., span) if axis == -1 else (..., span, slice(None))
+            joined[where] = first if span is spans[0] and workers == 1 else function(span)
 
-    fold(write, spans, lambda *_: None, workers)
+        fold(write, spans, lambda *_: None, workers)
     return joined
 
 

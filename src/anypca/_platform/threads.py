@@ -15,7 +15,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar, copy_context
 from functools import cache, reduce
 from itertools import pairwise, takewhile
@@ -24,8 +24,16 @@ from typing import Any, TypeVar
 Item = TypeVar("Item")
 T = TypeVar("T")
 
-# This holds the user's thread limit, for code that runs inside our limit of one.
-_allowed: ContextVar[int | None] = ContextVar("allowed", default=None)
+
+class _Team:
+    """The threads that work for one caller while it holds the limit. They start on first use."""
+
+    def __init__(self, allowed: int) -> None:
+        self.allowed, self.owner = allowed, threading.get_ident()  # The first is the user's limit.
+        self.pool: Any = None
+
+
+_team: ContextVar[_Team | None] = ContextVar("team", default=None)
 
 
 @cache
@@ -85,22 +93,35 @@ if hasattr(os, "register_at_fork"):
 
 def allowed_threads() -> int:
     """Return the number of threads that the user allows BLAS."""
+    if team := _team.get():
+        return team.allowed
     with _shared.lock:
         counts = [_shared.found.get(x, x.num_threads) for x in _blas().lib_controllers]
-    return _allowed.get() or min(counts, default=1)
+    return min(counts, default=1)
+
+
+def is_single_threaded() -> bool:
+    return _team.get() is not None
 
 
 @contextmanager
-def single_threaded_blas() -> Iterator[None]:
-    holder, token = object(), _allowed.set(allowed_threads())
+def single_threaded_blas() -> Iterator[_Team]:
+    if (outer := _team.get()) and outer.owner == threading.get_ident():
+        yield outer
+        return
+    token = _team.set(team := _Team(allowed_threads()))
     try:
-        _shared.hold(holder)
+        if not outer:
+            _shared.hold(team)
         threaded = [x.filepath for x in _blas().lib_controllers if x.num_threads > 1]
-        with _blas().select(filepath=threaded).limit(limits=1):
-            yield
+        with _blas().select(filepath=threaded).limit(limits=1) if threaded else nullcontext():
+            yield team
     finally:
-        _shared.release(holder)
-        _allowed.reset(token)
+        if team.pool:
+            team.pool.shutdown()
+        if not outer:
+            _shared.release(team)
+        _team.reset(token)
 
 
 def split_evenly(items: Sequence[Item], parts: int) -> list[Sequence[Item]]:
@@ -119,7 +140,7 @@ def fold(
     """
     if workers == 1:
         return reduce(combine, map(function, items))
-    from concurrent.futures import ThreadPoolExecutor  # This module is slow to import.
+    from concurrent.futures import ThreadPoolExecutor, wait  # This module is slow to import.
 
     abandoned = threading.Event()
 
@@ -129,12 +150,15 @@ def fold(
             return reduce(combine, map(function, wanted))
 
     first, *others = split_evenly(items, workers)
-    with single_threaded_blas(), ThreadPoolExecutor(workers - 1) as pool:
+    jobs = []
+    with single_threaded_blas() as team:
+        team.pool = team.pool or ThreadPoolExecutor(max(team.allowed, workers) - 1)
         try:
-            jobs = [pool.submit(copy_context().run, fold_share, own) for own in others]
+            jobs = [team.pool.submit(copy_context().run, fold_share, own) for own in others]
             return reduce(combine, (job.result() for job in jobs), fold_share(first))
         finally:
             abandoned.set()  # After an interrupt, the workers stop at their next block.
+            wait(jobs)
 
 
 class ModelLock:

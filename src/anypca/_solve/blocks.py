@@ -22,14 +22,16 @@ from .weights import weights_column
 
 # A block that one thread works on should fit in its cache. Libraries that thread every
 # operation pay more for each call, and a GPU needs enough work to fill it.
-THREAD_BLOCK_BYTES, CPU_BLOCK_BYTES, GPU_BLOCK_BYTES = 2**20, 2**23, 2**29
+THREAD_BLOCK_BYTES, CPU_BLOCK_BYTES, GPU_BLOCK_BYTES = 2**21, 2**23, 2**29
 # Under a compiler, each block of another size is another program to compile.
 FUSED_BLOCK_BYTES = 2**25
 
-THREADED_FROM = 2**22  # Starting threads takes as long as a pass over this many values.
+THREADED_FROM = 2**19  # Starting threads takes as long as a pass over this many values.
 # Rows of weight 0 are dropped if fewer than this share of the rows remain, since
 # gathering the others costs about a tenth of a pass.
 DROPPED_BELOW = 0.9
+
+SMALL_RESULT = 2**19
 
 MIN_ROWS = 64  # A product needs this many rows to run at full speed.
 
@@ -97,7 +99,7 @@ class DenseSource(Source):
             lambda span: kernel(self._block(hint.axis, span)), block_spans, hint.axis, workers
         )
 
-    def repeated_passes(self, hint: BlockHint) -> AbstractContextManager[None]:
+    def repeated_passes(self, hint: BlockHint) -> AbstractContextManager[object]:
         """Hold BLAS to one thread, since its idle threads spin and would slow ours."""
         _, workers = self._schedule(hint)
         return threads.single_threaded_blas() if workers > 1 else nullcontext()
@@ -119,36 +121,45 @@ class DenseSource(Source):
         if few or is_in_graph(self.storage):
             return [slice(0, length)], 1
         block_spans = spans(length, self._step(hint))
-        if len(block_spans) < 4 or size < THREADED_FROM or not self.backend.threads_only_in_blas:
+        if len(block_spans) < 2 or size < THREADED_FROM or not self.backend.threads_only_in_blas:
             return block_spans, 1
         allowed = min(threads.allowed_threads(), self.max_workers)
         # Each worker holds a result of its own, which must not outweigh the data. BLAS
         # threads such large products well by itself.
-        if 8 * allowed * hint.result_size > size:
+        if hint.is_wide or (
+            8 * allowed * hint.result_size > size and hint.result_size > SMALL_RESULT
+        ):
             return block_spans, 1
-        return block_spans, min(allowed, len(block_spans) // 2)
+        return block_spans, min(allowed, max(len(block_spans) // 2, 2))
 
     def _step(self, hint: BlockHint) -> int:
         """Choose the number of rows or columns in a block."""
         backend, length = self.backend, self.shape[hint.axis]
         size = FUSED_BLOCK_BYTES if backend.uses_jit else CPU_BLOCK_BYTES
         size = GPU_BLOCK_BYTES if backend.is_gpu else size
-        threaded = backend.threads_only_in_blas and math.prod(self.shape) >= THREADED_FROM
-        size = (
-            THREAD_BLOCK_BYTES
-            if threaded or (backend.threads_only_in_blas and hint.dense_width)
-            else size
-        )
+        if backend.threads_only_in_blas and hint.dense_width:
+            size = THREAD_BLOCK_BYTES // 2
+        elif backend.threads_only_in_blas and math.prod(self.shape) >= THREADED_FROM:
+            size = min(
+                THREAD_BLOCK_BYTES, math.prod(self.shape) * backend.itemsize(hint.dtype) // 8
+            )
         line = math.prod(self.shape[:ROWS]) * hint.dense_width
         line = line or math.prod(self.shape) // max(length, 1)
         lines = size // max(line * backend.itemsize(hint.dtype), 1)
         step = max(lines, min(hint.min_lines, LONG_RUN), 1)
-        if LONG_RUN / 4 < step < 2 * LONG_RUN and not hint.dense_width:
+        is_thin = backend.threads_only_in_blas and hint.result_size < line * line
+        if LONG_RUN / 4 < step < 2 * LONG_RUN and not (hint.dense_width or is_thin):
             step = LONG_RUN  # `product_over_rows` then makes exactly one product.
         if not backend.multiplies_views and line >= 128:
             # A longer block would be viewed as a stack of runs, which this library
             # would copy.
             step = min(step, LONG_RUN)
+        if (
+            backend.threads_only_in_blas
+            and math.prod(self.shape) >= THREADED_FROM
+            and hint.result_size <= SMALL_RESULT
+        ):
+            step = min(step, math.ceil(length / 2))
         if step >= length:
             return step
         # An even number of equal blocks keeps the threads equally busy. Sizes with many

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from functools import reduce
 from operator import add
 
+from .._platform import panels
 from .._platform.backend import backend_of, cast, is_array, namespace, widen
 from .._platform.device import FLOAT32_BITS, TF32_BITS, operand_bits
 from .._platform.standard import Array, DType
@@ -42,7 +43,7 @@ def matmul(left: Array, right: Array) -> Array:
     if not (is_array(left) and is_array(right)):
         return left @ right
     if left.dtype != (backend := backend_of(left)).xp.float32:
-        return left @ right
+        return panels.product(left, right)  # type: ignore[no-any-return]
     # A GPU's kernel may keep one accumulator for a whole sum.
     longest = SHORT_RUN if backend.is_gpu else left.shape[-1]
     if operand_bits(backend) == FLOAT32_BITS:
@@ -63,7 +64,7 @@ def _high_part(x: Array) -> Array:
 def matmul_in_runs(left: Array, right: Array, longest: int) -> Array:
     """Return `left @ right`, where no accumulator takes more than `longest` terms."""
     if left.shape[-1] <= longest:
-        return left @ right
+        return panels.product(left, right)  # type: ignore[no-any-return]
     size = math.prod(left.shape[:-1]) * right.shape[-1]
     runs = zip(runs_of(left.mT, longest, size), runs_of(right, longest, size), strict=True)
     return _total((a.mT @ b for a, b in runs), left.dtype)
