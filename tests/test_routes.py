@@ -6,33 +6,57 @@ from scipy import sparse
 
 from anypca import PCA
 from anypca._model.parameters import settings_from
-from anypca._solve.route import choose_route
+from anypca._solve.blocks import dense_source
+from anypca._solve.power_law import PowerLaw, guess_power_law
+from anypca._solve.route import Problem, choose_route
+from anypca._solve.settings import Settings
 from conformance import datasets
 from conformance.oracle import SVD, assert_accurate, assert_close, bounds_for, signed
 
+from .benchmarks import data
 from .counting import counting_source
 
 
-def route(n, d, k, **parameters):
-    settings = settings_from(PCA(k, **parameters).get_params())
-    return choose_route(n, d, settings, float64=False, is_gpu=False)
+def route(n, d, k, power=1.0, values_read=0.0, **parameters):
+    problem = Problem(n, d, PowerLaw(power, d), values_read=values_read)
+    return choose_route(problem, settings_from(PCA(k, **parameters).get_params()))
 
 
 @pytest.mark.parametrize(
-    ("n", "d", "k", "expected"),
+    ("n", "d", "k", "power", "expected"),
     [
-        (1_000_000, 100, 10, (False, False, False)),
-        (1_000, 20_000, 0.9, (True, False, False)),
-        (1_000, 50_000, 50, (True, True, False)),
-        (20_000, 2_048, 50, (False, True, False)),
-        (8_000, 6_000, 20, (False, True, True)),
-        (8_000, 6_000, 2_000, (False, False, False)),
-        (100_000, 200_000, 10, (True, True, True)),
+        (1_000_000, 100, 10, 1, "covariance_eigh"),
+        (1_000, 20_000, 0.9, 1, "gram_eigh"),
+        (1_000, 20_000, 0.9, 2, "on the data"),
+        (1_000, 50_000, 50, 1, "on the matrix"),
+        (8_000, 2_000, 20, 0, "on the matrix"),
+        (8_000, 6_000, 20, 1, "on the data"),
+        (5_000, 5_000, 200, 0.5, "on the data"),
+        (20_000, 3_072, 512, 1, "on the matrix"),
+        (8_000, 6_000, 2_000, 1, "covariance_eigh"),
+        (2_048, 2_304, None, 3, "covariance_eigh"),
+        (100_000, 200_000, 10, 1, "on the data"),
     ],
 )
-def test_the_choice_of_route(n, d, k, expected):
-    chosen = route(n, d, k)
-    assert (chosen.gram, chosen.n_pairs > 0, chosen.matrix_free) == expected
+def test_the_choice_of_route(n, d, k, power, expected):
+    chosen = route(n, d, k, power)
+    dense = "gram_eigh" if chosen.gram else "covariance_eigh"
+    assert (
+        "on the data" if chosen.on_data else "on the matrix" if chosen.on_matrix else dense
+    ) == expected
+
+
+def test_tol_and_reads_reach_the_cost_model():
+    assert route(4096, 4096, 128, tol=0.1).cost < 0.8 * route(4096, 4096, 128).cost
+    assert route(20_000, 2000, 10).on_data
+    assert not route(20_000, 2000, 10, values_read=20_000 * 2000).on_data
+
+
+@pytest.mark.parametrize("power", [0, 0.5, 1, 2])
+@pytest.mark.parametrize("shape", [(3000, 400), (400, 3000)])
+def test_a_sample_shows_the_power_law(shape, power):
+    X = data.generate(*shape, power=power) * 1e-25
+    assert abs(guess_power_law(dense_source(X, None), Settings(1)).power - power) < 0.3
 
 
 def test_a_huge_dense_problem_names_the_route_that_works():
@@ -74,13 +98,13 @@ def test_krylov_restarts_until_a_flat_spectrum_converges(shape):
     assert_close(pca.components_[:, : shape[1]], signed(svd.axes[:5]), atol=1e-6)
 
 
-@pytest.mark.parametrize("kind", ["flat", "low rank"])
+@pytest.mark.parametrize("kind", ["flat beside a spike", "low rank"])
 @pytest.mark.parametrize("shape", [(1500, 1200), (1200, 1500)])
-def test_krylov_hands_over_to_a_dense_route(kind, shape):
-    X = datasets.noise(*shape) if kind == "flat" else datasets.spread(*shape, [2, 1])
-    assert route(*shape, 20).matrix_free
-    pca = PCA(20).fit(X)
-    assert pca.solver_.endswith("_eigh")
+def test_krylov_hands_over_where_the_sample_misled(kind, shape):
+    X = datasets.spread(*shape, [200, 100]) + datasets.noise(*shape) * (kind != "low rank")
+    pca = PCA(20).fit(source := counting_source(X))
+    assert len(source.floats) > 4  # It began on the data.
+    assert pca.solver_.endswith("_eigh") or len(source.floats) < 40
     assert_accurate(pca, X)
 
 

@@ -7,7 +7,7 @@ import torch
 from scipy import sparse
 
 from anypca import PCA
-from anypca._solve.eigensolvers import warm_start
+from anypca._solve.operators import rough
 from conformance import datasets
 from conformance.oracle import SVD, assert_accurate, assert_close, bounds_for
 
@@ -69,35 +69,69 @@ def test_a_tall_sparse_dask_array_forms_no_square_matrix():
     assert_close(pca.explained_variance_, variances[:3], rtol=2e-9)
 
 
-@pytest.fixture
-def small_samples(monkeypatch):
-    for name, size in [("SAMPLE_ROWS", 400), ("MIN_ROWS", 4000), ("MIN_COLUMNS", 300)]:
-        monkeypatch.setattr(warm_start, name, size)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("spread", [0, 1e-9, 1e-5, 1e-3])
+@pytest.mark.parametrize(("copies", "k"), [(9, 10), (20, 25), (40, 50)])
+@pytest.mark.parametrize("tol", [0, 0.05])
+def test_a_repeated_variance_of_dense_data(dtype, spread, copies, k, tol):
+    variances = np.r_[np.linspace(1 + spread, 1, copies), 0.8 / np.arange(1, 400)]
+    X = datasets.exact(900, 800, np.sqrt(variances)).astype(dtype)
+    pca = PCA(k, svd_solver="krylov", tol=tol).fit(X)
+    assert pca.solver_ == "krylov"
+    assert_close(
+        pca.explained_variance_, variances[:k], rtol=tol or 2 * bounds_for(dtype).deviation[0]
+    )
 
 
-@pytest.mark.usefixtures("small_samples")
-@pytest.mark.parametrize("missed", [0, 0.45, 0.505, 0.55, 0.9, 30])
-@pytest.mark.parametrize("exact_sample", [False, True])
-def test_a_strong_direction_that_the_sample_misses(missed, exact_sample):
-    """The sample is every tenth row. The second variance is about 0.5."""
-    X = datasets.spread(400, 300, np.arange(1, 300) ** -0.5).repeat(10, axis=0)
-    X = X if exact_sample else datasets.spread(4000, 300, np.arange(1, 300) ** -0.5)
-    unused, level = SVD(X).axes[-1], 2 * SVD(X).variances[1]
-    X[[1, 2]] += np.outer([1, -1], unused) * np.sqrt(missed * level * 3999 / 2)
-    pca = PCA(2).fit(source := counting_source(X := X.astype(np.float32)))
-    assert len(source.floats) > 3
+@pytest.mark.parametrize("missed", [0.45, 0.505, 0.9, 30, 1e8])
+@pytest.mark.parametrize("k", [2, 0.5])
+def test_a_strong_direction_that_the_sample_misses(missed, k):
+    """The sample guides only the plan. The second variance is about 0.5."""
+    X = datasets.spread(2000, 800, np.arange(1, 300) ** -0.5)
+    X[[1, 2]] += np.outer([1, -1], datasets.rotation(800, 1, 9)) * np.sqrt(missed * 1999 / 2)
+    assert_accurate(PCA(k).fit(X := X.astype(np.float32)), X)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("shape", [(3000, 500), (700, 1500)])
+@pytest.mark.parametrize("option", ["scale", "weights", "uncentred", "tiny units"])
+def test_krylov_counts_the_components_of_a_share(dtype, shape, option):
+    X = data.generate(shape[0] + 10_000, shape[1], "float64", 1.8) - 4.99
+    X, new = np.split((X * (1e-30 if option == "tiny units" else 1)).astype(dtype), shape[:1])
+    weights = np.arange(len(X)) % 3 + 1 if option == "weights" else None
+    pca = PCA(0.9, scale=option == "scale", center=option != "uncentred")
+    assert_accurate(pca.fit(X, sample_weight=weights), X, weights)
+    assert pca.solver_ == "krylov"
+    assert_close(pca.outliers(new, 0.02).mean(), 0.02, rtol=0.4)
+
+
+@pytest.mark.parametrize("power", [0.5, 1.5, 2, 3])
+def test_float32_products_with_the_matrix_are_measured(monkeypatch, power):
+    """Force them on spectra that are too steep for them."""
+    monkeypatch.setattr(rough, "ERROR", 0.0)
+    X = data.generate(8000, 800, power=power)
+    pca = PCA(100, svd_solver="krylov").fit(X)
     assert_accurate(pca, X)
 
 
-@pytest.mark.usefixtures("small_samples")
-@pytest.mark.parametrize("option", ["scale", "weights", "uncentred", "tiny units"])
-def test_a_start_from_a_sample_with_options(option):
-    X = datasets.decaying(24_000, 300) * (1e-30 if option == "tiny units" else 1)
-    weights = np.arange(4000) % 3 + 1 if option == "weights" else None
-    pca = PCA(2, scale=option == "scale", center=option != "uncentred")
-    pca.fit(rows := X[:4000].astype(np.float32), sample_weight=weights)
-    assert_accurate(pca, rows, weights)
-    assert_close(pca.outliers(X[4000:].astype(np.float32), 0.02).mean(), 0.02, rtol=0.3)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("shape", [(4000, 200), (200, 4000), (450, 470)])
+@pytest.mark.parametrize("kind", ["gaussian", "copies", "few values", "nulls"])
+def test_small_variances_that_are_refined_on_the_matrix(dtype, shape, kind):
+    X = data.generate(*shape, "float64", 3.3) - 5
+    if kind == "copies":
+        X = X[:, np.arange(shape[1]) // 20 * 20] + 1e-4 * X * (np.arange(shape[1]) % 2)
+    elif kind == "few values":
+        X = np.round(X * 2e3)
+    elif kind == "nulls":
+        X[:, :3], X[:3] = X[:, 3:6] + X[:, 6:9], X[3:6]
+    assert_accurate(PCA().fit(X := X.astype(dtype)), X)
+
+
+def test_a_steep_float64_spectrum_takes_one_pass():
+    source = counting_source(X := data.generate(12_000, 300, "float64", 3))
+    assert_accurate(PCA(58, svd_solver="full").fit(source), X)
+    assert len(source.floats) == 1
 
 
 def weak_directions():

@@ -541,7 +541,8 @@ class PCA(FittedAttributes, Transformer):
             The scores, as from `transform`.
         """
         fit, data = self._fitted(X, sample_weight)
-        scores = self._scores_as_asked(apply.transform(fit, data, sample_weight), fit, data)
+        scores = apply.transform(fit, data, sample_weight, were_fitted=True)
+        scores = self._scores_as_asked(scores, fit, data)
         self._update(lambda _: State(fit))
         return scores
 

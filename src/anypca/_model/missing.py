@@ -16,7 +16,8 @@ from .._platform.standard import Array, DType
 from .._platform.tracing import known_false, require_scalar
 from .._solve.arithmetic import row_sums, safe_divide
 from .._solve.model import Model
-from .._solve.route import choose_route
+from .._solve.power_law import USUAL_DENSE, PowerLaw
+from .._solve.route import Problem, choose_route
 from .._solve.source import COLUMNS, ROWS, Block, BlockHint, Source
 from .._sources.base import BaseSource
 from .._sources.opening import with_all_ranks
@@ -99,7 +100,7 @@ def require_imputable(source: Source, settings: Parameters) -> None:
     from .._statistics.missing.estimate import settings_for_filled_data
 
     n, d = source.shape[-2:]
-    choose_route(n, d, settings_for_filled_data(settings), True, source.backend.is_gpu)
+    choose_route(Problem(n, d, PowerLaw(USUAL_DENSE, d)), settings_for_filled_data(settings))
 
 
 def imputed_model(source: BaseSource, settings: Parameters, features: Features) -> Model:

@@ -13,11 +13,12 @@ from .._platform.host import host_float64
 from .._platform.standard import Array
 from .._platform.tracing import is_one_of_a_batch
 from .blocks import THREADED_FROM
-from .eigensolvers.orthonormal import orthonormal, with_nulls_filled
+from .eigensolvers.orthonormal import completed
 from .model import PER_COMPONENT, Model
 from .moments.moments import Moments
 from .precision import needs_the_host
-from .settings import MAX_KEPT_MOMENTS_WIDTH, Settings
+from .route import SMALL_ORDER
+from .settings import Settings
 from .solve import solve
 from .source import ROWS, BlockHint, Source
 from .weights import require_two_weighted_rows
@@ -52,9 +53,7 @@ def fit_source(
         return model.to(backend, source.dtype), moments
 
     rows = source.without_ignored_rows()
-    # A small `eigh` gains nothing from BLAS's threads, which would then spin for a while and slow
-    # the `transform` that follows.
-    small = min(n, d) <= MAX_KEPT_MOMENTS_WIDTH and n * d >= THREADED_FROM
+    small = min(n, d) <= SMALL_ORDER and n * d >= THREADED_FROM  # Its threads are set up once.
     with rows.repeated_passes(BlockHint(ROWS, rows.dtype)) if small else nullcontext():
         data, spectrum = solve(rows, settings, sqrt_feature_weights)
     return Model.of(data, spectrum, settings), None if stack else data.moments
@@ -86,7 +85,7 @@ def with_null_components(model: Model, count: int) -> Model:
         return backend.xp.concat([x, zeros], axis=-1 - len(rest))
 
     is_known = cast(longer(model.ratios**0)[..., None], backend.widest_float)
-    axes = orthonormal(with_nulls_filled(longer(model.components, d), is_known), is_known)
+    axes = completed(longer(model.components, d), is_known)
     sizes: Any = {x: longer(getattr(model, x)) for x in PER_COMPONENT}
     components = backend.xp.concat([model.components, axes[..., k:, :]], axis=ROWS)
     return model._replace(components=components, **sizes)

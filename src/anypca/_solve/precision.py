@@ -18,7 +18,7 @@ from dataclasses import dataclass, replace
 
 from .._platform.backend import Backend
 from .._platform.device import FLOAT32_BITS, TF32_BITS, has_fast_float64, operand_bits
-from .._platform.standard import DType
+from .._platform.standard import Array, DType
 from .._platform.tracing import known_true
 from .arithmetic import Number, column_maxima, minimum
 from .source import Source
@@ -31,6 +31,7 @@ SCATTERED_ERROR, REPEATED_ERROR = 4.0, 50.0
 FLOAT32_EPSILON = 2.0**-23
 # So this bounds the error for each unit of sensitivity, and a dither leaves this share of it.
 PRODUCT_ERROR = (SCATTERED_ERROR + REPEATED_ERROR) * FLOAT32_EPSILON
+FLOAT64_PRODUCT_ERROR = (SCATTERED_ERROR + REPEATED_ERROR) * 2.0**-52
 DITHERED_SHARE = SCATTERED_ERROR / (SCATTERED_ERROR + REPEATED_ERROR)
 # A variance of float32 data may err by this share, which is four fifths of the promise.
 ALLOWED_SHARE = 8e-5
@@ -68,6 +69,12 @@ class Precision:
     scatter_only: bool = False
     # A matrix is formed from exact products of slices, whatever `product_dtype` is.
     in_slices: bool = False
+
+    def allowed_error(self, variance: Array, largest: Array) -> Array:
+        """Return four fifths of the error that is promised in a variance of this data's type."""
+        if self.rtol > 1e-9:
+            return allowed_error(variance, largest)
+        return minimum(1.6e-9 * variance + 1.6e-13 * (variance * largest) ** 0.5, 2e-3 * variance)
 
 
 def precision_for(backend: Backend, data: DType, product_dtype: DType) -> Precision:

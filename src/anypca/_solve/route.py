@@ -1,4 +1,4 @@
-"""The cost model, which picks the cheapest route for a shape, k, type and device.
+"""The cost model, which picks the cheapest route for a shape, k, spectrum, type and device.
 
 A dense route forms the covariance or the Gram matrix and calls `eigh`. The Krylov route
 iterates, either on that matrix or matrix-free, on the data itself.
@@ -6,8 +6,13 @@ iterates, either on that matrix or matrix-free, on the data itself.
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
+from .eigensolvers.krylov import KrylovSearch, pair_count
+from .moments.dither import ALIKE_WITHIN, OFFSET_SHARE
+from .power_law import PowerLaw
+from .precision import PRODUCT_ERROR, allowed_error
 from .settings import Settings
 
 # A dense route forms no matrix of a higher order. This one takes 3.2 GB in float64, and
@@ -16,108 +21,207 @@ MAX_ORDER = 20_000
 
 # Costs are counted in float32 operations at the speed of a large matrix product. The
 # constants are measured ratios of times on a CPU, and estimates for a GPU.
-EIGH = 20.0  # `eigh` costs this times the order cubed.
-# This is the cost per operation of a product with a thin block of vectors.
-THIN_PRODUCT = 1.5
-MATRIX_READ = 8  # Reading the explicit matrix costs as much as this many more vectors.
-# This is the cost per operation of a sparse matrix times a block.
-SPARSE_PRODUCT = 12.0
+EIGH, EIGH_OVERHEAD = 18.0, 8000.0  # `eigh` costs these times the order cubed, and squared.
+SMALL_ORDER = 400  # Up to here, the second term leads, and BLAS's threads do not help.
+# For each value, a pass costs one of the first two for shifting it, and the last for each vector.
+ROW_PASS, COLUMN_PASS, THIN_PRODUCT = 85.0, 160.0, 4.2
+PASS = 1.5e8  # This is for starting any pass.
+SPARSE_PASS, SPARSE_PRODUCT = 400.0, 32.0  # These are the same for each stored value.
 # A sparse XᵀX costs this for each pair of stored values that share a row.
 SPARSE_SQUARE = 150.0
+READ = 500.0  # This is for each value that a pass takes from a file or a lazy collection.
+# For each entry, a product with the matrix costs the first, and the second for each vector.
+MATRIX_READ, MATRIX_PRODUCT = 25.0, 2.2
+MAPPING_BACK = 15.0  # This is for n² d, to turn all the Gram matrix's vectors into components.
+ORTHOGONALISING = 7.0  # This is for the order times the square of the basis's size.
 # This is the overhead of one Krylov step, in calls and synchronisations.
 STEP_CPU, STEP_GPU = 1e8, 3e10
 
-# From this many vectors on, a sparse product costs about the same for each. A narrow
-# block needs fewer vectors in all, so it is no wider unless each pass reads a file.
-SPARSE_BLOCK = 16
-
-USUAL_STEPS = 9  # A decaying spectrum takes this many steps to reach float32 accuracy.
-PATIENT_STEPS = 24  # This many are allowed when the user asked for Krylov by name.
+# A narrow block needs fewer vectors in all, and a wide one fewer steps.
+BLOCKS = (8, 16, 32, 64)
+FLATTEST = 0.18  # Sampling error alone spreads equal variances as this power would.
+PATIENT_STEPS = 24  # This many full blocks are allowed when the user asked for Krylov by name.
 LAST_RESORT_STEPS = 2000  # This many are allowed when no dense route could take over.
+
+# Where forming the matrix costs under this share of `eigh`, float64 is a cheap insurance.
+CHEAP_FORMING = 1 / 3
+MARGIN = 1.3  # The guessed spectrum may be too flat by this factor.
+SPLIT = 1.3  # A low-rank split multiplies the cost of forming by this.
+
+
+class Problem(NamedTuple):
+    """What the cost model needs to know of the data and the device."""
+
+    n: int
+    d: int
+    spectrum: PowerLaw
+    residual: float = 7e-5  # Krylov must bring each residual below this share of its variance.
+    # These multiply the costs of a thin product and of forming the matrix. Float32's are 1.
+    costs: tuple[float, float] = (1.0, 1.0)
+    is_mixed: bool = False  # The products are float32, and may turn out too rough.
+    is_gpu: bool = False
+    # A GPU wants few steps, and a compiler would compile each step anew.
+    full_blocks: bool = False
+    density: float | None = None
+    values_read: float = 0.0
+    is_formed: bool = False  # The covariance matrix must be formed in any case.
+    has_whole_columns: bool = True
 
 
 class Route(NamedTuple):
-    """The cost model's choice."""
+    """The cost model's choice. Any searches are tried in this order, and then `eigh`."""
 
     gram: bool  # The operator is the n×n Gram matrix, and not the d×d covariance.
     dense_fits: bool
-    n_pairs: int = 0  # Krylov finds this many eigenpairs. 0 means `eigh` alone.
-    block: int = 0  # Each product takes this many vectors.
-    matrix_free: bool = False  # Krylov multiplies by the data, and forms no matrix.
-    max_steps: int = 0
+    cost: float
+    is_steep: bool  # Plain float32 products would probably leave the matrix too rough.
+    on_data: KrylovSearch | None = None
+    on_data_gram: bool = False
+    on_matrix: KrylovSearch | None = None
 
 
-def choose_route(
-    n: int,
-    d: int,
-    settings: Settings,
-    float64: bool,
-    is_gpu: bool,
-    density: float | None = None,
-    explicit: bool = False,
-    in_memory: bool = True,
-    has_whole_columns: bool = True,
-    costs: tuple[float, float] = (1.0, 1.0),
-) -> Route:
-    """Return the cheapest route.
-
-    `explicit` says that the covariance matrix is formed anyway, so that it costs
-    nothing more. `density` is the share of stored values in sparse data. `costs` are
-    those of `precision.product_costs`.
-    """
-    solver, k = settings.svd_solver, settings.n_components
-    named_side = solver in ("covariance_eigh", "gram_eigh")
-    gram = solver == "gram_eigh" if named_side else d > n and has_whole_columns and not explicit
+def choose_route(problem: Problem, settings: Settings) -> Route:
+    """Return the cheapest route."""
+    (n, d, spectrum, *_), solver, rule = problem, settings.svd_solver, settings.n_components
+    gram = _prefers_gram(problem, settings)
     order, length = (n, d) if gram else (d, n)
-    dense = Route(gram, dense_fits=order <= MAX_ORDER)
+    fits, dense = order <= MAX_ORDER, eigh_cost(order)
+    forming = _forming_cost(problem, gram)
 
-    n_pairs = _pair_count(k, settings.n_oversamples) if isinstance(k, int) else 0
-    alone = not (settings.batched or settings.differentiable)
-    if not (solver in ("auto", "krylov") and alone and 0 < 4 * n_pairs <= order):
-        # Krylov does not apply, so only a dense route is left.
-        if not dense.dense_fits:
+    room = math.inf
+    if problem.is_mixed and spectrum.is_measured:
+        room = _room_for_float32(spectrum, rule, order, length)
+    # This estimates `rounding_multiplicity`, whose correlations are mostly the first component's.
+    multiplicity = 1 if gram else 1 + ALIKE_WITHIN / (2 * OFFSET_SHARE) * d / spectrum.total()
+    if is_steep := room < MARGIN * multiplicity:
+        # Only the covariance has a remedy short of float64, and even that may fail.
+        insured = rule is None and forming < CHEAP_FORMING * dense
+        forming = math.inf if gram or insured else SPLIT * forming
+
+    # A share's count is a guess, so it is no way past the limit.
+    k = spectrum.count_for(rule) if isinstance(rule, float) and fits else rule
+    applies = solver in ("auto", "krylov") and not (settings.batched or settings.differentiable)
+    if not (applies and isinstance(k, int) and 4 * pair_count(k, settings.n_oversamples) <= order):
+        if not fits:
             raise ValueError(_too_large(n, d, order, settings))
-        return dense
+        return Route(gram, fits, forming + dense, is_steep)
 
-    (cost_factor, forming_factor), block = costs, n_pairs
-    forming = forming_factor * length * order**2
-    # `by_data` and `by_matrix` are the costs of one product with a block.
-    by_data = 4 * cost_factor * THIN_PRODUCT * length * order * block
-    if density is not None:
-        block = n_pairs if is_gpu else min(n_pairs, SPARSE_BLOCK * (1 if in_memory else 2))
-        forming = min(2 * length * order**2, SPARSE_SQUARE * density**2 * length * order**2)
-        by_data = 4 * cost_factor * SPARSE_PRODUCT * density * length * order * block
-    by_matrix = 4 * order**2 * (n_pairs + MATRIX_READ)
-    # A narrower block takes more steps, but fewer vectors in all.
-    usual = USUAL_STEPS * (1.5 if float64 else 1)
-    steps = usual * (1 + n_pairs / block) / 2
+    free = _search_on_data(problem, settings, k, gram)
+    # Blocks of rows are quicker to read, which can make up for longer vectors while those are few.
+    if gram and fits and spectrum.is_measured and 16 * free.steps * free.search.block < n:
+        free = min(free, _search_on_data(problem, settings, k, False), key=lambda x: x.cost)
+    free_cost = free.cost if room > 1 else math.inf
+    if not fits:
+        return Route(gram, False, free_cost, is_steep, free.within(0.0, LAST_RESORT_STEPS), gram)
 
-    def overhead(block: int, steps: float) -> float:
-        """Estimate a step's cost beyond its product: orthogonalising and checking."""
-        basis = steps * block
-        calls = STEP_GPU if is_gpu else STEP_CPU
-        return 16 * order * basis * block + 2 * EIGH * basis**3 / steps + calls
-
-    if not dense.dense_fits:
-        return Route(gram, False, n_pairs, block, True, LAST_RESORT_STEPS * n_pairs // block)
-    matrix_free = not explicit and steps * by_data < forming + usual * by_matrix
-    if not matrix_free:
-        block, steps = n_pairs, usual
-    step = overhead(block, steps) + (by_data if matrix_free else by_matrix)
-    # This many Krylov steps cost as much as the dense route.
-    affordable = (EIGH * order**3 + (forming if matrix_free else 0)) / step
-    if solver == "krylov":
-        max_steps = max(affordable, PATIENT_STEPS * n_pairs / block)
-    elif affordable < steps:
-        return dense
-    else:  # Steps before a handover are wasted, so go on only while well ahead.
-        max_steps = max(affordable / 2, 1.5 * steps) if block == n_pairs else affordable
-    return Route(gram, True, n_pairs, block, matrix_free, int(max_steps))
+    entries = min(problem.costs[0], 2.0) * order**2
+    formed = _cheapest(problem, settings, k, gram, entries * MATRIX_READ, entries * MATRIX_PRODUCT)
+    patient = PATIENT_STEPS * (solver == "krylov")
+    on_matrix = formed.within(dense, patient) if patient or formed.cost < dense else None
+    otherwise = forming + (formed.cost if on_matrix else dense)
+    if problem.is_formed or free_cost >= otherwise:
+        return Route(gram, True, otherwise, is_steep, on_matrix=on_matrix)
+    on_data = free.within(min(otherwise, 4 * free.cost + dense), patient)
+    return Route(gram, True, free_cost, is_steep, on_data, free.gram, on_matrix)
 
 
-def _pair_count(k: int, oversamples: int) -> int:
-    """Add the oversampling to k, and round to a multiple of 8, which is fastest."""
-    return max(16, (k + max(oversamples, 4)) // 8 * 8, (k + 11) // 8 * 8)
+def _prefers_gram(problem: Problem, settings: Settings) -> bool:
+    (n, d, *_), solver = problem, settings.svd_solver
+    if solver in ("covariance_eigh", "gram_eigh"):
+        return solver == "gram_eigh"
+    if d <= n or problem.is_formed or not problem.has_whole_columns:
+        return False
+    if solver == "auto" and settings.n_components is None and SMALL_ORDER < d <= MAX_ORDER:
+        return eigh_cost(n) + MAPPING_BACK * n * n * d < eigh_cost(d)
+    return True
+
+
+def _pass_costs(problem: Problem, gram: bool) -> tuple[float, float]:
+    """Return what a pass with a block costs in any case, and what for each vector."""
+    size, reading = problem.costs[0] * problem.n * problem.d, PASS + READ * problem.values_read
+    if problem.density is not None:
+        return (
+            reading + SPARSE_PASS * problem.density * size,
+            SPARSE_PRODUCT * problem.density * size,
+        )
+    return reading + (COLUMN_PASS if gram else ROW_PASS) * size, THIN_PRODUCT * size
+
+
+def _forming_cost(problem: Problem, gram: bool) -> float:
+    """The Gram route takes two more passes, for the mean and for the components."""
+    (n, d, *_), density = problem, problem.density
+    factor = problem.costs[1] if density is None else min(2, SPARSE_SQUARE * density**2)
+    return factor * n * d * (n if gram else d) + (3 if gram else 1) * _pass_costs(problem, gram)[0]
+
+
+def eigh_cost(order: float) -> float:
+    return (EIGH * order + EIGH_OVERHEAD) * order**2
+
+
+class PricedSearch(NamedTuple):
+    search: KrylovSearch
+    gram: bool
+    steps: float
+    cost: float
+
+    def within(self, otherwise: float, full_blocks: int) -> KrylovSearch:
+        """Let it go on until it has cost what the next route would, or for so many blocks."""
+        search = self.search
+        affordable = self.steps * max(otherwise / self.cost, 1.5) ** 0.8
+        return search._replace(
+            max_steps=int(max(affordable, full_blocks * search.n_pairs / search.block))
+        )
+
+
+def _search_on_data(problem: Problem, settings: Settings, k: int, gram: bool) -> PricedSearch:
+    """Add the pass for the mean, and on the Gram route that for the components."""
+    per_step, per_vector = _pass_costs(problem, gram)
+    found = _cheapest(problem, settings, k, gram, per_step, per_vector)
+    return found._replace(cost=found.cost + (2 if gram else 1) * per_step)
+
+
+def _cheapest(
+    problem: Problem, settings: Settings, k: int, gram: bool, per_step: float, per_vector: float
+) -> PricedSearch:
+    """Choose the block for a Krylov search whose products have these costs."""
+    n_pairs, order = pair_count(k, settings.n_oversamples), problem.n if gram else problem.d
+    # Fitted to Lanczos on power laws, with k to 100 and blocks from 8 to 32, to about a fifth.
+    digits = math.log(min(max(problem.residual, settings.tol), 0.3)) / math.log(7e-5)
+    slowness = digits**0.8 / max(problem.spectrum.power, FLATTEST)
+    rule, calls = settings.n_components, STEP_GPU if problem.is_gpu else STEP_CPU
+
+    def priced(block: int) -> PricedSearch:
+        steps = k * (1.35 + slowness) / block + 2.3 + (1.7 + 0.45 * math.log(k or 1)) * slowness
+        size = min(steps * block, order)
+        step = per_step + per_vector * block + calls + ORTHOGONALISING * order * size * block
+        check = eigh_cost(size) + calls
+        search = KrylovSearch(
+            k,
+            n_pairs,
+            block,
+            0,
+            settings.tol,
+            settings.seed,
+            # A check that is dear should come late, and then seldom.
+            first_check=int(steps * (0.95 if check > step else 0.7)),
+            steps_per_check=check / step,
+            share=rule if isinstance(rule, float) else 0.0,
+        )
+        return PricedSearch(search, gram, steps, steps * step + 1.7 * check)
+
+    blocks = [] if problem.full_blocks else [x for x in BLOCKS if x < n_pairs]
+    return min(map(priced, [*blocks, n_pairs]), key=lambda x: x.cost)
+
+
+def _room_for_float32(spectrum: PowerLaw, rule: object, order: int, length: int) -> float:
+    """Guess how many times the error of plain float32 products `check_accuracy` would allow."""
+    k = spectrum.count_for(rule) if isinstance(rule, float) else rule
+    k = min(k, order) if isinstance(k, int) else order
+    # The last variances of a sample fall short of the law's (Marchenko and Pastur).
+    last = max(k, 1) ** -spectrum.power * (1 - math.sqrt(k / max(order, length))) ** 2
+    of_tail = allowed_error(spectrum.total(k + 1), float(spectrum.width - k))
+    allowed = min(order * allowed_error(last, 1.0), of_tail if k < order else math.inf)
+    return allowed / (PRODUCT_ERROR * spectrum.total())
 
 
 def _too_large(n: int, d: int, order: int, settings: Settings) -> str:

@@ -7,17 +7,18 @@ against the promised accuracy, and more precision is paid for only if the check 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 from .._platform.backend import Backend, backend_of
 from .._platform.standard import Array
-from .eigensolvers import warm_start
 from .eigensolvers.accuracy import Verdict, check_accuracy
 from .eigensolvers.deflation import solve_by_deflation
 from .eigensolvers.dense import refine, solve_by_eigh
 from .eigensolvers.eigenpairs import SolverResult
-from .eigensolvers.krylov import KrylovSearch, solve_by_krylov
+from .eigensolvers.krylov import solve_by_krylov
 from .eigensolvers.weak_pairs import remeasure_weak_pairs
 from .moments.measure import MomentsRequest, measure_moments
 from .moments.moments import Moments
@@ -25,6 +26,7 @@ from .moments.standardise import Standardised, standardise
 from .operators.base import Operator
 from .operators.covariance import Covariance, ExplicitCovariance
 from .operators.gram import Gram
+from .power_law import USUAL_DENSE, PowerLaw, guess_power_law
 from .precision import (
     Precision,
     accurate_precision,
@@ -32,9 +34,9 @@ from .precision import (
     precisions,
     product_costs,
 )
-from .route import MAX_ORDER, Route, choose_route
+from .route import MAX_ORDER, SMALL_ORDER, Problem, Route, choose_route
 from .settings import Settings
-from .source import COLUMNS, ROWS, BlockHint, Source
+from .source import COLUMNS, ROWS, Source
 from .spectrum import Spectrum, select_components
 
 
@@ -53,33 +55,36 @@ def solve(
         if attempt.precision is failed_precision:
             continue
 
-        # Step 1: measure the columns, and work out how to centre and scale them.
-        moments = attempt.measure()
-        settings.require_fittable(moments.weight_sums.most_rows, moments.width)
-        data = standardise(moments, settings, sqrt_feature_weights)
+        with attempt.threads():
+            # Step 1: measure the columns, and work out how to centre and scale them.
+            moments = attempt.measure()
+            settings.require_fittable(moments.weight_sums.most_rows, moments.width)
+            data = standardise(moments, settings, sqrt_feature_weights)
 
-        # Step 2: set up the covariance or the Gram matrix.
-        operator = attempt.operator(data)
+            # Step 2: set up the covariance or the Gram matrix.
+            operator = attempt.operator(data)
 
-        for solver in attempt.solvers:
-            # Step 3: find its eigenpairs, and check them.
-            result = solver(operator)
-            match check_accuracy(operator, result, settings):
-                case Verdict.ACCURATE:
-                    pass
-                case Verdict.NEEDS_FLOAT64:
-                    repaired = remeasure_weak_pairs(operator, result, settings)
-                    if repaired is None:
-                        failed_precision = attempt.precision
-                        break  # Start again, with float64 products.
-                    result = repaired
-                case Verdict.NOT_CONVERGED:
-                    continue  # The next solver is slower and surer.
-                case Verdict.NEEDS_REFINEMENT:
-                    result = refine(operator, result, settings)
+            for solver in attempt.solvers:
+                # Step 3: find its eigenpairs, and check them.
+                result = solver(operator)
+                # Krylov has no whole spectrum to take a share of, so it counts by itself.
+                asked = replace(settings, n_components=result.kept) if result.kept else settings
+                match check_accuracy(operator, result, asked):
+                    case Verdict.ACCURATE:
+                        pass
+                    case Verdict.NEEDS_FLOAT64:
+                        repaired = remeasure_weak_pairs(operator, result, asked)
+                        if repaired is None:
+                            failed_precision = attempt.precision
+                            break  # Start again, with float64 products.
+                        result = repaired
+                    case Verdict.NOT_CONVERGED:
+                        continue  # The next solver is slower and surer.
+                    case Verdict.NEEDS_REFINEMENT:
+                        result = refine(operator, result, asked)
 
-            # Step 4: keep the leading components. Step 5 is `Model.project`.
-            return data, select_components(operator, result, settings, spare)
+                # Step 4: keep the leading components. Step 5 is `Model.project`.
+                return data, select_components(operator, result, asked, spare)
 
     raise ValueError(
         "The Krylov route did not converge to full accuracy, and a dense route is past "
@@ -102,6 +107,7 @@ class Attempt(NamedTuple):
     operator: Callable[[Standardised], Operator]
     # These are tried in order. They share the operator, and so its matrix.
     solvers: list[Solver]
+    threads: Callable[[], AbstractContextManager[object]] = nullcontext
 
 
 def plan(
@@ -122,29 +128,25 @@ def plan(
         yield _from_moments(partial(measure_moments, source, request), n, d, backend, settings)
         return
 
-    start = None
-    if warm_start.applies(source, settings):
-        with source.repeated_passes(BlockHint(ROWS, source.dtype)):
-            start = warm_start.axes_of_sample(source, settings, sqrt_feature_weights)
-
-    for precision in precisions(source):
-        make_attempt = partial(_from_rows, source, precision, settings)
-        if start is not None and isinstance(k := settings.n_components, int):
-            block, steps = warm_start.BLOCK, warm_start.MAX_STEPS
-            search = KrylovSearch(k, block, block, steps, settings.tol, settings.seed)
-            solvers: list[Solver] = [partial(solve_by_krylov, search, start=start)]
-            yield make_attempt(solvers, gram=False, explicit=False)
-
-        route = _route(source, settings, precision)
+    spectrum = guess_power_law(source, settings)
+    options = precisions(source)
+    routes = [choose_route(_problem(source, settings, x, spectrum), settings) for x in options]
+    for precision, route in zip(options, routes, strict=True):
+        if spectrum.is_measured and route.cost > routes[-1].cost:
+            continue
+        make_attempt = partial(_from_rows, source, precision, settings, route)
         # Sparse sums are too long for the float32 error bound, so they take float32
         # only where Krylov can measure the error.
         must_measure_rounding = precision.is_mixed and source.density is not None
-        if route.matrix_free:
-            solvers = _krylov(route, settings, precision.is_mixed, must_measure_rounding)
-            yield make_attempt(solvers, gram=route.gram, explicit=False)
+        if search := route.on_data:
+            search = search._replace(measures_rounding=must_measure_rounding)
+            solvers: list[Solver] = [partial(solve_by_krylov, search)]
+            # Deflation is the last resort, where neither `eigh` nor float64 can follow.
+            if not (route.dense_fits or precision.is_mixed):
+                solvers.append(partial(solve_by_deflation, search))
+            yield make_attempt(solvers, explicit=False)
         if route.dense_fits and not must_measure_rounding:
-            solvers = [] if route.matrix_free else _krylov(route, settings)
-            yield make_attempt([*solvers, solve_by_eigh], gram=route.gram, explicit=True)
+            yield make_attempt(_on_matrix(route), explicit=True)
 
 
 def takes_single_pass(source: Source, settings: Settings) -> bool:
@@ -155,22 +157,28 @@ def takes_single_pass(source: Source, settings: Settings) -> bool:
         return False
     if source.density is None:
         return True
-    return not _route(source, settings, accurate_precision(source)).matrix_free
+    spectrum = guess_power_law(source, settings)
+    problem = _problem(source, settings, accurate_precision(source), spectrum)
+    return choose_route(problem, settings).on_data is None
 
 
-def _route(source: Source, settings: Settings, precision: Precision) -> Route:
-    n, d = source.shape[-2:]
-    return choose_route(
+def _problem(
+    source: Source, settings: Settings, precision: Precision, spectrum: PowerLaw
+) -> Problem:
+    backend, (n, d) = source.backend, source.shape[-2:]
+    return Problem(
         n,
         d,
-        settings,
-        float64=precision.product_dtype != source.backend.xp.float32,
-        costs=product_costs(source.backend, precision),
-        is_gpu=source.backend.is_gpu,
-        density=source.density,
-        explicit=settings.keeps_moments(n, d),
-        in_memory=source.in_memory,
-        has_whole_columns=source.has_whole_columns,
+        spectrum,
+        precision.rtol,
+        product_costs(backend, precision),
+        precision.is_mixed,
+        backend.is_gpu,
+        backend.is_gpu or backend.uses_jit,
+        source.density,
+        source.values_read,
+        settings.keeps_moments(n, d),
+        source.has_whole_columns,
     )
 
 
@@ -178,21 +186,25 @@ def _from_moments(
     read: Callable[[], Moments], n: int, d: int, backend: Backend, settings: Settings
 ) -> Attempt:
     """Plan to solve from the scatter matrix alone."""
-    route = choose_route(n, d, settings, backend.has_float64, backend.is_gpu, explicit=True)
-    precision = precision_of_moments(backend)
-    solvers = _krylov(route, settings)
-    return Attempt(
-        precision, read, partial(ExplicitCovariance, precision), [*solvers, solve_by_eigh]
-    )
+    precision, full_blocks = precision_of_moments(backend), backend.is_gpu or backend.uses_jit
+    costs = product_costs(backend, precision)
+    problem = Problem(n, d, PowerLaw(USUAL_DENSE, d), precision.rtol, costs, is_gpu=backend.is_gpu)
+    route = choose_route(problem._replace(full_blocks=full_blocks, is_formed=True), settings)
+    return Attempt(precision, read, partial(ExplicitCovariance, precision), _on_matrix(route))
+
+
+def _on_matrix(route: Route) -> list[Solver]:
+    searches = [partial(solve_by_krylov, route.on_matrix)] if route.on_matrix else []
+    return [*searches, solve_by_eigh]
 
 
 def _from_rows(
     source: Source,
     precision: Precision,
     settings: Settings,
+    route: Route,
     solvers: list[Solver],
     *,
-    gram: bool,
     explicit: bool,
 ) -> Attempt:
     """Plan to solve with rows that can be read again.
@@ -200,32 +212,18 @@ def _from_rows(
     The operator is the Gram matrix or else the covariance. It is formed if `explicit`,
     and otherwise each product with it is a pass over the rows.
     """
+    gram = route.gram if explicit else route.on_data_gram
     scatter = settings.keeps_moments(*source.shape[-2:]) or (explicit and not gram)
-    request = MomentsRequest.of(source, precision, scatter, settings)
+    request = MomentsRequest.of(source, precision, scatter, settings)._replace(
+        is_steep=route.is_steep
+    )
     axis = COLUMNS if gram and not request.scatter else ROWS
     read = partial(measure_moments, source, request, axis)
     operator = partial(Gram, source, explicit) if gram else partial(Covariance, source)
-    return Attempt(precision, read, partial(operator, precision), solvers)
-
-
-def _krylov(
-    route: Route, settings: Settings, is_mixed: bool = False, measures_rounding: bool = False
-) -> list[Solver]:
-    """List the Krylov solvers that the route calls for, if any."""
-    k = settings.n_components
-    if not (route.n_pairs and isinstance(k, int)):
-        return []
-    search = KrylovSearch(
-        k,
-        route.n_pairs,
-        route.block,
-        route.max_steps,
-        settings.tol,
-        settings.seed,
-        measures_rounding=measures_rounding,
-    )
-    solvers: list[Solver] = [partial(solve_by_krylov, search)]
-    # Deflation is the last resort, where neither `eigh` nor float64 can follow.
-    if not (route.dense_fits or is_mixed):
-        solvers.append(partial(solve_by_deflation, search))
-    return solvers
+    # BLAS's threads spin for a tenth of a second after their work, which slows the passes that
+    # follow on ours. So they are woken only where they gain more than that.
+    order = source.shape[ROWS if gram else COLUMNS]
+    is_light = not explicit or order <= SMALL_ORDER * (3 if route.on_matrix else 1)
+    hint = request.hint(source, axis)._replace(result_size=order**2 * explicit)
+    threads = partial(source.repeated_passes, hint) if is_light else nullcontext
+    return Attempt(precision, read, partial(operator, precision), solvers, threads)

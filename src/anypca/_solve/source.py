@@ -28,6 +28,7 @@ ROWS, COLUMNS = -2, -1
 
 # With fewer values than this, a fit's time goes to calls and not to arithmetic.
 FEW_VALUES = 2**16
+SPARSE_VALUE = 4.0  # Reading a stored value, with its index, takes as long as so many dense ones.
 
 
 class Block(NamedTuple):
@@ -107,6 +108,7 @@ class BlockHint(NamedTuple):
     result_size: int = 0  # Each thread holds a result of this many values.
     # If not 0, the function makes its block dense, with this many values in a line.
     dense_width: int = 0
+    is_wide: bool = False  # The function is mostly one product, which BLAS threads well.
 
 
 @dataclass(eq=False, repr=False)
@@ -145,6 +147,12 @@ class Source(ABC):
     def in_memory(self) -> bool:
         """Whether a pass costs nothing but its arithmetic."""
         return False
+
+    @property
+    def values_read(self) -> float:
+        """How many values a pass must fetch or compute, before any is selected."""
+        stored = 1.0 if self.density is None else SPARSE_VALUE * self.density
+        return 0.0 if self.in_memory else stored * math.prod(self.shape)
 
     @property
     def has_whole_columns(self) -> bool:
@@ -217,7 +225,7 @@ class Source(ABC):
         """Return about `count` evenly spaced rows, or by default 2√n."""
         raise NotImplementedError("Only a part in memory has a sample.")
 
-    def repeated_passes(self, hint: BlockHint) -> AbstractContextManager[None]:
+    def repeated_passes(self, hint: BlockHint) -> AbstractContextManager[object]:
         """Set up the threads for several folds, with only small products in between."""
         return nullcontext()
 

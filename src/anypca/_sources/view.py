@@ -108,6 +108,10 @@ class View(BaseSource):
         return bool(self.storage.read_once)
 
     @property
+    def values_read(self) -> float:
+        return max(float(self.storage.values_read), super().values_read)
+
+    @property
     def has_whole_columns(self) -> bool:
         return bool(self.storage.has_whole_columns)
 

@@ -32,6 +32,8 @@ def check_accuracy(operator: Operator, result: SolverResult, settings: Settings)
     While tracing, the result is taken to be finite, and every other check counts as
     failed, which leads to the safe path.
     """
+    if not result.converged and result.tail is None:  # The search gave up before it had pairs.
+        return Verdict.NOT_CONVERGED
     precision, data = operator.precision, operator.data
     sensitivity = sensitivity_of(operator)
     rounding = operator.rounding_bound() if result.tail is None else None
@@ -86,13 +88,16 @@ def _within_error_bound(
     xp, possible = backend.xp, backend.index_column(values.shape[-2]) < rank
     kept = is_reported(values, settings) & possible
     # The table's columns are the variance, its sensitivity and a count. It has a row
-    # for each reported pair, and a last row with the totals of all others.
+    # for each reported pair, and a last row with the totals of all d - k others.
     own = [values, (vectors * vectors) @ sensitivity.mT, xp.ones_like(values)]
     each = xp.concat(own, axis=-1) * indicator(kept)
-    whole = xp.concat([row_sums(variances), row_sums(sensitivity), rank], axis=-1)
+    whole = xp.concat(
+        [row_sums(variances), row_sums(sensitivity), 0 * rank + variances.shape[-1]], axis=-1
+    )
     table = xp.concat([each, whole - xp.sum(each, axis=-2, keepdims=True)], axis=-2)
     sums, sensitivities, counts = (table[..., i : i + 1] for i in range(3))
     errors = PRODUCT_ERROR * sensitivities
     # Exact products pass whatever the variance, even a null that came out negative.
     allowed = allowed_error(xp.clip(sums, min=0.0), counts * values[..., :1, :])
-    return (errors <= allowed) | (counts == 0)
+    none_left = xp.concat([~kept, xp.sum(indicator(kept), axis=-2, keepdims=True) == rank], axis=-2)
+    return (errors <= allowed) | none_left

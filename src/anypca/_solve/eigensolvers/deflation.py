@@ -26,7 +26,6 @@ class DeflatedOperator:
 
     def __init__(self, operator: Operator, locked: Array) -> None:
         self.order, self.precision = operator.order, operator.precision
-        self.repeated_products = operator.repeated_products
         self.whole = operator
         self.locked = locked
 
@@ -53,7 +52,7 @@ def solve_by_deflation(search: KrylovSearch, operator: Operator) -> SolverResult
     while not known_true(trace <= unseen + backend.xp.clip(noise, min=0.0)):
         deflated = DeflatedOperator(operator, locked.vectors)
         if wanted <= 0:  # A few more steps estimate the shape of the tail.
-            result = lanczos(search._replace(k=1, max_steps=0), deflated, trace)
+            result = lanczos(search._replace(k=1, max_steps=0, first_check=0), deflated, trace)
             pairs = locked.sorted().leading(search.k).followed_by(result.pairs)
             return SolverResult(pairs, result.solver, result.tail)
 

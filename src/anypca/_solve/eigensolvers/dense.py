@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
+
 from ..._platform.backend import backend_of, namespace
 from ..._platform.jit import jittable
 from ..._platform.linalg import linalg
 from ..._platform.standard import Array
 from ..._platform.tracing import PassCount, count_passed, known_false, read_count, read_scalar
-from ..arithmetic import column_sums, diagonal, indicator, safe_divide, safe_sqrt
+from ..arithmetic import column_sums, diagonal, indicator, row_sums, safe_divide, safe_sqrt
 from ..operators.base import Operator
-from ..precision import ALLOWED_SHARE, PRODUCT_ERROR, Precision
+from ..precision import ALLOWED_SHARE, FLOAT64_PRODUCT_ERROR, PRODUCT_ERROR, Precision
 from ..rank import is_reported
 from ..settings import Settings
 from .eigenpairs import Eigenpairs, SolverResult, eigh
@@ -70,6 +72,9 @@ def refine(operator: Operator, result: SolverResult, settings: Settings) -> Solv
     """
     pairs, start, precision = result.pairs, 0, operator.precision
     floor, arguments = precision.floor, (precision, settings)
+    if operator.is_dithered_float64:
+        pairs, start = _refined_on_matrix(operator, pairs, settings)
+        pairs = _solve_again_from(operator, pairs, start) if 0 < start < operator.order else pairs
     while start < operator.order:
         rough = 0.0 if start else too_rough_below(pairs.vectors, sensitivity_of(operator))
         first = _first_to_refine(pairs.values, rough, operator.data.rank, start, *arguments)
@@ -112,6 +117,40 @@ def _first_to_refine(
     return backend.xp.min(backend.xp.where(unresolved, position, order))
 
 
+def _refined_on_matrix(
+    operator: Operator, pairs: Eigenpairs, settings: Settings
+) -> tuple[Eigenpairs, int]:
+    """Replace the small eigenvalues by Rayleigh quotients, which needs no data.
+
+    The matrix errs only by ε of its diagonal, and `eigh` by ε of the far larger λ₁. Also returns
+    the position from which on that is not enough, or 0 if this could not be tried.
+    """
+    precision, rank, order = operator.precision, operator.data.rank, operator.order
+    backend, xp = backend_of(rank), namespace(rank)
+    start = int(read_scalar(_first_to_refine(pairs.values, 0.0, rank, 0, precision, settings), 0))
+    if start in (0, order) or pairs.values.ndim > 2:
+        return pairs, start * (pairs.values.ndim == 2)
+    small = pairs.vectors[start:, :]
+    inner = small @ operator.matrix @ small.mT
+    found = diagonal(inner).mT
+    values = xp.concat([pairs.values[:start, :], found], axis=0)
+
+    # Each coupling that is left moves a value by its square over the gap, or at most by itself.
+    coupling = xp.abs(inner - found * backend.identity(order - start))
+    shifts = row_sums(
+        safe_divide(coupling * coupling, xp.maximum(xp.abs(found - found.mT), coupling))
+    )
+    rounding = FLOAT64_PRODUCT_ERROR * (small * small) @ operator.diagonal().mT
+    possible, kept = backend.index_column(order) < rank, is_reported(values, settings)
+    # Coupling leaves the sum of the discarded variances as it is.
+    rest = indicator(possible & ~kept)
+    sizes = xp.where(kept, values, safe_divide(column_sums(values * rest), column_sums(rest)))
+    allowed = precision.allowed_error(xp.clip(sizes[start:, :], min=0.0), values[:1, :])
+    fails = (rounding + shifts * indicator(kept[start:, :]) >= allowed) & possible[start:, :]
+    first = xp.min(xp.where(fails, backend.index_column(order)[start:, :], order))
+    return pairs._replace(values=values), int(read_scalar(first, 0))
+
+
 def _solve_again_from(operator: Operator, pairs: Eigenpairs, start: int) -> Eigenpairs:
     pairs = _resolved(pairs, *operator.projected(pairs.vectors[..., start:, :]))
     if known_false(is_finite(pairs)):
@@ -148,7 +187,14 @@ def zero_null_variances(operator: Operator, pairs: Eigenpairs, floor: float) -> 
     cleared, clear = _zeroed_below(*arguments, 0.0 * rank, highest)
     if read_count(clear, if_traced=0):
         return cleared
-    rounding = operator.rounding_along(pairs.vectors, pairs.values[..., :1, :])
+    # Only the last few can be in doubt, and on the Gram route each costs a product with the data.
+    (values, vectors), backend = pairs, backend_of(rank)
+    xp, first = backend.xp, 0
+    if not (backend.is_gpu or backend.uses_jit):
+        doubtful = xp.where(values <= highest, backend.index_column(values.shape[-2]), math.inf)
+        first = int(min(read_scalar(xp.min(doubtful), 0), values.shape[-2] - 1))
+    rounding = operator.rounding_along(vectors[..., first:, :], values[..., :1, :])
+    rounding = xp.concat([0 * values[..., :first, :], rounding], axis=-2)
     return _zeroed_below(*arguments, rounding, highest)[0]
 
 

@@ -69,3 +69,4 @@ class SolverResult(NamedTuple):
     # Krylov finds only some pairs, and estimates the others here.
     tail: Tail | None = None
     converged: bool = True
+    kept: int = 0  # If a share was asked for, so many of Krylov's pairs make it up.

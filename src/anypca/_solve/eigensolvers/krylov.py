@@ -7,7 +7,6 @@ pair has a residual ‖Cv - λv‖ within the promised accuracy.
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 from ..._platform.backend import backend_of, namespace
@@ -16,17 +15,18 @@ from ..._platform.host import random_basis, random_normal, read_scalars
 from ..._platform.jit import jittable
 from ..._platform.standard import Array
 from ..._platform.tracing import PassCount, count_passed, known_true, read_count
-from ..arithmetic import column_maxima, column_sums, row_sums, safe_divide, safe_sqrt
+from ..arithmetic import column_maxima, column_sums, indicator, row_sums, safe_divide, safe_sqrt
 from ..moments.standardise import Standardised
 from ..operators.base import LinearOperator, Operator, storage_rounding_bound
+from ..operators.rough import RoughMatrix
 from ..precision import Precision
+from ..rank import share_to_exceed
 from .dense import sensitivity_of, too_rough_below
 from .eigenpairs import Eigenpairs, SolverResult, Tail, eigh
 from .orthonormal import orthonormal_beyond, svqb
 
-# Convergence is first checked when the basis has 3 vectors for each pair, and then at
-# least every 8 steps.
-FIRST_CHECK, MAX_UNCHECKED = 3, 8
+# The first check comes after at least this many steps, and later ones at most so many apart.
+MIN_STEPS, MAX_UNCHECKED = 3, 8
 # After this many steps with no better residual, only rounding error is left.
 STALLED_STEPS = 40
 # A residual below this share of the spectral gap rules out a hidden larger value.
@@ -34,7 +34,9 @@ GAP_SHARE = 0.05
 
 # The basis is restarted from its best Ritz vectors when it has this many blocks, or
 # this many vectors for each pair, if that is more.
-MAX_BLOCKS, MAX_PER_PAIR = 16, 7
+MAX_BLOCKS, MAX_PER_PAIR, MIN_ROWS = 16, 7, 128
+# A search for a share gives up if that takes this many times the pairs that were guessed.
+MAX_MISJUDGED = 3
 
 # Eigenvalues within this many promised residuals of each other may be one repeated
 # value.
@@ -43,10 +45,6 @@ CLUSTER_WIDTH = 10.0
 # If a new block's smallest squared singular value is below this, normalising it
 # amplifies its rounding along the basis, and it is orthogonalised again.
 MIN_INDEPENDENCE = 1e-3
-
-# After a warm start, a missed eigenvector must have been amplified to this many times
-# the rest of the random vectors.
-MIN_GAIN = 10.0
 
 # The error of float32 products may use up this share of the promised residuals. It is
 # measured on this many random combinations of the Ritz vectors.
@@ -70,6 +68,15 @@ class KrylovSearch(NamedTuple):
     ignore_below: float = 0.0
     # The products' rounding is measured, since sparse sums have no bound on it.
     measures_rounding: bool = False
+    first_check: int = 0
+    steps_per_check: float = 0.0  # A check costs as much as so many steps.
+    # If this is not 0, k is a guess at the count whose variances exceed this share of the trace.
+    share: float = 0.0
+
+
+def pair_count(k: int, oversamples: int) -> int:
+    """Add the oversampling to k, and round to a multiple of 8, which is fastest."""
+    return max(16, (k + max(oversamples, 4)) // 8 * 8, (k + 11) // 8 * 8)
 
 
 class KrylovBasis:
@@ -79,13 +86,8 @@ class KrylovBasis:
     stored, since they equal `coefficients @ Q`.
     """
 
-    def __init__(
-        self, random: Array, start_factor: Array, guesses: Array | None, max_rows: int
-    ) -> None:
-        """Start from a result of `random_basis`, and any guessed eigenvectors."""
-        xp, start = namespace(random), random
-        if guesses is not None:
-            start = xp.concat([random, orthonormal_beyond(random, guesses)], axis=0)
+    def __init__(self, start: Array, start_factor: Array, max_rows: int) -> None:
+        """Start from a result of `random_basis`."""
         self.block, self.start_factor = start.shape[0], start_factor
         self.rows = GrowingRows(start, max_rows + self.block)
         # The next product has large coefficients only on this many last rows.
@@ -164,71 +166,86 @@ def _ritz(coefficients: Array) -> Eigenpairs:
     return eigh((square + square.mT) / 2)
 
 
-def solve_by_krylov(
-    search: KrylovSearch, operator: Operator, start: Array | None = None
-) -> SolverResult:
+def solve_by_krylov(search: KrylovSearch, operator: Operator) -> SolverResult:
     """Run Lanczos. A result near the rounding level counts as not converged."""
     trace = row_sums(operator.diagonal())
-    result = lanczos(search, operator, trace, start)
-    reliable = result.converged and _is_above_rounding(search.k, operator, result.pairs, trace)
+    rough = RoughMatrix.if_it_serves(operator, search.k, search.tol)
+    result = rough and lanczos(search._replace(measures_rounding=True), rough, trace)
+    if not (result and result.converged):
+        result = lanczos(search, operator, trace)
+    k = result.kept or search.k
+    reliable = result.converged and _is_above_rounding(k, operator, result.pairs, trace)
     return result._replace(converged=reliable)
 
 
-def lanczos(
-    search: KrylovSearch, operator: LinearOperator, trace: Array, start: Array | None = None
-) -> SolverResult:
-    """Iterate until the residuals converge, or until that would take too long.
-
-    Any `start` vectors take the place of some of the random ones.
-    """
-    block, n_pairs, order = search.block, search.n_pairs, operator.order
-    max_rows = min(max(MAX_BLOCKS * block, MAX_PER_PAIR * n_pairs), order - block)
-    rtol = max(operator.precision.rtol, search.tol)
-    precision = replace(operator.precision, rtol=rtol)
+def lanczos(search: KrylovSearch, operator: LinearOperator, trace: Array) -> SolverResult:
+    """Iterate until the residuals converge, or until that would take too long."""
+    block, order, spare = search.block, operator.order, search.n_pairs - search.k
+    most_pairs = min(MAX_MISJUDGED * search.n_pairs, order // 4) if search.share else search.n_pairs
+    max_rows = min(max(MAX_BLOCKS * block, MAX_PER_PAIR * most_pairs, MIN_ROWS), order - block)
     # The rest of the spectrum can be estimated only before the first restart.
-    other_eigenvalues = None
-    progress: list[tuple[int, float]] = []
-    step, ahead = 0, FIRST_CHECK * math.ceil(n_pairs / block)
-    n_random = block if start is None else block - start.shape[0]
-    with operator.repeated_products(block):
-        random, start_factor = random_basis(backend_of(trace), (n_random, order), search.seed)
-        space = KrylovBasis(random, start_factor, start, max_rows)
-        while ahead:
-            for _ in range(ahead):
-                if space.coefficients.shape[0] + block > max_rows:
-                    ritz = space.ritz()
-                    other_eigenvalues = other_eigenvalues or _other_eigenvalues(
-                        ritz, space.start_factor, n_pairs
-                    )
-                    space.restart(ritz.leading(max(n_pairs, max_rows // 3)))
-                space.extend(operator)
-            step += ahead
-            ritz = space.ritz()
-            promised, checks = _check(space.coefficients, ritz, trace, order, search, precision)
-            # Tracing gives no values, which stops the search as not converged.
-            excess, repeated = read_scalars(checks) or (math.inf, False)
-            if start is not None and excess <= 1:
-                complete = _no_larger_value_missed(
-                    space.coefficients, ritz, search, n_random / order
-                )
-                if not known_true(complete):
-                    excess = 2.0  # Any value above 1 asks for another step.
-            progress.append((step, excess))
-            ahead = _steps_to_next_check(progress, search)
+    quadrature = None
+    progress: list[Progress] = []
+    step, ahead = 0, max(search.first_check, MIN_STEPS, math.ceil(search.n_pairs / block) + 1)
+    start = random_basis(backend_of(trace), (block, order), search.seed)
+    space = KrylovBasis(*start, max_rows)
+    while ahead:
+        for _ in range(ahead):
+            if space.coefficients.shape[0] + block > max_rows:
+                ritz = space.ritz()
+                quadrature = quadrature or _quadrature(ritz, space.start_factor)
+                space.restart(ritz.leading(max(most_pairs, max_rows // 3)))
+            space.extend(operator)
+        step, ritz = step + ahead, space.ritz()
+        if search.share:
+            k, is_found = _count_for_share(ritz, space.start_factor, trace, search.share)
+            search = search._replace(k=k, n_pairs=k + spare)
+            if search.n_pairs > most_pairs:
+                return SolverResult(ritz, "krylov", converged=False)
+            if not is_found or search.n_pairs > ritz.values.shape[0]:
+                ahead = max(math.ceil(2 * search.n_pairs / block) - step, step // 4, 1)
+                if step + ahead > search.max_steps:
+                    return SolverResult(ritz, "krylov", converged=False)
+                continue
+        arguments = (trace, order, search.k, search.n_pairs, block, search.tol)
+        promised, checks = _check(
+            space.coefficients, ritz, *arguments, search.ignore_below, operator.precision
+        )
+        # Tracing gives no values, which stops the search as not converged.
+        excess, done, repeated = read_scalars(checks) or (math.inf, 0, False)
+        progress.append(Progress(step, excess, done))
+        ahead = _steps_to_next_check(progress, search)
 
-        converged = excess <= 1
-        if converged and search.measures_rounding:
-            converged = _rounding_is_small(space, ritz, promised, operator, search)
+    converged = excess <= 1
+    if converged and search.measures_rounding:
+        converged = _rounding_is_small(space, ritz, promised, operator, search)
     # An eigenvalue that was found `block` times may have more copies, so search again
     # with a block that could hold them all.
     if converged and repeated:
         del space
-        return lanczos(search._replace(block=n_pairs), operator, trace)
-    pairs = _ritz_vectors(ritz.leading(n_pairs), space.rows.array)
-    tail = _tail(
-        *other_eigenvalues or _other_eigenvalues(ritz, space.start_factor, n_pairs), pairs, trace
-    )
-    return SolverResult(pairs, "krylov", tail, converged)
+        return lanczos(search._replace(block=search.n_pairs, first_check=0), operator, trace)
+    pairs = _ritz_vectors(ritz.leading(search.n_pairs), space.rows.array)
+    tail = _tail(*quadrature or _quadrature(ritz, space.start_factor), pairs, trace)
+    return SolverResult(pairs, "krylov", tail, converged, search.k if search.share else 0)
+
+
+def _count_for_share(
+    ritz: Eigenpairs, start_factor: Array, trace: Array, share: float
+) -> tuple[int, bool]:
+    """Count the Ritz values that exceed this share of the trace, and tell whether they do.
+
+    If they fall short, the count is estimated by quadrature.
+    """
+    xp, wanted = namespace(trace), share_to_exceed(share) * trace
+    short = xp.cumulative_sum(ritz.values, axis=0) <= wanted
+    values, counts = _quadrature(ritz, start_factor)
+    # The leading Ritz values are better than their random weights, so add up from the other end.
+    beyond = column_sums(values * counts) - xp.cumulative_sum(values * counts, axis=0)
+    left_out = safe_divide(xp.clip(trace - wanted - beyond, min=0.0), values)
+    estimate = column_sums(counts - xp.minimum(counts, left_out))
+    found = read_scalars(xp.concat([column_sums(indicator(short)), estimate], axis=-1))
+    count, size = found[0] if found else math.inf, ritz.values.shape[0]
+    return (int(count) + 1, True) if count < size else (int(max([size, *found])), False)
 
 
 @jittable
@@ -242,16 +259,20 @@ def _check(
     ritz: Eigenpairs,
     trace: Array,
     order: int,
-    search: KrylovSearch,
+    k: int,
+    n_pairs: int,
+    block: int,
+    tol: float,
+    ignore_below: float,
     precision: Precision,
 ) -> tuple[Array, Array]:
     """Test the Ritz pairs for convergence.
 
-    Returns the promised residuals, and a row of two numbers: the largest ratio of a
-    residual to its limit, and whether some eigenvalue is repeated as often as the block
-    is wide.
+    Returns the promised residuals, and a row of three numbers: the largest ratio of a residual to
+    its limit, how many are within it, and whether some eigenvalue is repeated as often as the
+    block is wide.
     """
-    xp, k, block = namespace(trace), max(search.k, 1), search.block
+    xp, k = namespace(trace), max(k, 1)
     values, mix = ritz.leading(k)
     residual = _residuals(coefficients, Eigenpairs(values, mix))
     deviations = safe_sqrt(values)
@@ -259,24 +280,30 @@ def _check(
     # Each Ritz value is too small by about residual² / gap, and the gap is taken to be
     # about the value. That error ends up in the noise variance, which has a promised
     # accuracy too.
-    tail = xp.maximum(trace - column_sums(values), search.ignore_below * trace)
+    tail = xp.maximum(trace - column_sums(values), ignore_below * trace)
     limit = xp.minimum(promised, deviations * safe_sqrt(precision.rtol * tail / k))
     # A cluster of equal eigenvalues that is wider than the block can hide a larger one
     # just above it. That shows in the residual only in proportion to its weight in the
     # random start, so without a clear gap the limit is tightened by that weight.
-    gap = values - ritz.values[search.n_pairs - 1 : search.n_pairs, :]
+    gap = values - ritz.values[n_pairs - 1 : n_pairs, :]
     weight = math.sqrt(block / order) / 2
     limit = xp.minimum(limit, xp.maximum(GAP_SHARE * gap, weight * limit))
+    width = CLUSTER_WIDTH * promised
+    if tol > precision.rtol:
+        loose = xp.minimum(tol * values, deviations * safe_sqrt(tol * tail / k))
+        limit, promised = xp.maximum(limit, loose), xp.maximum(promised, loose)
+        width = width + xp.minimum(CLUSTER_WIDTH * residual, tol / CLUSTER_WIDTH * values)
+    wanted = values > ignore_below * values[:1, :]
     excess = xp.where(limit > 0, residual / limit, math.inf)
-    wanted = values > search.ignore_below * values[:1, :]
-    excess = column_maxima(xp.where(wanted, excess, 0.0) if search.ignore_below else excess)
+    excess = xp.where(wanted, excess, 0.0) if ignore_below else excess
 
-    repeated = xp.zeros_like(excess)
+    repeated = xp.zeros_like(trace)
     if block < k:
-        first = slice(k - block + 1)
-        close = values[first, :] - values[block - 1 :, :] < CLUSTER_WIDTH * promised[first, :]
-        repeated = column_maxima(xp.astype(close & wanted[first, :], excess.dtype))
-    return promised, xp.concat([excess, repeated], axis=1)
+        last = slice(block - 1, k)
+        close = values[: k - block + 1, :] - values[last, :] < width[last, :]
+        repeated = column_maxima(indicator(close & wanted[last, :]))
+    counts = [column_maxima(excess), column_sums(indicator(excess <= 1)), repeated]
+    return promised, xp.concat(counts, axis=1)
 
 
 def _residuals(coefficients: Array, ritz: Eigenpairs) -> Array:
@@ -284,25 +311,6 @@ def _residuals(coefficients: Array, ritz: Eigenpairs) -> Array:
     (values, mix), image = ritz, ritz.vectors @ coefficients
     within, beyond = image[:, : mix.shape[-1]], image[:, mix.shape[-1] :]
     return safe_sqrt(row_sums((within - values * mix) ** 2) + row_sums(beyond**2))
-
-
-def _no_larger_value_missed(
-    coefficients: Array, ritz: Eigenpairs, search: KrylovSearch, share: float
-) -> Array:
-    """Tell whether a larger eigenvalue that the guesses missed would have shown by now.
-
-    Its vector starts with this `share` of the random vectors' squared length, and the
-    steps amplify that by a Chebyshev polynomial (the Kaniel-Paige bound). It could
-    still be rising as the first unwanted Ritz value, so that one must be clearly
-    smaller.
-    """
-    k, values, steps = search.k, ritz.values, coefficients.shape[0] // search.block
-    last, first_other = values[k - 1 : k, :], values[k : k + 1, :]
-    x = 2 * last / values[search.n_pairs - 1 : search.n_pairs, :] - 1
-    gain = (x + safe_sqrt(x * x - 1)) ** (steps - 1) / 2
-    residual = _residuals(coefficients, ritz.leading(k + 1))[k:, :]
-    shown: Array = gain * math.sqrt(share) > MIN_GAIN
-    return shown & (first_other + residual < last)
 
 
 def _rounding_is_small(
@@ -325,39 +333,46 @@ def _rounding_is_small(
     return known_true(squares < ROUNDING_PROBES * ROUNDING_SHARE**2)
 
 
-def _steps_to_next_check(progress: list[tuple[int, float]], search: KrylovSearch) -> int:
+class Progress(NamedTuple):
+    step: int
+    excess: float  # This is the largest ratio of a residual to its limit.
+    done: float  # So many pairs are within theirs.
+
+
+def _steps_to_next_check(progress: list[Progress], search: KrylovSearch) -> int:
     """Predict how many more steps to take. 0 means converged, or too slow to go on."""
-    step, excess = progress[-1]
-    best_step = min(progress, key=lambda check: check[1])[0]
-    if not 1 < excess < math.inf or step > best_step + STALLED_STEPS:
+    step, excess, done = progress[-1]
+    best = min(progress, key=lambda check: (-check.done, check.excess))
+    if not 1 < excess < math.inf or step > best.step + STALLED_STEPS + search.n_pairs / 4:
         return 0
-    remaining = 1.0
+    # Pairs converge in order, at a steady pace. Once the last has begun to, its residual falls at
+    # a rising rate, so take three quarters of what that predicts, and at least 5% in each step.
+    remaining = 0.75 * step * (search.k / done - 1) if done else math.inf
     if len(progress) > 1:
-        earlier_step, earlier = progress[-2]
-        rate = math.log(earlier / excess) / (step - earlier_step)
-        # Lanczos converges faster as it goes, so take three quarters of the steps that
-        # this rate predicts, and assume at least 5% progress in each.
-        remaining = max(0.75 * math.log(excess) / max(rate, 0.05), 1)
-    ahead = min(int(remaining), MAX_UNCHECKED)
-    # A narrow block starts slowly, so never give up on it in the first half of its
-    # steps.
-    if search.block < search.n_pairs and step < search.max_steps / 2:
-        return ahead
-    return 0 if step + remaining > search.max_steps else ahead
+        rate = math.log(progress[-2].excess / excess) / (step - progress[-2].step)
+        remaining = min(remaining, 0.75 * math.log(excess) / max(rate, 0.05))
+    elif remaining > step / 4:
+        remaining = step / 4
+    # A narrow block starts slowly, so never give up on it in the first half of its steps.
+    is_early = search.block < search.n_pairs and step < search.max_steps / 2
+    is_nearly_done = remaining < search.max_steps / 3 and step < 1.5 * search.max_steps
+    if step + remaining > search.max_steps and not (is_early or is_nearly_done):
+        return 0
+    # Where a check is dear, going too far costs less than another check.
+    ahead = min(remaining, max(MAX_UNCHECKED, step / 4)) * (1 + min(search.steps_per_check, 4) / 8)
+    return int(max(ahead, min(search.steps_per_check / 2, step / 8), 1))
 
 
 @jittable
-def _other_eigenvalues(ritz: Eigenpairs, start_factor: Array, n_pairs: int) -> tuple[Array, Array]:
-    """Estimate the rest of the spectrum, by stochastic Lanczos quadrature.
+def _quadrature(ritz: Eigenpairs, start_factor: Array) -> tuple[Array, Array]:
+    """Estimate the whole spectrum, by stochastic Lanczos quadrature.
 
     The random start's squared weight on a Ritz vector estimates how many eigenvalues
-    that Ritz value stands for. Returns the Ritz values, and those counts without the
-    leading pairs.
+    that Ritz value stands for. Returns the Ritz values, and those counts.
     """
-    xp, n_random = namespace(ritz.values), start_factor.shape[0]
+    n_random = start_factor.shape[0]
     counts = row_sums((ritz.vectors[:, :n_random] @ start_factor.mT) ** 2) / n_random
-    beyond = xp.clip(xp.cumulative_sum(counts, axis=0) - n_pairs, min=0.0)
-    return xp.clip(ritz.values, min=0.0), xp.minimum(counts, beyond)
+    return namespace(counts).clip(ritz.values, min=0.0), counts
 
 
 @jittable
@@ -368,6 +383,7 @@ def _tail(values: Array, counts: Array, pairs: Eigenpairs, trace: Array) -> Tail
     one. They are kept positive, and then rescaled to give the exact sum.
     """
     xp, (size, order) = namespace(trace), pairs.vectors.shape
+    counts = xp.minimum(counts, xp.clip(xp.cumulative_sum(counts, axis=0) - size, min=0.0))
     total = xp.clip(trace - column_sums(pairs.values), min=0.0)
     shares = safe_divide(counts, column_sums(counts))
     values = xp.minimum(values, xp.clip(pairs.values[-1:, :], min=0.0))

@@ -8,7 +8,7 @@ from ..._platform.jit import jittable
 from ..._platform.linalg import linalg
 from ..._platform.standard import Array
 from ..._platform.tracing import known_true, read_scalar
-from ..arithmetic import diagonal, row_sums, safe_divide, safe_sqrt
+from ..arithmetic import diagonal, indicator, row_sums, safe_divide, safe_sqrt
 from ..precision import prefers_slices
 from ..products import matmul, product_over_rows, square_in_float64
 from .eigenpairs import eigh
@@ -18,15 +18,23 @@ MAX_ROUNDS = 4
 PROBES = 16
 
 
-def with_nulls_filled(axes: Array, variances: Array) -> Array:
-    """Give the null components random directions, since the data gives them none."""
-    xp, (count, d) = namespace(axes), axes.shape[-2:]
+def completed(axes: Array, variances: Array) -> Array:
+    """Orthonormalise, and give the null components random directions, as the data gives none."""
+    backend, (*stack, count, d) = backend_of(axes), axes.shape
+    xp = backend.xp
     first = int(read_scalar(xp.min(xp.count_nonzero(variances, axis=-2)), 0))
     if first == count:
-        return axes
-    anywhere = random_normal(backend_of(axes), (count - first, d), seed=0) * d**-0.5
-    last = xp.where(variances[..., first:, :] > 0, axes[..., first:, :], cast(anywhere, axes.dtype))
-    return xp.concat([axes[..., :first, :], last], axis=-2)
+        return orthonormal(axes, variances)
+    anywhere = cast(random_normal(backend, (count - first, d), seed=0) * d**-0.5, axes.dtype)
+    last = xp.where(variances[..., first:, :] > 0, axes[..., first:, :], anywhere)
+    if stack or first == 0:
+        return orthonormal(xp.concat([axes[..., :first, :], last], axis=-2), variances)
+    # Random rows are far from orthogonal to the others, which would slow all of them down.
+    live = orthonormal(axes[:first, :], variances[:first, :])
+    for _ in range(2):
+        last = last - matmul(matmul(last, live.mT), live)
+        last = orthonormal(last - matmul(matmul(last, live.mT), live), variances[first:, :])
+    return xp.concat([live, last], axis=-2)
 
 
 def orthonormal(axes: Array, variances: Array) -> Array:
@@ -42,9 +50,15 @@ def orthonormal(axes: Array, variances: Array) -> Array:
     for _ in range(MAX_ROUNDS):
         overlaps = square_in_float64(axes.mT, prefers_slices(backend))
         errors = xp.abs(overlaps - identity)
-        leaks = row_sums((errors * strengths.mT) ** 2)
+        leaks = (errors * errors) @ (strengths * strengths)
         if known_true((errors < 16 * epsilon) & (leaks < _allowed_leak(strengths) ** 2)):
             break
+        sizes = row_sums(errors * errors)
+        if count > 8 * PROBES and known_true(sizes < epsilon):
+            # Within rounding, the Cholesky factor is then I plus the errors' lower triangle.
+            rows = backend.index_column(count)
+            lower = (overlaps - identity) * (indicator(rows > rows.mT) + identity / 2)
+            return axes - matmul(cast(lower, axes.dtype), axes)
         lengths = xp.sqrt(diagonal(overlaps))
         cosines = overlaps / lengths / lengths.mT
         # The ridge keeps Cholesky from failing on axes that nearly coincide.

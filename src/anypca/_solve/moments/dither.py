@@ -14,7 +14,8 @@ from typing import NamedTuple
 from ..._platform.backend import Backend, backend_of, cast, namespace, widen
 from ..._platform.standard import Array
 from ..arithmetic import diagonal, indicator, row_sums, safe_divide, safe_sqrt
-from ..precision import FLOAT32_EPSILON, REPEATED_ERROR
+from ..precision import FLOAT32_EPSILON, REPEATED_ERROR, Precision
+from ..source import FEW_VALUES, Source
 
 # The largest offset is this share of a column's spread. It adds 0.4% to the squares.
 OFFSET_SHARE = 1 / 16
@@ -45,6 +46,18 @@ class ColumnSpread(NamedTuple):
         shares = safe_divide(counted, row_sums(counted))
         magnitudes = namespace(rows).abs(rows)
         return cls(widen(shares @ magnitudes), widen(shares @ (rows * rows)))
+
+
+def dithers_float64(source: Source, precision: Precision | None = None) -> bool:
+    """Tell whether a float64 matrix of this source is dithered, so that it can refine itself.
+
+    That saves a pass over large dense data.
+    """
+    backend, (*stack, n, d) = source.backend, source.shape
+    if precision and (precision.is_mixed or precision.in_slices):
+        return False
+    large = backend.has_float64 and not stack and source.density is None and n * d > FEW_VALUES
+    return large and source.has_sample and not (backend.is_gpu or backend.uses_jit)
 
 
 def dither_pattern(backend: Backend, count: int) -> Array:

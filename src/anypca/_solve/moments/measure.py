@@ -48,6 +48,7 @@ class MomentsRequest(NamedTuple):
     settings: Settings
     # The matrix, be it this scatter or a later Gram matrix, is formed from float32 slices.
     in_slices: bool = False
+    is_steep: bool = False  # The spectrum seems too steep for plain float32 products.
 
     @classmethod
     def of(
@@ -153,7 +154,7 @@ def _cheapest_sums(
         return sliced_sums(slab, hint, weight_sums, origin, None)
     if large and origin.dtype != backend.widest_float and n * d * d > WORTH_SAMPLING:
         row_sample, strengths = summarise_sample(sample.shifted(origin))
-        match choose_method(strengths, n, d, request.settings.n_components):
+        match choose_method(strengths, n, d, request.settings.n_components, request.is_steep):
             case ProductMethod.LOW_RANK_SPLIT:
                 split = low_rank_split_sums(slab, hint, weight_sums, origin, row_sample)
                 return rebuilt(split, weight_sums.rows)

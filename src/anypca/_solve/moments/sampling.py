@@ -61,8 +61,13 @@ def summarise_sample(shifted: Array) -> tuple[RowSample, Array]:
     return RowSample(rows, lengths, axes), strengths
 
 
-def choose_method(squares: Array, n: int, d: int, k: int | float | Rule | None) -> ProductMethod:
-    """Pick the cheapest products that should resolve the smallest reported variance."""
+def choose_method(
+    squares: Array, n: int, d: int, k: int | float | Rule | None, is_steep: bool
+) -> ProductMethod:
+    """Pick the cheapest products that should resolve the smallest reported variance.
+
+    `is_steep` says that the plan has already found plain float32 too rough.
+    """
     found = read_scalars(squares)
     # The sample is traced, constant or out of range, and so says nothing.
     if not (found and 0 < sum(found) < math.inf):
@@ -72,7 +77,7 @@ def choose_method(squares: Array, n: int, d: int, k: int | float | Rule | None) 
     weakest = _weakest_reported(strengths[0], rest, len(strengths), live, k)
     weakest *= 1 if isinstance(k, int | float) else (1 - math.sqrt(min(d / n, 0.8))) ** 2
     allowed = allowed_error(weakest, strengths[-1]) / FLOAT32_EPSILON
-    if allowed >= MARGIN * (SCATTERED_ERROR + REPEATED_ERROR):
+    if not is_steep and allowed >= MARGIN * (SCATTERED_ERROR + REPEATED_ERROR):
         return ProductMethod.FLOAT32
     splittable = d >= MIN_SPLIT_COLUMNS and SCATTERED_ERROR * rest / live < allowed
     return ProductMethod.LOW_RANK_SPLIT if splittable else ProductMethod.FLOAT64

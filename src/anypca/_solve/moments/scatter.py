@@ -20,6 +20,7 @@ from .dither import (
     ColumnSpread,
     dither_offsets,
     dither_pattern,
+    dithers_float64,
     rounding_multiplicity,
 )
 from .moments import WeightSums
@@ -51,6 +52,8 @@ def plain_sums(
     spread = None
     if scatter and origin.dtype == slab.backend.xp.float32:
         origin, spread = _dithered(slab.sample(), weight_sums, origin, unit)
+    elif scatter and dithers_float64(slab):
+        origin = _dithered(slab.sample(), weight_sums, origin, unit)[0]
     first, second = sum_over_blocks(slab, partial(_plain, weight_sums, origin, unit, scatter), hint)
     sensitivity = (
         None if spread is None else _rounding_sensitivity(second, weight_sums, spread, origin)

@@ -6,7 +6,6 @@ each row of A is multiplied by the square root of its share of the weight.
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
 from typing import Protocol
 
 from ..._platform.backend import namespace
@@ -43,9 +42,6 @@ class LinearOperator(Protocol):
         which keeps the digits of small variances.
         """
 
-    def repeated_products(self, vectors: int) -> AbstractContextManager[None]:
-        """Set up the threads for many calls of `times` with this many vectors."""
-
 
 class Operator(LinearOperator, Protocol):
     """A linear operator that also knows its data, and its rounding errors."""
@@ -53,6 +49,14 @@ class Operator(LinearOperator, Protocol):
     @property
     def name(self) -> str:
         """The name of the dense route on this matrix, for `solver_`."""
+
+    @property
+    def explicit(self) -> bool:
+        """Whether the matrix is formed. If not, each product is a pass over the data."""
+
+    @property
+    def is_dithered_float64(self) -> bool:
+        """Whether the matrix comes from float64 products whose errors are independent."""
 
     @property
     def data(self) -> Standardised: ...

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 
 from ..._platform.backend import cast, namespace
@@ -12,6 +11,7 @@ from ..._platform.standard import Array, DType
 from ..arithmetic import column_sums, row_sums, safe_divide
 from ..eigensolvers.eigenpairs import Eigenpairs
 from ..eigensolvers.graded import NULL_BELOW
+from ..moments.dither import dithers_float64
 from ..moments.moments import WeightSums
 from ..moments.standardise import Standardised
 from ..precision import FLOAT32_EPSILON, PRODUCT_ERROR, REPEATED_ERROR, SCATTERED_ERROR, Precision
@@ -23,7 +23,7 @@ from .base import LINES_PER_VECTOR, NULL_DEVIATION, rounding_variance, storage_r
 class ExplicitCovariance:
     """The covariance matrix from the moments, for rows that cannot be read again."""
 
-    name = "covariance_eigh"
+    name, explicit, is_dithered_float64 = "covariance_eigh", True, False
 
     def __init__(self, precision: Precision, data: Standardised) -> None:
         self.precision, self.data, self.order = precision, data, data.moments.width
@@ -79,9 +79,6 @@ class ExplicitCovariance:
     def axes(self, pairs: Eigenpairs) -> Array:
         return pairs.vectors
 
-    def repeated_products(self, vectors: int) -> AbstractContextManager[None]:
-        return nullcontext()
-
 
 class Covariance(ExplicitCovariance):
     """The covariance of a source, whose rows can be read again.
@@ -93,6 +90,7 @@ class Covariance(ExplicitCovariance):
     def __init__(self, source: Source, precision: Precision, data: Standardised) -> None:
         super().__init__(precision, data)
         self.source, self.explicit = source, data.moments.scatter is not None
+        self.is_dithered_float64 = self.explicit and dithers_float64(source, precision)
 
     def rounding_sensitivity(self) -> Array:
         return super().rounding_sensitivity() if self.explicit else self.diagonal()
@@ -130,10 +128,6 @@ class Covariance(ExplicitCovariance):
 
     def null_share(self) -> Array | float:
         return NULL_DEVIATION
-
-    def repeated_products(self, vectors: int) -> AbstractContextManager[None]:
-        hint = BlockHint(ROWS, self.precision.product_dtype, 1, vectors * self.order)
-        return nullcontext() if self.explicit else self.source.repeated_passes(hint)
 
     def _pass(self, vectors: Array, dtype: DType, inner: bool) -> list[Array]:
         """Read the rows once, for the scores S = A @ vectors.mT.

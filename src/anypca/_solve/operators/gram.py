@@ -7,7 +7,6 @@ mean, and the rest of the mean is projected out on the n×n side, where that is 
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -18,11 +17,16 @@ from ..._platform.standard import Array, DType
 from ..._platform.tracing import known_true
 from ..arithmetic import diagonal, row_maxima, row_sums, safe_divide, safe_sqrt
 from ..eigensolvers.eigenpairs import Eigenpairs
-from ..eigensolvers.orthonormal import orthonormal, with_nulls_filled
-from ..moments.dither import OFFSET_SHARE, dither_pattern, gram_rounding_sensitivity
+from ..eigensolvers.orthonormal import completed
+from ..moments.dither import (
+    OFFSET_SHARE,
+    dither_pattern,
+    dithers_float64,
+    gram_rounding_sensitivity,
+)
 from ..moments.measure import ROWS_PER_COLUMN
 from ..moments.standardise import Standardised
-from ..precision import Precision
+from ..precision import Precision, products_for
 from ..products import matmul, product_over_rows, square_in_slices
 from ..source import COLUMNS, ROWS, Block, BlockHint, Source, sum_over_blocks
 from .base import LINES_PER_VECTOR, NULL_DEVIATION, rounding_variance, storage_rounding_bound
@@ -56,6 +60,7 @@ class Gram:
         self.source, self.explicit = source, explicit
         self.precision, self.data, self.order = precision, data, source.shape[ROWS]
         self.in_slices, backend = explicit and precision.in_slices, source.backend
+        self.is_dithered_float64 = explicit and dithers_float64(source, precision)
         weight_sums = data.moments.weight_sums
         weights = source.weights
         shares = backend.full((1, self.order), 1 / self.order)
@@ -133,22 +138,23 @@ class Gram:
         axes = self.source.map(kernel, hint)
         if count == 0:
             return axes
-        return orthonormal(with_nulls_filled(axes, pairs.values), pairs.values)
+        return completed(axes, pairs.values)
 
     def _dtype_of_axes(self, variances: Array) -> DType:
-        """Where float64 is slow, take it only for variances that needed refining.
+        """For float32 data, take float64 only for variances that needed refining.
 
         Float32 turns an axis by about ε σ₁ / σ. `orthonormal` removes the part along
         stronger axes, and the rest is too little to show in a residual.
         """
-        if not self.in_slices:
+        if (
+            self.precision.is_mixed
+            or products_for(self.source, self.source.dtype) == variances.dtype
+        ):
             return self.precision.product_dtype
+        if self.source.density is not None:
+            return variances.dtype
         large = variances > self.precision.refine_below * variances[..., :1, :]
         return self.source.dtype if known_true(large | (variances == 0)) else variances.dtype
-
-    def repeated_products(self, vectors: int) -> AbstractContextManager[None]:
-        hint = BlockHint(COLUMNS, self.precision.product_dtype, 1, vectors * self.order)
-        return nullcontext() if self.explicit else self.source.repeated_passes(hint)
 
     def _pass(self, vectors: Array, dtype: DType, inner: bool) -> list[Array]:
         """Read the columns once, for the products that `projected` returns."""
@@ -168,7 +174,7 @@ class Gram:
     def _dithered_reader(self, dtype: DType) -> tuple[ColumnReader, Array]:
         """Return a reader, and the factors that turn its rows into those of A."""
         backend, read = self.source.backend, self._reader(dtype)
-        if dtype != backend.xp.float32:
+        if not (dtype == backend.xp.float32 or self.is_dithered_float64):
             return read, self.gains
         factors = cast(1 + OFFSET_SHARE * dither_pattern(backend, self.order), dtype)
         return read._replace(row_factors=factors), self.gains / widen(factors).mT
