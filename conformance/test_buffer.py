@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -77,3 +78,22 @@ def test_a_buffer_that_fills_many_times_with_batches_of_several_types(lib):
     for index, batch in enumerate(np.split(X, 32)):
         pca.partial_fit(lib.array(batch, np.uint8 if index in (20, 21) else np.float32))
     assert_is_fit_of(pca, X)
+
+
+def test_thousands_of_single_rows_among_longer_batches(lib):
+    if lib.module.__name__ == "jax.numpy":
+        pytest.skip("JAX's batches are not buffered")
+    X, weights, pca = datasets.decaying(3000, 8).astype("f4"), 1.0 + np.arange(3000) % 3, PCA(3)
+    edges = [*range(0, 1100), *range(1100, 3001, 100)]
+    for start, stop in pairwise(edges):
+        weights[start:stop] = weights[start:stop] if start % 7 else 1
+        pca.partial_fit(lib.array(X[start:stop]), None, weights[start:stop] if start % 7 else None)
+    assert_is_fit_of(pca, X, weights)
+
+
+def test_large_batches_that_are_joined_a_block_at_a_time(lib):
+    X, weights = datasets.decaying(70_001, 60).astype("f4"), np.arange(70_001) % 5
+    pca = PCA(3)
+    for rows in np.array_split(np.arange(70_001), 23):
+        pca.partial_fit(lib.array(X[rows]), sample_weight=weights[rows])
+    assert_is_fit_of(pca, X, weights)

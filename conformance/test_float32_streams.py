@@ -22,6 +22,7 @@ def streamed(lib, X, weights=None, count=2, **parameters):
     for rows in np.array_split(np.arange(len(X)), count):
         own = None if weights is None else weights[rows]
         pca.partial_fit(lib.array(X[rows]), sample_weight=own)
+        getattr(pca, "n_samples_", None)  # This empties the buffer, so each batch is checked alone.
     return pca
 
 

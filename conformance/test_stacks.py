@@ -110,3 +110,15 @@ def test_a_stack_must_come_before_the_sample_axes(lib):
         PCA(2, batched=True, sample_axes=(0, 2)).fit(X)
     moved = lib.array(np.moveaxis(lib.host(X), 1, 0))
     assert PCA(2, batched=True, sample_axes=(1, 2)).fit(moved).components_.shape == (3, 2, 5)
+
+
+@pytest.mark.parametrize("k", [4, None])
+def test_a_long_stack_is_fitted_in_pieces(lib, k):
+    X, weights = datasets.noise(1500, 2, 100, 8).astype(np.float32), np.ones((1500, 2, 100))
+    weights[1300:, :, 3:] = 0
+    pca = PCA(k, batched=True).fit(lib.array(X), sample_weight=weights)
+    found = lib.host(pca.explained_variance_)
+    assert found.shape == (1500, 2, k or 8)
+    for index, rows in [(0, 100), (1299, 100), (1499, 3)]:
+        expected = np.r_[SVD(X[index, 1, :rows]).variances, [0] * 5][: k or 8]
+        assert_close(found[index, 1], expected, rtol=1e-4, atol=1e-12)

@@ -10,6 +10,8 @@ from anypca import PCA
 from conformance import datasets
 from conformance.oracle import assert_accurate, assert_close, signed
 
+from .benchmarks import data
+
 FORMS = [np.asarray, sparse.csr_matrix]
 
 
@@ -82,3 +84,13 @@ def test_the_object_itself_is_refused_at_once(method):
     X = datasets.noise(30, 4)
     with pytest.raises(TypeError, match=r"\.X\b"):
         getattr(PCA(2).fit(X), method)(Unindexed(X))
+
+
+def test_a_file_with_a_gene_mask_is_read_once(tmp_path, monkeypatch):
+    X = data.log_counts(3000, 4000, 0.05)
+    anndata.AnnData(X).write_h5ad(tmp_path / "cells.h5ad")
+    backed, rows = anndata.read_h5ad(tmp_path / "cells.h5ad", backed="r").X, []
+    read = type(backed).__getitem__
+    monkeypatch.setattr(type(backed), "__getitem__", lambda *x: rows.append(read(*x)) or rows[-1])
+    PCA(30, feature_weight=np.arange(4000) % 3 == 0).fit(backed)
+    assert sum(x.shape[0] for x in rows) == 3000

@@ -9,7 +9,7 @@ import torch
 from scipy.linalg import eigvalsh
 
 from anypca import PCA
-from anypca._model import batch
+from anypca._model import batch, buffer
 from anypca._platform.linalg import is_positive_definite
 from conformance import datasets
 from conformance.oracle import assert_accurate, assert_one_read_accurate, bounds_for
@@ -18,6 +18,12 @@ from conformance.stand_in import StandIn
 from .counting import counting_source
 
 SEEDS = 25
+
+
+@pytest.fixture(autouse=True)
+def no_buffer(monkeypatch):
+    """Each batch is then checked by itself."""
+    monkeypatch.setattr(buffer, "capacity", lambda width: 1)
 
 
 def floats_of_each_batch(pca, X, count):
@@ -33,6 +39,15 @@ def test_activations_take_float32_products_once_the_stream_is_long():
     assert np.count_nonzero(pca.explained_variance_ == 0) == 1
     twin = pickle.loads(pickle.dumps(pca)).to(torch).partial_fit(torch.asarray(X))
     assert_accurate(twin.to(np), np.r_[X, X])
+
+
+@pytest.mark.parametrize(("kind", "passes"), [("decaying", 1), ("like_activations", 2)])
+def test_a_long_first_batch_tries_the_directions_of_a_sample(kind, passes):
+    X, pca = getattr(datasets, kind)(20_000, 500).astype(np.float32), PCA()
+    first, second = floats_of_each_batch(pca, X, 2)
+    assert 1 <= len(first) <= passes
+    assert second == ["float32"]
+    assert_accurate(pca, X)
 
 
 def test_float64_rows_keep_their_own_bound():

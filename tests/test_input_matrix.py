@@ -40,8 +40,8 @@ def small_slabs(monkeypatch):
     """So that these small tables are read in several parts, as large ones are."""
     for module in (slabs, opening):
         monkeypatch.setattr(module, "MAX_COPIED_WHOLE", 0)
-    for module in (slabs, files):
-        monkeypatch.setattr(module, "FILE_SLAB_BYTES", 2000)
+    monkeypatch.setattr(slabs, "FILE_SLAB_BYTES", 2000)
+    monkeypatch.setattr(files, "MIN_BATCH_VALUES", 0)
     monkeypatch.setattr(slabs, "MAX_SLAB_BYTES", 3000)
     monkeypatch.setattr(files, "MIN_BATCH_ROWS", 32)
     with dask.config.set(scheduler="synchronous"):

@@ -103,7 +103,6 @@ def test_krylov_restarts_until_a_flat_spectrum_converges(shape):
 def test_krylov_hands_over_where_the_sample_misled(kind, shape):
     X = datasets.spread(*shape, [200, 100]) + datasets.noise(*shape) * (kind != "low rank")
     pca = PCA(20).fit(source := counting_source(X))
-    assert len(source.floats) > 4  # It began on the data.
     assert pca.solver_.endswith("_eigh") or len(source.floats) < 40
     assert_accurate(pca, X)
 

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from anypca import PCA
-from conformance.oracle import assert_accurate, assert_close, assert_one_read_accurate
+from anypca import PCA, analysis
+from conformance.oracle import assert_accurate, assert_close, assert_one_read_accurate, slack
+
+from .counting import allocating_less_than
 
 
 def sample(n, d, dtype=np.float64, density=0.05):
@@ -94,3 +96,33 @@ def test_a_subnormal_scale():
     X[:, 7] *= 1e-315
     pca = PCA(5, scale=True).fit(X)
     assert_close(pca.transform(sparse.csr_array(X)), pca.transform(X), atol=1e-6)
+
+
+@pytest.mark.parametrize("scale", [False, True])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_statistics_of_sparse_rows_are_those_of_the_dense_ones(scale, dtype):
+    X = sample(400, 60)
+    X[:, 7] = 1e4 + np.arange(400) % 7
+    X = X.astype(dtype)
+    pca = PCA(5, scale=scale, feature_weight=np.arange(60) % 9).fit(X)
+    inside = np.nan_to_num(pca.inverse_transform(1e3 * pca.transform(X[:3])))
+    X = np.r_[X, inside + 1e-3 * X[3:6]]  # The Q of these cancels.
+    for method in (pca.hotelling_t2, pca.q_residuals, pca.score_samples, pca.outliers):
+        assert_close(1.0 * method(sparse.csr_array(X)), 1.0 * method(X), rtol=100 * slack(dtype))
+    assert_close(analysis.monitor(pca, sparse.csc_array(X)).q, pca.q_residuals(X), rtol=1e-4)
+
+
+def test_statistics_and_batches_stay_sparse():
+    X = sparse.random_array((20_000, 1_000_000), density=5e-6, format="csr", rng=0)
+    pca = PCA(2, tol=0.3).fit(X[:200])
+    with allocating_less_than(2e8):  # It would take minutes to make each row dense.
+        assert np.isfinite(
+            [pca.score(X), pca.hotelling_t2(X).max(), pca.q_residuals(X).max()]
+        ).all()
+    X, stream = sparse.csr_array(sample(6000, 300, density=0.01)), PCA(3)
+    with allocating_less_than(8 * 6000 * 300 / 4):
+        for start in range(0, 6000, 100):
+            batch = X[start : start + 100].tocsc() if start % 300 else X[start : start + 100]
+            stream.partial_fit(batch)
+            batch.data[:] = np.nan
+    assert_one_read_accurate(stream, X.toarray())

@@ -3,6 +3,7 @@
 import io
 import json
 import multiprocessing
+import pickle
 import signal
 import subprocess
 import sys
@@ -260,3 +261,13 @@ def test_a_fit_in_compiled_code_is_one_graph_break(how):
         torch.compile(step, backend=backend)(torch.asarray(X)).numpy(), 2 * SCORES, atol=1e-4
     )
     assert len(graphs) == 2
+
+
+def test_limits_that_were_kept_follow_the_model():
+    rows = datasets.decaying(300, 6)
+    pca = PCA(2).fit(rows)
+    assert pca.outliers(rows, 0.5).mean() > 0.3 > pca.outliers(rows).mean()
+    pca.mean_[:] += 100
+    assert pca.outliers(rows).all()
+    assert pca.partial_fit(rows).outliers(rows).mean() < 0.05
+    assert pickle.loads(pickle.dumps(pca)).outliers(rows + 100).all()

@@ -64,6 +64,7 @@ def test_an_interrupt_during_the_probe_for_float64_is_raised(monkeypatch):
         return empty(size, **options)
 
     backend._torch_has_float64.cache_clear()
+    backend._of_tensors.clear()
     monkeypatch.setattr(torch, "empty", interrupted_once)
     with pytest.raises(KeyboardInterrupt):
         PCA(5).fit(X)

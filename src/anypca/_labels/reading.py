@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._platform.arrays import is_plain_tensor
 from .._platform.releases import too_old
 from .._platform.standard import Array, Shape
 from .._platform.tracing import is_one_of_a_batch
@@ -76,7 +77,8 @@ def read_for_fit(
 def read_for_model(X: Any, fitted: Features, batched: bool, masks_allowed: bool) -> Input:
     """Read an input, and check that it has the fitted features."""
     # A plain array has no labels, and this shortcut matters for single rows.
-    if type(X) is np.ndarray and fitted.sample_axes is None:
+    is_plain = type(X) is np.ndarray or (is_plain_tensor(X) and X.ndim > 1)
+    if is_plain and fitted.sample_axes is None:
         source: BaseSource = in_memory(X)
         require_two_axes(shape := source.shape)
         require_width(shape[COLUMNS], fitted.width)

@@ -6,15 +6,15 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from .._labels.features import Features
 from .._labels.reading import Input, read_for_model, read_scores
 from .._platform.arrays import require_same_device
-from .._platform.backend import cast, namespace, widen
+from .._platform.backend import cast, is_array, namespace, widen
 from .._platform.buffers import compact
 from .._platform.standard import Array
-from .._platform.tracing import is_in_graph, known_false, python_float
+from .._platform.tracing import is_in_graph, known_false, known_true, python_float
 from .._solve.blocks import MIN_ROWS
 from .._solve.checks import checked_level
 from .._solve.model import Model
@@ -22,7 +22,7 @@ from .._solve.moments.measure import column_magnitudes
 from .._solve.precision import products_for
 from .._solve.products import LONG_RUN
 from .._solve.route import require_square_fits
-from .._solve.source import ROWS, Block, BlockHint
+from .._solve.source import ROWS, Block, BlockHint, Source
 from .._sources.arrays import ArraySource
 from .._sources.base import Axes
 from .._sources.values import computed
@@ -35,6 +35,8 @@ from .unknown import known
 
 BlockFunction = Callable[[Array], Array]
 
+T = TypeVar("T")
+MOST_KEPT = 8
 WIDE = 200  # From this many components on, shifting the rows takes little beside their product.
 HALF_EPSILONS = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
 
@@ -67,6 +69,8 @@ class RowFunction(NamedTuple):
     gives: Literal["columns", "number", "data"] = "columns"
     # A statistic is computed in the widest float, and is NaN for a row without values.
     is_statistic: bool = False
+    # If the model has noise, it also takes a sparse block from which the mean was subtracted.
+    takes_sparse: bool = False
     # It takes NaN whatever `missing` says, and gives back every other value as it is,
     # also in the skipped features.
     fills: bool = False
@@ -106,7 +110,11 @@ class RowFunction(NamedTuple):
         # With `sample_axes`, weights are often a mask over padding, whose scores can be
         # NaN. `inverse_transform` passes such rows through.
         skips = missing == "skip" or (inverse and features.sample_axes is not None)
-        run = partial(self._on_slab, model, features, allow_nan, skips)
+        # Preparing a statistic can take far longer than a few rows do.
+        reuses = self.is_statistic and _can_keep(fit, source)
+        run = partial(
+            self._on_slab, model, features, allow_nan, skips, fit.cache if reuses else None
+        )
         short = leading and not stack and height < MIN_ROWS
         if not (short and isinstance(source, ArraySource) and weights is None):
             return source.map_slabs(run)
@@ -116,20 +124,32 @@ class RowFunction(NamedTuple):
         return source.backend.xp.reshape(result, (*leading, height, result.shape[-1]))
 
     def _on_slab(
-        self, model: Model, features: Features, allow_nan: bool, skips: bool, slab: Any
+        self, model: Model, features: Features, allow_nan: bool, skips: bool, cache: Any, slab: Any
     ) -> Array:
         backend, xp = slab.backend, slab.backend.xp
         result_type = slab.dtype if slab.dtype == model.mean.dtype else backend.widest_float
         # Sparse sums are too long for float32.
-        wide = self.is_statistic or allow_nan or slab.density is not None
+        wide = (self.is_statistic and self.takes == "data") or allow_nan or slab.density is not None
         dtype = products_for(slab, backend.widest_float if wide else result_type)
-        new_rows = NewRows(allow_nan, _epsilons(slab, model) if self.is_statistic else None)
-        model = model.astype(dtype)
-        function, mean = self.prepare(model, new_rows), model.mean[..., None, :]
+
+        def prepared() -> tuple[Model, BlockFunction]:
+            rows = NewRows(allow_nan, _epsilons(slab, model) if self.is_statistic else None)
+            return (own := model.astype(dtype)), self.prepare(own, rows)
+
+        if cache is None:
+            model, function = prepared()
+        else:
+            model, function = _kept(
+                cache, (self.prepare, allow_nan, dtype, slab.storage.dtype), prepared
+            )
+        mean, pre_shifted = model.mean[..., None, :], self.takes == "shifted data" and not allow_nan
+        # A sparse block can be shifted without being made dense.
+        if self.takes_sparse and slab.density is not None and not (allow_nan or skips):
+            noise = model.noise_deviation
+            if pre_shifted := hasattr(noise, "shape") and known_true(noise > 0):
+                mean = mean + model.mean_low
         if is_in_graph(model.components) and not allow_nan and slab.density is None:
             function = partial(_with_nan_rows_masked, function)
-        # A sparse block can be shifted without being made dense.
-        pre_shifted = self.takes == "shifted data" and not allow_nan
 
         def kernel(block: Block) -> Array:
             rows = block.shifted(mean) if pre_shifted else block.dense(dtype)
@@ -138,7 +158,7 @@ class RowFunction(NamedTuple):
                 filled = features.expanded(of_kept, math.nan)
                 return cast(xp.where(xp.isnan(rows), filled, rows), result_type)
             result = cast(function(rows), result_type)
-            if self.is_statistic and (allow_nan or skips):
+            if self.is_statistic and (allow_nan or skips) and is_array(rows):
                 result = xp.where(xp.all(xp.isnan(rows), axis=-1, keepdims=True), math.nan, result)
             return features.expanded(result, math.nan) if self.gives == "data" else result
 
@@ -164,6 +184,22 @@ class RowFunction(NamedTuple):
             # This raises if the bad value is in a row that counts.
             column_magnitudes(counted, allow_nan=allow_nan, remedy=remedy)
         return result
+
+
+def _can_keep(fit: Fit, source: Source) -> bool:
+    """Tell whether what is prepared for these rows can serve later calls. A tracer cannot."""
+    if not isinstance(source, ArraySource) or source.stored_epsilons is not None:
+        return False
+    arrays = (source.storage, fit.whole_model.components)
+    return not (fit.backend.uses_jit or any(map(is_in_graph, arrays)))
+
+
+def _kept(cache: dict[Any, Any], key: Any, make: Callable[[], T]) -> T:
+    if (found := cache.get(key)) is None:
+        if len(cache) > MOST_KEPT:
+            cache.clear()
+        found = cache[key] = make()
+    return found
 
 
 def _epsilons(slab: Any, model: Model) -> Array:
@@ -238,8 +274,11 @@ def _log_density(model: Model, rows: NewRows) -> BlockFunction:
 
 
 def _t2(model: Model, rows: NewRows) -> BlockFunction:
-    complete = partial(likelihood.hotelling_t2, model)
-    return with_missing_values(complete, model, rows, lambda x: x.distances().t2)
+    shifted = partial(likelihood.hotelling_t2, model)
+    if not rows.allow_nan:
+        return shifted
+    mean = model.mean[..., None, :]
+    return with_missing_values(lambda X: shifted(X - mean), model, rows, lambda x: x.distances().t2)
 
 
 def _q(model: Model, rows: NewRows) -> BlockFunction:
@@ -262,8 +301,12 @@ def outlier_tests(fit: Fit, alpha: float, *, pvalues: bool = False) -> RowFuncti
     """Return the row function for the outlier tests, whose columns `outliers` names."""
     from .._statistics import outliers
 
-    arguments = (null_distributions(fit), checked_level(alpha), pvalues)
-    return RowFunction(partial(outliers.outlier_tests, *arguments), is_statistic=True, checked=2)
+    def make() -> RowFunction:
+        prepare = partial(outliers.outlier_tests, null_distributions(fit), level, pvalues)
+        return RowFunction(prepare, is_statistic=True, takes_sparse=True, checked=2)
+
+    level = checked_level(alpha)
+    return _kept(fit.cache, (level, pvalues), make)
 
 
 def is_outlier(found: Any) -> Any:
@@ -307,6 +350,6 @@ component_scores = RowFunction(
 )
 impute = RowFunction(_filling, gives="data", fills=True)
 residuals = RowFunction(_residuals, gives="data")
-log_density = RowFunction(_log_density, gives="number", is_statistic=True)
-hotelling_t2 = RowFunction(_t2, gives="number", is_statistic=True)
-q_residuals = RowFunction(_q, gives="number", is_statistic=True)
+log_density = RowFunction(_log_density, gives="number", is_statistic=True, takes_sparse=True)
+hotelling_t2 = RowFunction(_t2, takes="shifted data", gives="number", is_statistic=True)
+q_residuals = RowFunction(_q, gives="number", is_statistic=True, takes_sparse=True)

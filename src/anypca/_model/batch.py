@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from .._platform.tracing import is_in_graph
 from .._solve.moments.checked import checked_moments
-from .._solve.moments.directions import Directions, choose_directions
+from .._solve.moments.directions import Directions, choose_directions, guess_directions
 from .._solve.moments.measure import MomentsRequest, measure_moments
 from .._solve.moments.moments import Moments
 from .._solve.precision import (
@@ -65,16 +65,23 @@ def batch_moments(
         return _accurate(source, settings), shortcut
 
     seen = earlier.weight_sums.rows if earlier else 0
-    if not shortcut.directions and seen + n >= max(shortcut.next_search, LEAST_STREAM * d):
-        estimate = earlier if seen >= LEAST_ESTIMATE * d else None
-        estimate = estimate or _accurate(_sample(source, LEAST_ESTIMATE * d), settings)
-        shortcut = Shortcut(choose_directions(estimate, n, spare), 0, 2 * (seen + n))
+    request = MomentsRequest(source.dtype, True, settings)
+    with source.repeated_passes(request.hint(source)):
+        # A long first batch tries what a few rows suggest, which saves an `eigh` if it serves.
+        if shortcut.next_search == 0 and n >= LEAST_STREAM * d and backend.has_float64:
+            guessed = guess_directions(source, spare)
+            if guessed and (moments := checked_moments(source, request, guessed)):
+                return moments, Shortcut(guessed, 0, 1)
+        if not shortcut.directions and seen + n >= max(shortcut.next_search, LEAST_STREAM * d):
+            estimate = earlier if seen >= LEAST_ESTIMATE * d else None
+            estimate = estimate or _accurate(
+                _sample(source, max(LEAST_ESTIMATE * d, n // 16)), settings
+            )
+            shortcut = Shortcut(choose_directions(estimate, n, spare), 0, 2 * (seen + n))
+        moments = shortcut.directions and checked_moments(source, request, shortcut.directions)
+    if moments:
+        return moments, shortcut._replace(failures=0)
     if shortcut.directions:
-        request = MomentsRequest(source.dtype, True, settings)
-        with source.repeated_passes(request.hint(source)):
-            moments = checked_moments(source, request, shortcut.directions)
-        if moments:
-            return moments, shortcut._replace(failures=0)
         shortcut = shortcut._replace(failures=shortcut.failures + 1)
         if shortcut.failures == MOST_FAILURES:
             shortcut = shortcut._replace(directions=None)

@@ -57,6 +57,8 @@ class Fit:
     shortcut: Shortcut = field(default_factory=Shortcut)
     # If other ranks hold some of the rows too, these add up to the moments.
     parts: shared.Parts = ()
+    # This keeps what the statistics work out from the model. A changed fit starts without it.
+    cache: dict[Any, Any] = field(default_factory=dict, init=False)
 
     @classmethod
     def of(
@@ -153,7 +155,7 @@ class Fit:
     def __getstate__(self) -> dict[str, Any]:
         """Detach a differentiable fit from its graph, for a pickle or a deep copy."""
         solved = [model.map(stop_gradient) for model in self.solved]
-        return {**vars(self), "solved": solved}
+        return {**vars(self), "solved": solved, "cache": {}}
 
     def with_whitening(self, whiten: object, ridge: object) -> Fit:
         """Change the whitening.

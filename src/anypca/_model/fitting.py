@@ -13,7 +13,7 @@ from .._platform.backend import Backend
 from .._platform.context import outside_inference_mode
 from .._platform.tracing import is_in_graph
 from .._solve.checks import require_training_shape
-from .._solve.fit import fit_source, one_by_one, require_fittable
+from .._solve.fit import fit_source, in_parts, require_fittable
 from .._solve.model import Model
 from .._solve.moments.moments import Moments
 from .._solve.solve import solve, takes_single_pass
@@ -73,7 +73,7 @@ def model_of(
     if stack and not (together or (complete and isinstance(source, ArraySource))):
         require_fittable(source, settings)
         fit = partial(model_of, features=features, complete=complete)
-        return one_by_one(source, settings, fit), None
+        return in_parts(source, settings, fit), None
 
     constant = with_all_ranks(source.detached())
     if source.ranks is not None:

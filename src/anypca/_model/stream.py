@@ -7,32 +7,26 @@ them or a result is read.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from .._labels.features import Features
 from .._labels.reading import Input
 from .._platform.arrays import require_same_device
 from .._platform.backend import Backend
 from .._platform.context import computing_on, outside_inference_mode
-from .._platform.tracing import known_false, known_true, outside_any_trace, tracing_error
+from .._platform.tracing import outside_any_trace, tracing_error
 from .._solve.checks import raise_bad_parameter
-from .._solve.moments.measure import column_magnitudes
 from .._solve.route import require_streamable_width
 from .._solve.source import ROWS
 from .._sources.arrays import ArraySource
 from .._sources.base import BaseSource
 from .._sources.batches import require_not_collated
+from . import buffer
 from .batch import Shortcut, batch_moments
 from .fit import Fit, marker_for
 from .fitting import read_more_training_data, read_training_data, without_skipped
 from .parameters import Parameters, require_streamable
-
-# The buffer is full at this many rows for each column, or this many values if that is
-# more. In float32 that is the memory of two sets of moments.
-BUFFER_ROWS_PER_COLUMN, MIN_BUFFER_VALUES = 4, 2**18
 
 
 class Batch(NamedTuple):
@@ -52,27 +46,24 @@ class BufferedStream:
     """
 
     earlier: Fit | None
-    batches: tuple[Batch, ...]
+    settings: Parameters
+    batches: tuple[ArraySource, ...]
+    weighted: bool
     features: Features
     height: int  # This counts the rows of all the batches.
     # Racing threads get equal fits, so this needs no lock.
     cache: list[Fit] = field(default_factory=list)
 
     @property
-    def settings(self) -> Parameters:
-        return (self.earlier or self.batches[0]).settings
-
-    @property
     def backend(self) -> Backend:
-        return self.batches[0].rows.backend
+        return self.batches[0].backend
 
     def flushed(self) -> Fit:
         """Return the fit with all the buffered rows in its moments."""
         if not self.cache:
             with computing_on(self.backend), outside_inference_mode():
-                weighted = any(batch.weighted for batch in self.batches)
-                rows = _concatenated([batch.rows for batch in self.batches])
-                new = _measured(self.settings, self.features, rows, weighted, self.earlier)
+                rows = buffer.joined(self.batches, lazily=True)
+                new = _measured(self.settings, self.features, rows, self.weighted, self.earlier)
                 assert new is not None
                 self.cache[:] = [self.earlier.followed_by(new) if self.earlier else new]
         return self.cache[0]
@@ -119,19 +110,19 @@ def checked_batch(
         source, features, _ = without_skipped(settings, data.weighted(weights), features)
         if source is None:
             return None
-        source, (height, width) = source.detached(), source.shape
+        source, width = source.detached(), source.shape[-1]
         if isinstance(settings.n_components, int) and settings.n_components > width:
             raise_bad_parameter(
                 "n_components", settings.n_components, f"at most n_features={width}"
             )
         require_streamable_width(width)
         mesh = data.samples.mesh
-        if not (4 * height < 3 * _capacity(width) and mesh is None and _can_wait(source)):
+        if not (mesh is None and buffer.can_wait(source)):
             earlier = stream.earlier if isinstance(stream, BufferedStream) else stream
             fit = _measured(settings, features, source, weights is not None, earlier)
             return fit and fit.shared_by(mesh)
         assert isinstance(source, ArraySource)
-        return Batch(settings, features, _checked_copy(source), weights is not None)
+        return Batch(settings, features, buffer.checked_copy(source), weights is not None)
 
 
 def with_batch(stream: Stream | None, batch: Fit | Batch) -> Stream:
@@ -139,7 +130,7 @@ def with_batch(stream: Stream | None, batch: Fit | Batch) -> Stream:
     if isinstance(stream, BufferedStream) and (
         isinstance(batch, Fit)
         or stream.cache
-        or not _go_together(stream.batches[0].rows, batch.rows)
+        or not buffer.go_together(stream.batches[0], batch.rows)
     ):
         stream = stream.flushed()
     if isinstance(batch, Fit):
@@ -150,60 +141,17 @@ def with_batch(stream: Stream | None, batch: Fit | Batch) -> Stream:
         require_same_device(batch.rows.backend, stream.backend)
         features = stream.features.joined(features)
     if isinstance(stream, BufferedStream):
-        longer = BufferedStream(
-            stream.earlier, (*stream.batches, batch), features, stream.height + height
-        )
+        earlier, rows = stream.earlier, buffer.with_another(stream.batches, batch.rows)
+        weighted, height = stream.weighted or batch.weighted, stream.height + height
     else:
-        longer = BufferedStream(stream, (batch,), features, height)
-    return longer.flushed() if longer.height >= _capacity(width) else longer
+        earlier, rows, weighted = stream, (batch.rows,), batch.weighted
+    settings = (stream or batch).settings
+    longer = BufferedStream(earlier, settings, rows, weighted, features, height)
+    return longer.flushed() if height >= buffer.capacity(width) else longer
 
 
 def as_fit(stream: Stream) -> Fit:
     return stream.flushed() if isinstance(stream, BufferedStream) else stream
-
-
-def _capacity(width: int) -> int:
-    return max(BUFFER_ROWS_PER_COLUMN * width, MIN_BUFFER_VALUES // width)
-
-
-def _can_wait(source: BaseSource) -> bool:
-    """Tell whether a batch may be buffered.
-
-    JAX's never are, since it would compile anew for each length of the buffer.
-    """
-    if not isinstance(source, ArraySource) or source.backend.uses_jit:
-        return False
-    return source.weights is None or known_true(source.backend.xp.max(source.weights) > 0)
-
-
-def _checked_copy(source: ArraySource) -> ArraySource:
-    xp, (values, weights, _) = source.backend.xp, (block := source.as_block())
-    if weights is None and source.density is None:
-        values = xp.astype(values, values.dtype, copy=True)
-    else:
-        values = block.dense(source.dtype)
-    if known_false(xp.isfinite(xp.sum(values, dtype=source.dtype))):
-        column_magnitudes(source)
-    weights = None if weights is None else xp.astype(weights, weights.dtype, copy=True)
-    return ArraySource(values, source.dtype, source.backend, source.stored_epsilons, weights)
-
-
-def _go_together(a: ArraySource, b: ArraySource) -> bool:
-    epsilons: Any = (a.stored_epsilons, b.stored_epsilons)
-    alike = epsilons[0] is epsilons[1] or np.array_equal(*epsilons)
-    return bool(a.storage.dtype == b.storage.dtype and alike)
-
-
-def _concatenated(batches: list[ArraySource]) -> ArraySource:
-    backend, weights = batches[0].backend, None
-    if any(batch.weights is not None for batch in batches):
-        each = [
-            backend.full((x.shape[ROWS], 1), 1.0) if x.weights is None else x.weights
-            for x in batches
-        ]
-        weights = backend.xp.concat(each, axis=ROWS)
-    values = backend.xp.concat([batch.storage for batch in batches], axis=ROWS)
-    return replace(batches[0], storage=values, weights=weights)
 
 
 def _measured(

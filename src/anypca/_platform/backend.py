@@ -10,6 +10,7 @@ from typing import Any, TypeGuard
 import array_api_compat as compat
 import numpy as np
 
+from .namespaces import is_compiling
 from .namespaces import namespace as namespace
 from .standard import Array, DType, Namespace, Shape
 
@@ -107,6 +108,17 @@ def backend_of(x: Array) -> Backend:
     """Return the library and the device of an array."""
     if (xp := namespace(x)) is NUMPY.xp:
         return NUMPY
+    if not is_tensor(x) or is_compiling():
+        return _described(x, xp)
+    if (found := _of_tensors.get(device := x.device)) is None:  # type: ignore[attr-defined]
+        found = _of_tensors[device] = _described(x, xp)
+    return found
+
+
+_of_tensors: dict[Any, Backend] = {}
+
+
+def _described(x: Array, xp: Namespace) -> Backend:
     device, cupy = compat.device(x), compat.is_cupy_array(x)
     uses_jit = compat.is_jax_array(x)
     kind = getattr(device, "type", None) or getattr(device, "platform", None)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from itertools import chain
@@ -17,6 +19,9 @@ from .threads import fold, single_threaded_blas
 # numpy broadcasts over one row at a time, which is slow for short rows. Up to this
 # width, 64 rows are treated as one long row. At 16 columns that is four times faster.
 SHORT_ROW, FOLDED_ROWS = 256, 64
+
+PACKED_BYTES = 2**23
+_packing = threading.local()
 
 
 def subtract_row(block: Any, row: Any, *, overwrite: bool = False) -> Array:
@@ -44,6 +49,23 @@ def compact(x: Array, dtype: DType, *, copy: bool = False) -> Array:
         return xp.reshape(xp.astype(xp.reshape(x, (-1,)), dtype, copy=True), x.shape)
     view = getattr(x, "base", None) is not None
     return np.array(x, dtype, order="C", copy=copy or view or None)  # type: ignore[call-overload,no-any-return]
+
+
+def packed_copy(x: Any) -> Any:
+    """Copy an array that will be kept for a while, beside many others like it.
+
+    Fresh memory takes longer to map than to fill, unless it comes in huge pages. numpy asks for
+    those only for large arrays, so its middling ones are cut from a large one.
+    """
+    if type(x) is not np.ndarray or not PACKED_BYTES // 256 <= x.nbytes <= PACKED_BYTES // 4:
+        return namespace(x).astype(x, x.dtype, copy=True)
+    last, start = getattr(_packing, "place", (lambda: None, 0))
+    if (room := last()) is None or start + x.nbytes > PACKED_BYTES:
+        room, start = np.empty(PACKED_BYTES, np.uint8), 0
+    _packing.place = weakref.ref(room), start + -(-x.nbytes // 64) * 64
+    copy = room[start : start + x.nbytes].view(x.dtype).reshape(x.shape)
+    copy[...] = x
+    return copy
 
 
 def join(

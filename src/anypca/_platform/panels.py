@@ -20,11 +20,12 @@ LONGEST_SUM = 512  # A large product adds no more terms in a row, and the error 
 
 def product(left: Any, right: Any) -> Any:
     """Return `left @ right`."""
-    if not (type(left) is type(right) is np.ndarray and left.ndim == right.ndim > 1):
+    # A small product gets no threads from BLAS, so this pays only on threads of our own.
+    is_numpy = type(left) is type(right) is np.ndarray
+    if not (is_single_threaded() and is_numpy and left.ndim == right.ndim > 1):
         return left @ right
     (m, inner), n = left.shape[-2:], right.shape[-1]
-    # A small product gets no threads from BLAS, so this pays only on threads of our own.
-    if not 1 < min(m, n) <= THIN or m * inner * n <= SMALL_PRODUCT or not is_single_threaded():
+    if not 1 < min(m, n) <= THIN or m * inner * n <= SMALL_PRODUCT:
         return left @ right
     if n > m:
         return product(right.mT, left.mT).mT

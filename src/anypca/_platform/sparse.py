@@ -5,8 +5,10 @@ from __future__ import annotations
 import sys
 import warnings
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, Self
 
 import numpy as np
@@ -86,6 +88,18 @@ class Compressed(ABC):
             self, values=self.values[kept], indices=self.indices[kept], indptr=before[self.indptr]
         )
 
+    def stacked(self, matrices: Sequence[Self]) -> Self:
+        """Copy the rows of some matrices of this kind into one."""
+        xp: Any = backend_of(self.values).xp
+        parts = [x if x.by_rows else x.stored_the_other_way() for x in matrices]
+        starts = accumulate((x.stored for x in parts), initial=0)
+        ends = [x.indptr[1:] + start for x, start in zip(parts, starts, strict=False)]
+        values, indices = (
+            xp.concat(x) for x in zip(*((x.values, x.indices) for x in parts), strict=True)
+        )
+        indptr = cast(xp.concat([parts[0].indptr[:1], *ends]), indices.dtype)
+        return type(self)(values, indices, indptr, (indptr.shape[0] - 1, self.shape[1]), True)
+
     @abstractmethod
     def __matmul__(self, dense: Any) -> Array: ...
 
@@ -103,9 +117,9 @@ class Compressed(ABC):
     def column_maxima(self) -> Array:
         """Return each column's maximum, as a row. No value may be negative."""
 
-    def sparse_square(self) -> Array | None:
-        """Return `self.mT @ self`, or None without a quick sparse product."""
-        return None
+    @abstractmethod
+    def sparse_square(self) -> Array:
+        """Return `self.mT @ self` as a dense matrix, by a sparse product."""
 
 
 class ScipyCompressed(Compressed):
@@ -251,3 +265,12 @@ class TorchCompressed(Compressed):
     def column_maxima(self) -> Any:
         zeros = self.values.new_zeros(self.shape[1])
         return zeros.scatter_reduce(0, self._places[1].long(), self.values, "amax")[None, :]
+
+    def sparse_square(self) -> Any:
+        torch = sys.modules["torch"]
+        places = torch.stack([x.long() for x in self._places])
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            matrix = torch.sparse_coo_tensor(
+                places, self.values, self.shape, check_invariants=False
+            )
+            return torch.sparse.mm(matrix.t(), matrix).to_dense()

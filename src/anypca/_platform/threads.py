@@ -139,7 +139,7 @@ def fold(
     The order of combining is fixed, so the result does not depend on timing.
     """
     if workers == 1:
-        return reduce(combine, map(function, items))
+        return _total(combine, map(function, items))
     from concurrent.futures import ThreadPoolExecutor, wait  # This module is slow to import.
 
     abandoned = threading.Event()
@@ -147,7 +147,7 @@ def fold(
     def fold_share(own: Sequence[Item]) -> T:
         wanted = takewhile(lambda _: not abandoned.is_set(), own)
         with single_threaded_blas():
-            return reduce(combine, map(function, wanted))
+            return _total(combine, map(function, wanted))
 
     first, *others = split_evenly(items, workers)
     jobs = []
@@ -159,6 +159,15 @@ def fold(
         finally:
             abandoned.set()  # After an interrupt, the workers stop at their next block.
             wait(jobs)
+
+
+def _total(combine: Callable[[T, T], T], terms: Iterator[T]) -> T:
+    """Do as `reduce` does, but let go of each term before the next is computed."""
+    total = next(terms)
+    for term in terms:
+        total = combine(total, term)
+        del term
+    return total
 
 
 class ModelLock:

@@ -22,7 +22,7 @@ from .weights import weights_column
 
 # A block that one thread works on should fit in its cache. Libraries that thread every
 # operation pay more for each call, and a GPU needs enough work to fill it.
-THREAD_BLOCK_BYTES, CPU_BLOCK_BYTES, GPU_BLOCK_BYTES = 2**21, 2**23, 2**29
+THREAD_BLOCK_BYTES, CPU_BLOCK_BYTES, GPU_BLOCK_BYTES = 2**21, 2**22, 2**29
 # Under a compiler, each block of another size is another program to compile.
 FUSED_BLOCK_BYTES = 2**25
 
@@ -31,7 +31,7 @@ THREADED_FROM = 2**19  # Starting threads takes as long as a pass over this many
 # gathering the others costs about a tenth of a pass.
 DROPPED_BELOW = 0.9
 
-SMALL_RESULT = 2**19
+SMALL_RESULT = 2**20  # A result of this many values is too small to matter.
 
 MIN_ROWS = 64  # A product needs this many rows to run at full speed.
 
@@ -121,45 +121,43 @@ class DenseSource(Source):
         if few or is_in_graph(self.storage):
             return [slice(0, length)], 1
         block_spans = spans(length, self._step(hint))
-        if len(block_spans) < 2 or size < THREADED_FROM or not self.backend.threads_only_in_blas:
+        if len(block_spans) < 2 or not self._has_own_threads(hint):
             return block_spans, 1
         allowed = min(threads.allowed_threads(), self.max_workers)
-        # Each worker holds a result of its own, which must not outweigh the data. BLAS
-        # threads such large products well by itself.
-        if hint.is_wide or (
-            8 * allowed * hint.result_size > size and hint.result_size > SMALL_RESULT
-        ):
-            return block_spans, 1
-        return block_spans, min(allowed, max(len(block_spans) // 2, 2))
+        # Each worker holds a result of its own, and these must not outweigh the data.
+        room = max(size // 8, 2 * SMALL_RESULT) // max(hint.result_size, 1)
+        return block_spans, min(allowed, max(len(block_spans) // 2, 2)) if room >= allowed else 1
+
+    def _has_own_threads(self, hint: BlockHint) -> bool:
+        """Tell whether the blocks may go to threads of ours. BLAS threads large products well."""
+        size = math.prod(self.shape)
+        is_large = hint.is_wide or hint.result_size > max(size // 16, SMALL_RESULT)
+        return self.backend.threads_only_in_blas and size >= THREADED_FROM and not is_large
 
     def _step(self, hint: BlockHint) -> int:
         """Choose the number of rows or columns in a block."""
-        backend, length = self.backend, self.shape[hint.axis]
+        backend, length, values = self.backend, self.shape[hint.axis], math.prod(self.shape)
+        itemsize, threaded = backend.itemsize(hint.dtype), self._has_own_threads(hint)
         size = FUSED_BLOCK_BYTES if backend.uses_jit else CPU_BLOCK_BYTES
         size = GPU_BLOCK_BYTES if backend.is_gpu else size
         if backend.threads_only_in_blas and hint.dense_width:
             size = THREAD_BLOCK_BYTES // 2
-        elif backend.threads_only_in_blas and math.prod(self.shape) >= THREADED_FROM:
-            size = min(
-                THREAD_BLOCK_BYTES, math.prod(self.shape) * backend.itemsize(hint.dtype) // 8
-            )
-        line = math.prod(self.shape[:ROWS]) * hint.dense_width
-        line = line or math.prod(self.shape) // max(length, 1)
-        lines = size // max(line * backend.itemsize(hint.dtype), 1)
-        step = max(lines, min(hint.min_lines, LONG_RUN), 1)
-        is_thin = backend.threads_only_in_blas and hint.result_size < line * line
-        if LONG_RUN / 4 < step < 2 * LONG_RUN and not (hint.dense_width or is_thin):
+        elif threaded:
+            size = min(THREAD_BLOCK_BYTES, values * itemsize // 8)
+        line = math.prod(self.shape[:ROWS]) * hint.dense_width or values // max(length, 1)
+        lines, least = size // max(line * itemsize, 1), min(hint.min_lines, LONG_RUN)
+        if hint.dtype == backend.widest_float:
+            # Beside a large result, a block takes at most a third as much memory.
+            least = min(least, max(hint.result_size // 3, CPU_BLOCK_BYTES) // max(line, 1))
+        step = max(lines, least, 1)
+        if threaded:
+            step = min(step, math.ceil(length / 2))
+        elif LONG_RUN / 4 < lines == step < 2 * LONG_RUN and not hint.dense_width:
             step = LONG_RUN  # `product_over_rows` then makes exactly one product.
         if not backend.multiplies_views and line >= 128:
             # A longer block would be viewed as a stack of runs, which this library
             # would copy.
             step = min(step, LONG_RUN)
-        if (
-            backend.threads_only_in_blas
-            and math.prod(self.shape) >= THREADED_FROM
-            and hint.result_size <= SMALL_RESULT
-        ):
-            step = min(step, math.ceil(length / 2))
         if step >= length:
             return step
         # An even number of equal blocks keeps the threads equally busy. Sizes with many

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
@@ -20,7 +21,7 @@ from .precision import needs_the_host
 from .route import SMALL_ORDER
 from .settings import Settings
 from .solve import solve
-from .source import ROWS, BlockHint, Source
+from .source import ROWS, BlockHint, Source, spans
 from .weights import require_two_weighted_rows
 
 S = TypeVar("S", bound=Source)
@@ -28,6 +29,8 @@ T = TypeVar("T", bound=Settings)
 
 # From this many operations on, the overhead of calls is under a tenth of a fit's time.
 FIT_ALONE_FROM = 2**27
+# Small matrices are centred whole, so a long stack is taken this many values at a time.
+CPU_PIECE, GPU_PIECE = 2**21, 2**27
 
 
 def require_fittable(source: Source, settings: Settings) -> None:
@@ -44,9 +47,14 @@ def fit_source(
     traced = is_one_of_a_batch(source.storage)
     # Together, small matrices share the overhead of calls. Alone, a large one can take its own
     # best route.
-    if stack and not traced and not backend.is_gpu and n * d * min(n, d) > FIT_ALONE_FROM:
+    if stack and not traced:
         fit = partial(fit_source, sqrt_feature_weights=sqrt_feature_weights)
-        return one_by_one(source, settings, fit), None
+        if not backend.is_gpu and n * d * min(n, d) > FIT_ALONE_FROM:
+            return in_parts(source, settings, fit), None
+        most = GPU_PIECE if backend.is_gpu else CPU_PIECE
+        length = max(most // (math.prod(stack[1:]) * n * d), 1)
+        if length < stack[0] and not backend.uses_jit:
+            return in_parts(source, settings, fit, length), None
     if not traced and needs_the_host(backend):
         factors = None if sqrt_feature_weights is None else host_float64(sqrt_feature_weights)
         model, moments = fit_source(source.on_host(), settings, factors)
@@ -59,19 +67,26 @@ def fit_source(
     return Model.of(data, spectrum, settings), None if stack else data.moments
 
 
-def one_by_one(stack: S, settings: T, fit: Callable[[S, T], tuple[Model, object]]) -> Model:
-    """Fit each matrix of a stack alone. One with too few rows gets null components."""
-    d, k, models = stack.shape[-1], settings.n_components, []
+def in_parts(
+    stack: S, settings: T, fit: Callable[[S, T], tuple[Model, object]], length: int = 0
+) -> Model:
+    """Fit each matrix of a stack alone, or else pieces of this length along its first axis.
+
+    A part with too few rows gets null components.
+    """
+    (total, *inner, _, d), k, models = stack.shape, settings.n_components, []
     count = k if isinstance(k, int) else min(stack.weight_sums().rows, d)
-    for index in range(stack.shape[0]):
-        member = stack.member(index)
-        own = None if k is None else min(count, member.weight_sums().rows)
-        alone = replace(settings, n_components=own, batched=len(stack.shape) > 3)
+    for place in spans(total, length) if length else range(total):
+        part = stack.member(place)
+        own = None if k is None else min(count, part.weight_sums().rows)
         try:
-            models.append(with_null_components(fit(member, alone)[0], count))
+            model = fit(part, replace(settings, n_components=own, batched=bool(length or inner)))[0]
         except ValueError as error:
-            raise ValueError(f"In matrix {index} of the stack: {error}") from error
-    return Model.stacked(models)
+            if isinstance(place, slice):
+                raise
+            raise ValueError(f"In matrix {place} of the stack: {error}") from error
+        models.append(with_null_components(model, count))
+    return Model.stacked(models, along_new_axis=not length)
 
 
 def with_null_components(model: Model, count: int) -> Model:

@@ -112,9 +112,10 @@ class Model(NamedTuple):
         )
 
     @classmethod
-    def stacked(cls, members: Sequence[Model]) -> Model:
-        """Join separately fitted models along a new first axis."""
-        stack, first = namespace(members[0].mean).stack, members[0]
+    def stacked(cls, members: Sequence[Model], *, along_new_axis: bool) -> Model:
+        """Join separately fitted models along their first axis, or a new one."""
+        xp = namespace((first := members[0]).mean)
+        stack: Any = xp.stack if along_new_axis else partial(xp.concat, axis=0)
         longest = max(member.tail_counts.shape[-1] for member in members)
         members = [member._with_tail_of(longest) for member in members]
         fields: Any = zip(*(member[N_SCALAR_FIELDS:] for member in members), strict=True)

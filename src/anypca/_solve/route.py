@@ -85,6 +85,8 @@ def choose_route(problem: Problem, settings: Settings) -> Route:
     (n, d, spectrum, *_), solver, rule = problem, settings.svd_solver, settings.n_components
     gram = _prefers_gram(problem, settings)
     order, length = (n, d) if gram else (d, n)
+    if order < 4 * pair_count(0, 0) and not spectrum.is_measured:  # There is nothing to choose.
+        return Route(gram, True, 0.0, False)
     fits, dense = order <= MAX_ORDER, eigh_cost(order)
     forming = _forming_cost(problem, gram)
 
@@ -203,7 +205,7 @@ def _cheapest(
             settings.tol,
             settings.seed,
             # A check that is dear should come late, and then seldom.
-            first_check=int(steps * (0.95 if check > step else 0.7)),
+            first_check=int(steps * (0.7 + 0.25 * min(4 * check / step, 1))),
             steps_per_check=check / step,
             share=rule if isinstance(rule, float) else 0.0,
         )

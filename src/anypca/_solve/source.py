@@ -179,11 +179,11 @@ class Source(ABC):
         """Leave out the rows of weight 0, if that saves time. No sum changes."""
         return self
 
-    def member(self, index: int) -> Self:
-        """Select one entry along the first axis of a stack."""
+    def member(self, index: Any) -> Self:
+        """Select one entry along the first axis of a stack, or for an array in memory a slice."""
         return replace(self, storage=self.storage[index, ...], weights=self._weights_of(index))
 
-    def _weights_of(self, member: int) -> Array | None:
+    def _weights_of(self, member: int | slice) -> Array | None:
         shared = self.weights is None or self.weights.ndim < len(self.shape)
         return self.weights if shared or self.weights is None else self.weights[member, ...]
 

@@ -14,7 +14,7 @@ from .._platform.dtypes import float_type
 from .._platform.releases import too_old
 from .._solve.source import COLUMNS, ROWS, spans
 from .frames import frame_source
-from .slabs import FILE_SLAB_BYTES, IndexedSource, ScannedSource, slab_length
+from .slabs import IndexedSource, ScannedSource, SlabWish, slab_length
 
 _ARRAYS = (("h5py", "Dataset"), ("zarr", "Array"), ("netCDF4", "Variable"))
 _SPARSE = (("anndata.abc", "CSRDataset"), ("anndata.abc", "CSCDataset"))
@@ -63,9 +63,9 @@ def sparse_file_source(given: Any) -> ScannedSource:
     axis, stored = ROWS if given.format == "csr" else COLUMNS, given.group["data"].size
     length = given.shape[axis]
 
-    def scan(min_lines: int) -> Iterator[Any]:
+    def scan(wish: SlabWish) -> Iterator[Any]:
         line_bytes = 12 * stored // max(length, 1)
-        for span in spans(length, slab_length(length, line_bytes, FILE_SLAB_BYTES, min_lines)):
+        for span in spans(length, slab_length(length, line_bytes, wish.size, wish.lines)):
             yield given[span] if axis == ROWS else given[:, span]
 
     return ScannedSource(
@@ -97,8 +97,8 @@ def lazy_frame_source(given: Any, vector_lengths: tuple[int | None, ...]) -> Sca
                 break
     width = first.shape[COLUMNS]
 
-    def scan(min_lines: int) -> Iterator[Any]:
-        rows = max(min_lines, MIN_BATCH_ROWS, MIN_BATCH_VALUES // max(width, 1))
+    def scan(wish: SlabWish) -> Iterator[Any]:
+        rows = max(wish.lines, MIN_BATCH_ROWS, MIN_BATCH_VALUES // max(width, 1))
         rows = min(rows, MAX_BATCH_VALUES // max(width, 1) + 1)
         batches = _batches(given, rows)
         arrays = (frame_source(x, vector_lengths=first.vector_lengths).storage for x in batches)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from .._platform.arrays import is_plain_tensor
 from .._platform.backend import NUMPY, backend_of
 from .._platform.dtypes import float_type, float_type_on
 from .._platform.sparse import is_sparse
@@ -18,6 +19,9 @@ def in_memory(given: Any, *, masks_allowed: bool = False) -> ArraySource:
     """Wrap the input. Its values are checked later, by the pass that reads them."""
     if type(given) is np.ndarray and given.dtype.kind == "f":
         return ArraySource(given, float_type(given.dtype, "X"), NUMPY)
+    if is_plain_tensor(given):
+        backend = backend_of(given)
+        return ArraySource(given, float_type_on(backend, given.dtype, "X"), backend)
     if is_sparse(given):
         from .sparse import sparse_source
 

@@ -18,7 +18,7 @@ from .._platform.standard import Array, Shape
 from .._solve.source import ROWS, BlockHint, Source, T
 from .base import Axes, BaseSource
 from .memory import in_memory
-from .slabs import SlabSource
+from .slabs import SlabSource, SlabWish
 from .values import rearranged
 
 
@@ -71,7 +71,7 @@ class ShardSource(SlabSource):
         weights = None if self.weights is None else host_float64(self.weights)
         return replace(self, dtype=FLOAT32, backend=NUMPY, weights=weights)
 
-    def read_arrays(self, axis: int, min_lines: int) -> Iterator[Any]:
+    def read_arrays(self, axis: int, wish: SlabWish) -> Iterator[Any]:
         for shard in self._distinct_shards():
             data = to_host(shard.data) if self.backend is NUMPY else shard.data
             yield (
@@ -98,14 +98,14 @@ class ShardSource(SlabSource):
             with computing_on(self.backend):
                 return merge(first, second)
 
-        slabs = list(self._slabs(ROWS, 1))
+        slabs = list(self._slabs(ROWS, SlabWish()))
         return threads.fold(on_device, slabs, merged, len(slabs))
 
     def map_slabs(self, function: Callable[[Source], Array]) -> Array:
         """Apply a function to each shard, and shard the result as the rows are."""
         jax, sharding = sys.modules["jax"], self.storage.sharding
         starts = [shard.index[0].start for shard in self._distinct_shards()]
-        results = dict(zip(starts, map(function, self._slabs(ROWS, 1)), strict=True))
+        results = dict(zip(starts, map(function, self._slabs(ROWS, SlabWish())), strict=True))
         pieces = [
             jax.device_put(results[x.index[0].start], x.device)
             for x in self.storage.addressable_shards

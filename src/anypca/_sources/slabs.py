@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import accumulate
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -29,6 +29,22 @@ FILE_SLAB_BYTES, MAX_SLAB_BYTES = 2**20, 2**26
 
 # Up to this many values, a whole copy is quicker than slabs and too small to matter.
 MAX_COPIED_WHOLE = 2**20
+
+
+class SlabWish(NamedTuple):
+    """How many lines, and bytes, a pass would like to read from a file at a time."""
+
+    lines: int = 1
+    result_bytes: int = 0
+
+    @classmethod
+    def of(cls, hint: BlockHint) -> SlabWish:
+        return cls(hint.min_lines, 8 * hint.result_size)
+
+    @property
+    def size(self) -> int:
+        """Each slab pays for adding its result to the total, and so may be as large as that."""
+        return min(max(self.result_bytes, FILE_SLAB_BYTES), MAX_SLAB_BYTES)
 
 
 def slab_bytes(whole_bytes: int) -> int:
@@ -51,21 +67,21 @@ class SlabSource(BaseSource):
     reads: Reads = field(default_factory=Reads)
 
     @abstractmethod
-    def read_arrays(self, axis: int, min_lines: int) -> Iterator[Any]:
-        """Yield whole rows or columns in order, if possible `min_lines` at a time."""
+    def read_arrays(self, axis: int, wish: SlabWish) -> Iterator[Any]:
+        """Yield whole rows or columns in order, if possible as many at a time as wished."""
 
     def fold_slabs(
         self, kernel: Callable[[Source], T], merge: Callable[[T, T], T], hint: BlockHint
     ) -> T:
-        return reduce(merge, map(kernel, self._slabs(hint.axis, hint.min_lines)))
+        return reduce(merge, map(kernel, self._slabs(hint.axis, SlabWish.of(hint))))
 
     def map_slabs(self, function: Callable[[Source], Array]) -> Array:
-        return join_rows(map(function, self._slabs(ROWS, 1)), self.shape[ROWS])
+        return join_rows(map(function, self._slabs(ROWS, SlabWish())), self.shape[ROWS])
 
-    def _slabs(self, axis: int, min_lines: int) -> Iterator[Source]:
+    def _slabs(self, axis: int, wish: SlabWish) -> Iterator[Source]:
         """Wrap each array as a source, with its weights and its columns' names."""
         stop = 0
-        for array in self.read_arrays(axis, min_lines):
+        for array in self.read_arrays(axis, wish):
             slab = in_memory(array, masks_allowed=self.masks_allowed)
             start, stop = stop, stop + slab.shape[axis]
             if stop > self.shape[axis]:
@@ -107,14 +123,14 @@ class IndexedSource(SlabSource):
     def _axes(self) -> Axes:
         return self.axes or Axes.in_order(len(self.shape) - 2, 1, 1)
 
-    def read_arrays(self, axis: int, min_lines: int) -> Iterator[Any]:
-        arrays, stride = self._pieces(axis, min_lines), stride_for(self.shape[ROWS])
+    def read_arrays(self, axis: int, wish: SlabWish) -> Iterator[Any]:
+        arrays, stride = self._pieces(axis, wish), stride_for(self.shape[ROWS])
         return arrays if self.in_memory else self.reads.checked(self, arrays, axis, stride, True)
 
-    def _pieces(self, axis: int, min_lines: int) -> Iterator[Any]:
+    def _pieces(self, axis: int, wish: SlabWish) -> Iterator[Any]:
         shape, flat, axes = self.storage.shape, list(self.shape), self._axes
         size = math.prod(flat) * self.backend.itemsize(self.dtype)
-        wanted = slab_bytes(size) if self.in_memory else FILE_SLAB_BYTES
+        wanted = slab_bytes(size) if self.in_memory else wish.size
         if not (group := axes.samples if axis == ROWS else axes.features):
             # The input is a single row or column.
             whole = self.storage[(slice(None),) * len(shape)]
@@ -129,7 +145,7 @@ class IndexedSource(SlabSource):
         chunk = self.chunks[split_axis] if self.chunks else 1
         inner = math.prod(shape[i] for i in group[depth + 1 :])
         step = slab_length(
-            shape[split_axis], size // lines, wanted, min_lines // max(inner, 1), chunk
+            shape[split_axis], size // lines, wanted, wish.lines // max(inner, 1), chunk
         )
 
         index = [slice(None)] * len(shape)
@@ -146,7 +162,7 @@ class IndexedSource(SlabSource):
 class ScannedSource(SlabSource):
     """A table that can be read only in order, along one axis.
 
-    `storage` is a function that starts a scan, given the fewest lines wanted at a time.
+    `storage` is a function that starts a scan, given a `SlabWish`.
     Each slab along the other axis takes a whole scan.
     """
 
@@ -173,23 +189,23 @@ class ScannedSource(SlabSource):
             self, size=self.size[::-1], major_axis=ROWS + COLUMNS - self.major_axis, transposed=True
         )
 
-    def read_arrays(self, axis: int, min_lines: int) -> Iterator[Any]:
+    def read_arrays(self, axis: int, wish: SlabWish) -> Iterator[Any]:
         if axis == self.major_axis:
-            yield from self._scan(min_lines, self.transposed or self.weights is not None)
+            yield from self._scan(wish, self.transposed or self.weights is not None)
             return
         # A stored value of a sparse matrix takes a float and an index.
         value_bytes = 8 if self.density is None else 12 * self.density
         line = int(value_bytes * self.size[self.major_axis])
         for span in spans(self.size[axis], max(MAX_SLAB_BYTES // max(line, 1), 1)):
             index = (span,) if axis == ROWS else (slice(None), span)
-            pieces = [x[index].copy() for x in self._scan(1, by_position=True)]
+            pieces = [x[index].copy() for x in self._scan(SlabWish(), by_position=True)]
             library = sys.modules["scipy.sparse"] if is_sparse(pieces[0]) else np
             yield (library.hstack if axis == ROWS else library.vstack)(pieces)
 
-    def _scan(self, min_lines: int, by_position: bool) -> Iterator[Any]:
+    def _scan(self, wish: SlabWish, by_position: bool) -> Iterator[Any]:
         axis = ROWS + COLUMNS - self.major_axis if self.transposed else self.major_axis
         stride = 1 if self.costly else stride_for(min(self.size))
-        arrays = self.reads.checked(self, self.storage(min_lines), axis, stride, by_position)
+        arrays = self.reads.checked(self, self.storage(wish), axis, stride, by_position)
         return (x.T if self.transposed else x for x in arrays)
 
 

@@ -22,7 +22,7 @@ from .._platform.host import to_host
 from .._platform.sparse import Compressed, compressed
 from .._platform.standard import Array, DType
 from .._platform.tracing import stop_gradient
-from .._solve.arithmetic import column_sums, indicator
+from .._solve.arithmetic import column_sums, indicator, row_sums
 from .._solve.source import COLUMNS, ROWS, Block, BlockHint, spans
 from .arrays import ArraySource
 from .base import Axes
@@ -136,12 +136,29 @@ class SparseMinusRankOne:
         values[:, own] = self.dense[:, of_full]
         return values * self.row_factors
 
+    def unexplained(self, scores: Any, axes: Any) -> Any:
+        """Return each row's sum of `(self - scores @ axes) ** 2`. The row factors must be 1."""
+        sparse, kept, width = self.sparse, self.column_factors**2, self.sparse.shape[COLUMNS]
+        # A stored value takes the place of a zero, whose square is that of the origin.
+        changes = sparse.values * (sparse.values - 2 * sparse.at_values(self.origin))
+        whole = sparse.with_values(changes) @ kept.mT + self.origin**2 @ kept.mT
+        whole += row_sums(self.dense**2)
+        squares = whole - row_sums(scores * (2 * scores - scores @ (axes @ axes.mT)))
+        # Where that difference has lost six digits, compute it from the dense row.
+        cancelled = np.flatnonzero(to_host(squares < 1e-6 * (whole + self.origin**2 @ kept.mT)))
+        for span in spans(len(cancelled), max(STRIP_VALUES // width, 1)) if len(cancelled) else ():
+            some = cancelled[span]
+            rows = (sparse.take(some, ROWS).dense() - self.origin) * self.column_factors
+            rows[:, self.block.full] = self.dense[some, :]
+            squares[some, :] = row_sums((rows - scores[some, :] @ axes) ** 2)
+        return squares
+
 
 def _square_less_rank_one(matrix: Compressed, left: Any, right: Any) -> Any:
     """Return `A.mT @ A` for `A = matrix - left @ right`."""
-    sparse = matrix.stored <= DENSE_PRODUCTS_FROM * math.prod(matrix.shape)
-    square: Any = matrix.sparse_square() if sparse else None
-    if square is None:
+    if matrix.stored <= DENSE_PRODUCTS_FROM * math.prod(matrix.shape):
+        square: Any = matrix.sparse_square()
+    else:
         square = sum(strip.mT @ strip for strip in _strips(matrix))
     xp = namespace(square)
     half = (matrix.mT @ left).mT - (left.mT @ left) / 2 * right

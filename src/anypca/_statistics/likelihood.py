@@ -9,8 +9,9 @@ along them.
 from __future__ import annotations
 
 import math
+from typing import Any
 
-from .._platform.backend import backend_of, cast, namespace
+from .._platform.backend import backend_of, cast, is_array, namespace
 from .._platform.linalg import linalg
 from .._platform.standard import Array
 from .._platform.tracing import known_false, known_true, stop_gradient
@@ -34,30 +35,37 @@ def require_orthonormal(model: Model) -> None:
         )
 
 
-def _split(model: Model, X: Array) -> tuple[Array, Array]:
-    """Return each row's scores, and the residual that they leave. Null components take no part."""
-    standardised, axes = model.standardise(X), model.live_components()
-    scores = matmul(standardised, axes.mT)
-    return scores, standardised - matmul(scores, axes)
+def _split(model: Model, X: Any, unit: Array | None = None) -> tuple[Array, Array]:
+    """Return each row's scores, and the squared length of the residual that they leave.
+
+    The residual is in any `unit`, (..., 1, 1). Null components take no part. X may be a sparse
+    block from which the mean has been subtracted, and then the unit must be positive.
+    """
+    axes = model.live_components()
+    if not is_array(X):
+        rows = X / (model.scale[None, :] * (1.0 if unit is None else unit))
+        scores = rows @ axes.mT
+        return scores * (1.0 if unit is None else unit), rows.unexplained(scores, axes)
+    rows = model.standardise(X)
+    scores = matmul(rows, axes.mT)
+    left = rows - matmul(scores, axes)
+    return scores, row_sums((left if unit is None else safe_divide(left, unit)) ** 2)
 
 
-def hotelling_t2(model: Model, X: Array) -> Array:
-    """Return T² = Σ scoreᵢ² / λᵢ for each row."""
-    return row_sums(model.whitened(matmul(model.standardise(X), model.components.mT)) ** 2)
+def hotelling_t2(model: Model, shifted: Array) -> Array:
+    """Return T² = Σ scoreᵢ² / λᵢ for rows from which the model's `mean` has been subtracted."""
+    return row_sums(model.whitened(model._replace(whiten=False).project(shifted)) ** 2)
 
 
 def q_residuals(model: Model, X: Array) -> Array:
     """Return Q, the squared length of each row's residual."""
-    return row_sums(_split(model, X)[1] ** 2)
+    return _split(model, X)[1]
 
 
 def distances(model: Model, X: Array) -> Array:
     """Return two columns that have no units: T², and Q over the noise variance."""
-    scores, residuals = _split(model, X)
-    within = model.whitened(scores)
-    beyond = safe_divide(residuals, model.noise_deviation[..., None, None])
-    parts = [row_sums(part**2) for part in (within, beyond)]
-    return namespace(X).concat(parts, axis=-1)
+    scores, beyond = _split(model, X, model.noise_deviation[..., None, None])
+    return namespace(scores).concat([row_sums(model.whitened(scores) ** 2), beyond], axis=-1)
 
 
 def covariance(model: Model) -> Array:
@@ -111,7 +119,8 @@ class Gaussian:
         # Centred rows times `whitener.mT` are the whitened scores.
         self.whitener = safe_divide(model.divided_by_scale(model.components), deviations.mT)
 
-        if model.scaled and k and not known_true(dimensions == d):
+        self.is_sheared = model.scaled and k and not known_true(dimensions == d)
+        if self.is_sheared:
             # A singular Gaussian lies in a subspace, which scaling shears. The
             # pseudo-inverse projects on the sheared subspace at right angles, which
             # takes a QR.
@@ -132,11 +141,11 @@ class Gaussian:
 
     def log_density(self, X: Array) -> Array:
         model = self.model
+        if not self.is_sheared:
+            return self.log_peak - row_sums(distances(model, X)) / 2
         centred = (X - model.mean[..., None, :]) - model.mean_low[..., None, :]
-        noise = model.noise_deviation[..., None, None]
-        beyond = safe_divide(_split(model, X)[1], noise)
-        squares = row_sums(matmul(centred, self.whitener.mT) ** 2)
-        return self.log_peak - (squares + row_sums(beyond**2)) / 2
+        beyond = _split(model, X, model.noise_deviation[..., None, None])[1]
+        return self.log_peak - (row_sums(matmul(centred, self.whitener.mT) ** 2) + beyond) / 2
 
 
 def precision(model: Model) -> Array:

@@ -23,7 +23,7 @@ def measured(model: Model, rows: NewRows) -> Callable[[Array], Array]:
 
     def complete(X: Array) -> Array:
         distances = likelihood.distances(model, X)
-        return namespace(X).concat([distances, 0 * distances[..., :1]], axis=-1)
+        return namespace(distances).concat([distances, 0 * distances[..., :1]], axis=-1)
 
     def partial(posterior: RowPosterior) -> Array:
         xp, (t2, q, spanned) = namespace(posterior.X), posterior.distances()
@@ -44,13 +44,13 @@ def outlier_tests(
     departure = departures(model, rows)
 
     def of_rows(X: Array) -> Array:
-        backend, found = backend_of(X), measure(X)
+        backend = backend_of(found := measure(X))
         xp, distances, own, limits = backend.xp, found[..., :2], distributions, usual
         if rows.allow_nan and not known_true(~xp.isnan(X)):
             own = distributions.given(model, to_host(~xp.isnan(X)), to_host(found[..., 2]))
             limits = own.limits(alpha)
         tables = [limits, own.pvalues(to_host(distances))] if pvalues else [limits]
-        moved = (move(np.asarray(table), backend, X.dtype) for table in tables)
+        moved = (move(np.asarray(table), backend, found.dtype) for table in tables)
         columns = [distances, *(xp.broadcast_to(table, distances.shape) for table in moved)]
         unit = xp.zeros_like(found[..., :1]) + model.noise_variance[..., None, None]
         if departure is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -88,24 +89,29 @@ def monitor(pca: PCA, X: Any, alpha: float = 0.01) -> Monitoring:
     """
     fit = single_fit(pca, "monitor")
     tests = apply.outlier_tests(fit, alpha, pvalues=True)
-    widened = tests._replace(prepare=partial(_in_units_of_q, tests.prepare))
+    widened = tests._replace(prepare=_WithQ(tests.prepare))
     found = widened.flat(fit, data := apply.read(fit, X))
     columns = [found[..., i] for i in (0, 6, 2, 7, 4, 5)] + [apply.is_outlier(found)]
     named = zip(Monitoring._fields, columns, strict=True)
     return Monitoring(*(data.samples.series(values, name) for name, values in named))
 
 
-def _in_units_of_q(prepare: Any, model: Model, rows: NewRows) -> apply.BlockFunction:
-    """End with Q and its limit, which the tests give only as multiples of a unit."""
-    tests, q = prepare(model, rows), apply.q_residuals.prepare(model, rows)
+@dataclass(frozen=True)
+class _WithQ:
+    """Ends the tests' columns with Q and its limit, which they give as multiples of a unit."""
 
-    def of_rows(X: Array) -> Array:
-        xp, found = namespace(X), tests(X)
-        limit, unit = found[..., 3:4], found[..., 6:]
-        limit = xp.where(xp.isfinite(limit), limit * unit, math.inf)
-        return xp.concat([found[..., :6], q(X), limit], axis=-1)
+    prepare: Any
 
-    return of_rows
+    def __call__(self, model: Model, rows: NewRows) -> apply.BlockFunction:
+        tests, q = self.prepare(model, rows), apply.q_residuals.prepare(model, rows)
+
+        def of_rows(X: Array) -> Array:
+            xp = namespace(found := tests(X))
+            limit, unit = found[..., 3:4], found[..., 6:]
+            limit = xp.where(xp.isfinite(limit), limit * unit, math.inf)
+            return xp.concat([found[..., :6], q(X), limit], axis=-1)
+
+        return of_rows
 
 
 @entry_point

@@ -18,8 +18,10 @@ from ..._platform.standard import Array
 from ..arithmetic import diagonal, indicator, safe_divide
 from ..eigensolvers.eigenpairs import eigh
 from ..precision import ALLOWED_SHARE, FLOAT32_EPSILON, REPEATED_ERROR, SCATTERED_ERROR
+from ..source import Source
+from .measure import rough_mean
 from .moments import Moments
-from .sampling import MARGIN
+from .sampling import MARGIN, STRONG, ProductMethod, choose_method, summarise_sample
 
 # With a column of ones and the dither, these make products of a fast width. Many more
 # would round the remainder by enough to hide a null.
@@ -67,6 +69,18 @@ def choose_directions(estimate: Moments, rows: int, most_columns: float) -> Dire
     back = linalg.solve(back @ weak, back) if w else back
     # The copy lets go of the other vectors.
     return Directions(deviations, vectors[:s, :].mT * 1, weak, back)
+
+
+def guess_directions(batch: Source, most_columns: float) -> Directions | None:
+    """Split off a sample's strongest directions, if its spectrum calls for that and no more."""
+    backend, (n, d), sample = batch.backend, batch.shape, batch.sample()
+    origin = rough_mean(sample, batch.weight_sums(), None, batch.dtype)
+    rows, strengths = summarise_sample(sample.shifted(origin))
+    method = choose_method(strengths, n, d, None, is_steep=True)
+    if method is ProductMethod.FLOAT64 or most_columns < SPLIT_COST + STRONG_COST * STRONG:
+        return None
+    deviations, none = rows.lengths / rows.rows.shape[0] ** 0.5, backend.full((d, 0), 0.0)
+    return Directions(deviations, rows.axes, none, none.mT)
 
 
 def _cheapest(values: list[float], shortfall: float) -> tuple[float, int, int]:

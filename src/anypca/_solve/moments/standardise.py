@@ -53,6 +53,7 @@ class Standardised(NamedTuple):
     rank: Array  # At most this many directions have any variance, (..., 1, 1).
     dof: Array | float  # This is n - 1, or its equivalent under weights.
 
+    @jittable
     def origin(self, dtype: DType, dithered: bool = True) -> tuple[Array, Array]:
         """Return a point near the mean in `dtype`, and the mean's offset from it."""
         backend, near = backend_of(self.mean), self.mean

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 from ..._platform.backend import cast, namespace
 from ..._platform.buffers import compact, subtract_row
@@ -90,6 +90,7 @@ class Covariance(ExplicitCovariance):
     def __init__(self, source: Source, precision: Precision, data: Standardised) -> None:
         super().__init__(precision, data)
         self.source, self.explicit = source, data.moments.scatter is not None
+        self._origin = cache(data.origin)
         self.is_dithered_float64 = self.explicit and dithers_float64(source, precision)
 
     def rounding_sensitivity(self) -> Array:
@@ -135,7 +136,8 @@ class Covariance(ExplicitCovariance):
         Returns the weighted means that give SᵀA, the mean of S and, if `inner`, SᵀS.
         """
         data, count = self.data, vectors.shape[-2]
-        origin, offset, axes, along = _for_shifted_rows(data, vectors, dtype)
+        origin, offset = self._origin(dtype)
+        axes, along = _for_shifted_rows(vectors, data.factor, offset, dtype)
         weight_sums = data.moments.weight_sums
         kernel = partial(_products, origin, data.moments.unit, weight_sums, axes, along, inner)
         hint = BlockHint(ROWS, dtype, LINES_PER_VECTOR * count, count * self.order)
@@ -150,14 +152,14 @@ def _rounding_sensitivity(data: Standardised) -> Array:
 
 
 @jittable
-def _for_shifted_rows(data: Standardised, vectors: Array, dtype: DType) -> list[Array]:
-    """Prepare to get A's scores from blocks that are only shifted by an origin.
+def _for_shifted_rows(vectors: Array, factor: Array, offset: Array, dtype: DType) -> list[Array]:
+    """Prepare to get A's scores from blocks that are shifted by an origin, and not by the mean.
 
-    Returns the origin, the mean's offset from it, the scaled axes, and `offset @ axes`.
-    Then `(X - origin) @ axes - offset @ axes` is `A @ vectors.mT`.
+    Returns the scaled axes, and the product of the mean's offset with them. Then
+    `(X - origin) @ axes - offset @ axes` is `A @ vectors.mT`.
     """
-    (origin, offset), axes = data.origin(dtype), (vectors * data.factor).mT
-    return [origin, offset, compact(axes, dtype), cast(offset @ axes, dtype)]
+    axes = (vectors * factor).mT
+    return [compact(axes, dtype), cast(offset @ axes, dtype)]
 
 
 @jittable
