@@ -9,6 +9,8 @@ from scipy.fft import dct
 from scipy.optimize import brentq
 from sklearn.feature_extraction.text import TfidfTransformer
 
+from conformance.oracle import bounds_for
+
 
 class Case(NamedTuple):
     n: int
@@ -46,7 +48,7 @@ CASES = [
     Case(1_000, 20_000, 0.9, floor=6, gpu_floor=3),
     Case(20_000, 2_048, 50, floor=2.2),
     Case(8_000, 6_000, 20, floor=2.5, gpu_floor=3),
-    Case(8_000, 2_000, 20, kind="flat"),
+    Case(8_000, 2_000, 20, floor=1.2, kind="flat"),
     Case(100_000, 384, None, floor=0.8, kind="1/i²"),
     Case(100_000, 512, None, floor=0.65, kind="layer norm"),
     Case(100_000, 768, None, floor=0.65, kind="distilgpt2"),
@@ -86,6 +88,22 @@ def true_variances(X):
     centred -= centred.mean(axis=0)
     tall = centred if X.shape[0] >= X.shape[1] else centred.T
     return np.linalg.eigvalsh(tall.T @ tall)[::-1] / (len(X) - 1)
+
+
+def true_deviations(X):
+    """From an SVD in float64, which steep spectra need."""
+    centred = X.astype(np.float64)
+    for _ in range(2):
+        centred -= centred.mean(axis=0)
+    return np.linalg.svd(centred, compute_uv=False) / np.sqrt(len(X) - 1)
+
+
+def share_of_the_promise(deviations, truth, X):
+    """The largest error in a kept deviation, over the promised one. A null may hide rounding."""
+    (relative, absolute), truth = bounds_for(X.dtype).deviation, truth[: len(deviations)]
+    rounding = 4 * np.finfo(X.dtype).eps * abs(X).max() * (deviations == 0)
+    allowed = np.maximum(relative * truth + absolute * truth[0], rounding)
+    return float(np.max(abs(deviations - truth) / allowed))
 
 
 def error(variances, truth):

@@ -13,7 +13,7 @@ import numpy as np
 
 from .. import emulated_cupy
 
-SECONDS_PER_ENTRY = 1.5
+SECONDS_PER_ENTRY = 1.0
 
 
 class Host:

@@ -21,12 +21,14 @@ def ours(X, k, solver="auto"):
     return PCA(k, svd_solver=solver).fit(X).explained_variance_
 
 
+def scikit_learns(k, dispatch):
+    # Under dispatch it would warn that it switches to QR.
+    return SklearnPCA(k, random_state=0, power_iteration_normalizer="QR" if dispatch else "auto")
+
+
 def scikit_learn(X, k, dispatch):
     with sklearn.config_context(array_api_dispatch=dispatch):
-        # Under dispatch it would warn that it switches to QR.
-        normalizer = "QR" if dispatch else "auto"
-        pca = SklearnPCA(k, random_state=0, power_iteration_normalizer=normalizer)
-        return pca.fit(X).explained_variance_
+        return scikit_learns(k, dispatch).fit(X).explained_variance_
 
 
 def intelex(X, k):

@@ -68,6 +68,33 @@ def summary_table(comparisons, races):
     return table(["`fit` on numpy", "Peer", "Speed-up", "Our error", "Its error"], lines)
 
 
+def sweep_row(sweep):
+    losses = sum(x.speedup < 1 for x in sweep.outcomes)
+    broken = (sum(x.errors[i] > 1 for x in sweep.outcomes) for i in (0, 1))
+    figures = [f"**{sweep.mean:.1f}×**", f"**{sweep.worst:.2f}×**"]
+    return [sweep.place, *figures, f"{losses} of {len(sweep.outcomes)}", *map(str, broken)]
+
+
+def outcome_row(outcome):
+    errors = (f"{error:.1g}" for error in outcome.errors)
+    times = map(duration, (outcome.ours, outcome.theirs))
+    return [str(outcome.draw), f"{outcome.speedup:.2f}×", *times, f"`{outcome.route}`", *errors]
+
+
+def sweep_cases(sweeps):
+    rows = (
+        [str(each[0].draw), f"`{each[0].route}`", duration(each[0].ours)]
+        + [f"{x.speedup:.2f}×" for x in each]
+        for each in sorted(
+            zip(*(x.outcomes for x in sweeps), strict=True), key=lambda x: -x[0].speedup
+        )
+    )
+    header = ["Data", "Route", "Our time", *(f"Speed-up on {x.place}" for x in sweeps)]
+    seed, place = sweeps[0].seed, sweeps[0].place
+    legend = f"These are the draws of seed {seed}, with the route and time on {place}."
+    return f"{legend}\n\n{table(header, rows)}"
+
+
 def fit_table(comparisons):
     rows = (
         [str(c.case), f"{c.speedup:.1f}×", f"`{c.route}`", *map(cell, c.results.values())]
@@ -115,26 +142,34 @@ def machine():
     )
 
 
-def markdown(comparisons, workloads):
+def markdown(sweeps, comparisons, workloads):
     races, budgets = ([x for x in workloads if isinstance(x, kind)] for kind in (Race, Budget))
+    budgets = [x for x in budgets if not x.for_developers]
     on_numpy = [c for c in comparisons if c.place == "numpy"]
-    parts = [summary_table(on_numpy, races), f"Measured on {machine()}"]
+    header = ["`fit_transform` on random cases", "Geometric mean speed-up", "Worst", "Losses"]
+    header += ["Cases past our error bound: anypca", "scikit-learn"]
+    parts = [table(header, map(sweep_row, sweeps)), f"Measured on {machine()}"]
+    parts += ["## Chosen cases", summary_table(on_numpy, races)]
     header = ["Work", "Peer", "Speed-up", "Our time", "Its time"]
     parts += ["## Other work", table(header, map(workload_row, races))]
-    parts += ["## Memory and counts", table(["Work", "Measured"], map(workload_row, budgets))]
+    parts += ["## Memory and other limits", table(["Work", "Measured"], map(workload_row, budgets))]
     for place in dict.fromkeys(c.place for c in comparisons):
         here = [c for c in comparisons if c.place == place]
         legend = "Each cell has the time, the error and the peak extra memory."
         parts += [f"## Each peer on {place}", legend, fit_table(here)]
+    parts += ["## The random cases", sweep_cases(sweeps)]
     return "\n\n".join(parts) + "\n"
 
 
-def publish(comparisons, workloads):
-    """Replace the results on the benchmark's page, and its plot."""
-    page = DOCS / "benchmarks.md"
-    before, _, after = page.read_text(encoding="utf-8").split(MARKER)
-    results = markdown(comparisons, workloads)
-    page.write_text(f"{before}{MARKER}\n{results}\n{MARKER}{after}", encoding="utf-8")
+def publish(sweeps, comparisons, workloads):
+    """Replace the results on the benchmark's page and its plot, and the developers' counts."""
+    counts = [x for x in workloads if getattr(x, "for_developers", False)]
+    for name, results in [
+        ("benchmarks.md", markdown(sweeps, comparisons, workloads)),
+        ("development.md", table(["Work", "Counted"], map(workload_row, counts)) + "\n"),
+    ]:
+        before, _, after = (page := DOCS / name).read_text(encoding="utf-8").split(MARKER)
+        page.write_text(f"{before}{MARKER}\n{results}\n{MARKER}{after}", encoding="utf-8")
     plot(comparisons, DOCS / "figures" / "time_and_error.png")
 
 

@@ -4,11 +4,14 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
+import warnings
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 from sklearn.decomposition import PCA as SklearnPCA
 from sklearn.decomposition import IncrementalPCA, TruncatedSVD
 
@@ -16,8 +19,9 @@ from anypca import PCA, analysis
 from anypca import functional as F
 from conformance.datasets import like_activations
 
-from .data import error, generate, log_counts, tf_idf
+from .data import Case, error, generate, log_counts, tf_idf, true_variances
 from .measure import Host, best_seconds
+from .peers import pca_lowrank
 
 
 class Race(NamedTuple):
@@ -38,6 +42,7 @@ class Budget(NamedTuple):
     found: float
     limit: float
     unit: str
+    for_developers: bool = False  # It counts work on an imitation of a GPU, or in a compiler.
 
     @property
     def missed(self):
@@ -74,7 +79,7 @@ def projection():
 def functions():
     import torch
 
-    for library, put in [("numpy", np.asarray), ("torch", torch.asarray)]:
+    for library, put in libraries():
         X = put(generate(2000, 768))
         model, x = F.fit(X, 64), X[:1]
         calls = (partial(F.transform, model, x), partial(bare_projection, model, x))
@@ -111,23 +116,134 @@ def stream():
     )
 
 
-def stream_of_activations():
+def many_components():
+    for n, d, k, power, floor in [
+        (5000, 5000, 200, 1, 1.7),
+        (5000, 5000, 200, 0.5, 1.1),
+        (20_000, 3072, 512, 1, 1.8),
+        (2048, 2304, None, 3, 0.8),
+        (2000, 2000, None, 1, 0.8),
+    ]:
+        X, models = generate(n, d, power=power), (PCA(k), SklearnPCA(k, random_state=0))
+        name = str(Case(n, d, k, kind=f"p={power}"))
+        result, truth = race(name, *(partial(x.fit, X) for x in models), floor), true_variances(X)
+        # Below this share of the first, a variance is near the rounding of the data.
+        count = np.count_nonzero(truth > 1e-9 * truth[0])
+        yield result._replace(
+            errors=tuple(error(x.explained_variance_[:count], truth) for x in models)
+        )
+
+
+def libraries():
     import torch
 
-    rows = like_activations(100_000, 768)
-    for library, put in [("numpy", np.asarray), ("torch", torch.asarray)]:
-        X = put(rows)
-        batches = [X[start : start + 4096] for start in range(0, len(X), 4096)]
-        calls = (lambda x=batches: PCA().fit_batches(x).components_, lambda X=X: PCA().fit(X))
-        name = f"100,000×768 like activations, in batches of 4,096, on {library}"
-        yield race(name, *calls, peer="our own `fit`")
+    return [("numpy", np.asarray), ("torch", torch.asarray)]
+
+
+def long_streams():
+    for rows, kind, height, k, floor in [
+        (like_activations(100_000, 768), " like activations", 4096, None, None),
+        (generate(100_000, 768), "", 4096, 32, 0.55),
+        (generate(1_000_000, 64), "", 1000, 32, 0.3),
+    ]:
+        for library, put in libraries():
+            X, (n, d) = put(rows), rows.shape
+            batches = [X[start : start + height] for start in range(0, n, height)]
+            calls = (partial(streamed, k, batches), partial(PCA(k).fit, X))
+            name = f"{n:,}×{d}{kind} in batches of {height:,}, k={k or 'all'}, on {library}"
+            yield race(name, *calls, floor, peer="our own `fit`")
+
+
+def streamed(k, batches):
+    return PCA(k).fit_batches(batches).components_
+
+
+def stream_costs():
+    rows, pca, seconds = np.split(generate(64_000, 2), 64_000), PCA(), []
+    for start in range(0, len(rows), 1000):
+        began = time.perf_counter()
+        pca.fit_batches(rows[start : start + 1000])
+        seconds.append(time.perf_counter() - began)
+    name = "Single rows of 2, near row 64,000 of a stream"
+    yield Budget(name, min(seconds[-4:]) / min(seconds[:4]), 1.5, "times the first rows' time")
+
+    batches = np.split(generate(40_960, 3072), 40)
+    extra = Host().extra_bytes(partial(streamed, 32, batches)) or 0
+    name = "A stream of 40,960×3,072 in batches of 1,024, k=32"
+    yield Budget(name, extra / (8 * 3072**2), 5, "times its matrix")
+
+
+def monitoring():
+    X = generate(200_000, 100)
+    pca, row = PCA(10).fit(X), X[:1]
+    calls = (partial(pca.outliers, row), partial(pca.transform, row))
+    yield race("`outliers`, one row of 100, k=10", *calls, 1 / 20, 300, peer="our `transform`")
+    calls = (partial(pca.hotelling_t2, X), partial(pca.transform, X))
+    yield race("`hotelling_t2`, 200,000×100, k=10", *calls, 0.5, peer="our `transform`")
+
+
+def sparse_costs():
+    import torch
+
+    def five_in_a_row(n, d):
+        return sparse.random_array((n, d), density=5 / d, format="csr", dtype="f4", rng=0)
+
+    X = five_in_a_row(100_000, 1000)
+    parts = map(torch.asarray, (X.indptr, X.indices, X.data))
+    with warnings.catch_warnings(action="ignore"):  # that these tensors are in beta
+        tensor = torch.sparse_csr_tensor(*parts, X.shape, check_invariants=False)
+    name = "100,000×1,000 with five values in a row"
+    for k in (10, None):
+        calls = (partial(PCA(k).fit, tensor), partial(PCA(k).fit, X))
+        yield race(f"torch CSR, {name}, k={k or 'all'}", *calls, 1 / 8, peer="our own on scipy")
+
+    batches = [[X[i : i + height] for i in range(0, 100_000, height)] for height in (500, 4000)]
+    calls = (partial(streamed, 10, each) for each in batches)
+    yield race(f"{name}, in batches of 500", *calls, 0.5, peer="our own in batches of 4,000")
+
+    X = five_in_a_row(20_000, 20_000)
+    pca = PCA(10, tol=0.1).fit(X)
+    for method in ("hotelling_t2", "q_residuals", "score"):
+        calls = (partial(getattr(pca, method), X), partial(pca.transform, X))
+        name = f"`{method}`, 20,000×20,000 with five values in a row, k=10"
+        yield race(name, *calls, 0.1, peer="our `transform`")
+
+
+def backed():
+    import anndata
+
+    X = log_counts(20_000, 10_000, 0.05)
+    mask = np.arange(10_000) % 5 == 0
+    with tempfile.TemporaryDirectory() as folder:
+        anndata.AnnData(X).write_h5ad(path := Path(folder) / "cells.h5ad")
+        cells = anndata.read_h5ad(path, backed="r")
+        models = (PCA(50, feature_weight=mask, svd_solver=x) for x in ("auto", "covariance_eigh"))
+        name = "Backed AnnData, 2,000 of 10,000 genes in 20,000 cells, k=50"
+        yield race(name, *(partial(x.fit, cells.X) for x in models), 0.9, peer="our `eigh` route")
+        cells.file.close()
+
+
+def loose_tolerance():
+    import torch
+
+    for n, d in [(4096, 4096), (768, 3072)]:
+        rows = generate(n, d)
+        X, truth = torch.asarray(rows), true_variances(rows)
+        calls = (
+            lambda X=X: PCA(128, tol=0.1).fit(X).explained_variance_,
+            partial(pca_lowrank, X, 128),
+        )
+        errors = tuple(error(call().numpy(), truth) for call in calls)
+        name = f"{n:,}×{d:,} on torch, k=128, `tol=0.1`"
+        yield race(name, *calls, 0.8, peer="`torch.pca_lowrank`")
+        yield Budget(
+            f"{name}, where `pca_lowrank` has {errors[1]:.0%}", 100 * errors[0], 10, "% error"
+        )
 
 
 def small_batches():
-    import torch
-
     for n, d in [(2048, 3072), (16_384, 768)]:
-        for library, put in [("numpy", np.asarray), ("torch", torch.asarray)]:
+        for library, put in libraries():
             X = put(generate(n, d))
             batches = [X[start : start + 32] for start in range(0, n, 32)]
             # Reading `n_samples_` empties the buffer, and leaves the solve out.
@@ -173,6 +289,10 @@ def stack():
     X = generate(3072, 3072).reshape(4, 768, 3072)
     calls = (lambda: PCA(8, batched=True).fit(X), lambda: [PCA(8).fit(x) for x in X])
     yield race("`batched=True`, 4 of 768×3,072, k=8", *calls, 0.9, peer="our own loop")
+
+    windows = np.lib.stride_tricks.sliding_window_view(generate(5000, 50, "float64"), 250, 0).mT
+    extra = Host().extra_bytes(partial(PCA(3, batched=True).fit, windows)) or 0
+    yield Budget("`batched=True`, 4,751 rolling windows of 250×50, k=3", extra / 1e6, 100, "MB")
 
 
 def resampling():
@@ -266,10 +386,16 @@ def importing():
 
 WORKLOADS = [
     small,
+    many_components,
     projection,
     functions,
     stream,
-    stream_of_activations,
+    long_streams,
+    stream_costs,
+    monitoring,
+    sparse_costs,
+    backed,
+    loose_tolerance,
     small_batches,
     sparse_counts,
     sparse_text,
