@@ -274,7 +274,7 @@ def test_a_model_that_cannot_answer(lib):
     for call, message in [
         (lambda: analysis.rotate(pca.truncate(1)), "at least 2 components"),
         (lambda: analysis.rotate(rank_one), "1 such of 2"),
-        (lambda: analysis.rotate(pca, "oblimin"), "'varimax', 'promax'"),
+        (lambda: analysis.rotate(pca, "geomin"), "'varimax', 'promax', 'oblimin'"),
         (lambda: analysis.angles(pca, PCA(3).fit(X[:, :5])), "equal width.*5.*8"),
         (lambda: analysis.correlations(pca, X, np.ones(59)), r"\(59,\).*\(60,\)"),
         (lambda: analysis.bootstrap(pca, X, level=95), "level must be"),

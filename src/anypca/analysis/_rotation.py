@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from copy import copy
-from functools import partial
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
@@ -15,19 +15,16 @@ from .._model.entry import entry_point
 from .._model.parameters import one_of
 from .._pca import PCA
 from .._platform.backend import backend_of
+from .._platform.context import computing_on
 from .._platform.host import move, to_host
 from .._solve.checks import raise_bad_parameter
 from .._solve.model import Model
 from .._solve.products import matmul
 from .._statistics.posterior import NewRows
+from ._criteria import Matrix, correlations_after, oblimin, promax, varimax
 from ._tables import by_feature, by_row, like_model, single_fit
 
-Matrix = NDArray[np.float64]
-Method = Literal["varimax", "promax"]
-
-PROMAX_POWER = 4
-# Varimax stops when a step raises its criterion by less than this share.
-SETTLED, MAX_STEPS = 1e-13, 10_000
+Method = Literal["varimax", "promax", "oblimin"]
 
 
 class Rotation(NamedTuple):
@@ -50,6 +47,13 @@ class Rotation(NamedTuple):
     rotation: Any
     transform: Callable[[Any], Any]
 
+    @property
+    def correlations(self) -> Any:
+        """The correlations between the rotated scores, (k, k). For varimax they are 0."""
+        with computing_on(backend := backend_of(self.rotation)):
+            found = correlations_after(to_host(self.rotation).astype(float))
+            return move(found, backend, self.rotation.dtype)
+
 
 @entry_point
 def rotate(pca: PCA, method: Method = "varimax", normalize: bool = True) -> Rotation:
@@ -61,16 +65,18 @@ def rotate(pca: PCA, method: Method = "varimax", normalize: bool = True) -> Rota
     ----------
     pca : PCA
         A fitted model with at least two components, all of which have some variance.
-    method : {"varimax", "promax"}, default="varimax"
-        Varimax keeps the scores uncorrelated. Promax, with a power of 4, then lets them
-        correlate for a simpler pattern.
+    method : {"varimax", "promax", "oblimin"}, default="varimax"
+        Varimax keeps the scores uncorrelated. The others start from it, and let the scores
+        correlate for a simpler pattern: promax with a power of 4, and direct oblimin with a
+        parameter of 0 (quartimin).
     normalize : bool, default=True
-        Give every feature the same influence (Kaiser's normalisation), as R does.
+        Give every feature the same influence (Kaiser's normalisation), as SPSS and R's
+        ``varimax`` do. R's ``oblimin`` does not by default.
 
     Returns
     -------
     Rotation
-        The rotated loadings, their variances, and a function for the scores.
+        The rotated loadings, their variances and correlations, and a function for the scores.
 
     Examples
     --------
@@ -92,14 +98,17 @@ def rotate(pca: PCA, method: Method = "varimax", normalize: bool = True) -> Rota
     loadings = to_host(fit.model.components).T * (deviations / deviations[0])
     lengths = np.linalg.norm(loadings, axis=1, keepdims=True)
     nonzero = lengths > 64 * np.finfo(to_host(fit.model.mean).dtype).eps * lengths.max()
-    rotation = _varimax(loadings / np.where(nonzero, lengths, np.inf) if normalize else loadings)
+    weighed = loadings / np.where(nonzero, lengths, np.inf) if normalize else loadings
+    rotation = varimax(weighed)
     if method == "promax":
-        rotation = rotation @ _promax(loadings @ rotation)
+        rotation = rotation @ promax(loadings @ rotation)
+    elif method == "oblimin":
+        rotation = rotation @ oblimin(weighed @ rotation)
 
     turned = loadings @ rotation
     # For correlated scores, each column's variance is diag(Φ LᵀL), where Φ holds their
     # correlations.
-    squares = np.diag(np.linalg.solve(rotation.T @ rotation, turned.T @ turned))
+    squares = np.diag(correlations_after(rotation) @ turned.T @ turned)
     signs = np.sign(turned[abs(turned).argmax(axis=0), np.arange(k)])
     order = np.argsort(-squares, kind="stable")
     rotation = (rotation * signs)[:, order]
@@ -108,12 +117,24 @@ def rotate(pca: PCA, method: Method = "varimax", normalize: bool = True) -> Rota
         by_feature(fit, like_model(fit, to_host(pca._fit.loadings()) @ rotation), names),
         like_model(fit, squares[order] * deviations[0] ** 2),
         like_model(fit, rotation),
-        partial(_transform, copy(pca), turn=np.linalg.inv(rotation).T, names=names),
+        RotatedScores(copy(pca), rotation, names),
     )
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class RotatedScores:
+    """`Rotation.transform`, with the model as it was when it was rotated."""
+
+    pca: PCA
+    rotation: Matrix
+    names: list[str]
+
+    def __call__(self, X: Any) -> Any:
+        return _transform(self.pca, X, np.linalg.inv(self.rotation).T, self.names)
+
+
 @entry_point
-def _transform(pca: PCA, X: Any, *, turn: Matrix, names: list[str]) -> Any:
+def _transform(pca: PCA, X: Any, turn: NDArray[Any], names: list[str]) -> Any:
     fit = pca._fit
 
     def prepare(model: Model, rows: NewRows) -> apply.BlockFunction:
@@ -122,52 +143,3 @@ def _transform(pca: PCA, X: Any, *, turn: Matrix, names: list[str]) -> Any:
         return lambda rows: matmul(scores(rows), own)
 
     return by_row(apply.component_scores._replace(prepare=prepare), fit, X, names)
-
-
-def _varimax(loadings: Matrix) -> Matrix:
-    """Maximise the variance of each column's squared loadings (Kaiser, 1958).
-
-    Each step takes the orthogonal polar factor of the criterion's gradient.
-    """
-    rotation = np.eye(loadings.shape[1])
-    best = _criterion(loadings)
-    for _ in range(MAX_STEPS):
-        turned = loadings @ rotation
-        gradient = loadings.T @ (turned**3 - turned * np.mean(turned**2, axis=0))
-        left, _, right = np.linalg.svd(gradient)
-        step, least = left @ right, best + SETTLED * np.mean(turned**4)
-        # The step has stalled, perhaps at a saddle point.
-        if _criterion(loadings @ step) <= least:
-            step = rotation @ _best_plane_rotation(turned)
-        if (reached := _criterion(loadings @ step)) <= least:
-            return rotation
-        rotation, best = step, reached
-    raise ValueError(f"varimax did not settle in {MAX_STEPS:,} steps. Keep fewer components.")
-
-
-def _criterion(loadings: Matrix) -> float:
-    return float(np.var(loadings**2, axis=0).sum())
-
-
-def _best_plane_rotation(loadings: Matrix) -> Matrix:
-    """Rotate the pair of columns that gains most, by Kaiser's closed form."""
-    (d, k), squares = loadings.shape, loadings**2
-    fourths, skew = squares.T @ squares, (squares * loadings).T @ loadings
-    sums, products = squares.sum(axis=0), 2 * loadings.T @ loadings
-    differences, own = sums[:, None] - sums, np.diag(fourths)
-    sine = 4 * (skew - skew.T) - 2 * differences * products / d
-    cosine = own[:, None] + own - 6 * fourths - (differences**2 - products**2) / d
-    gains = np.triu(np.hypot(sine, cosine) - cosine, 1)
-    i, j = np.unravel_index(gains.argmax(), gains.shape)
-    angle = np.arctan2(sine[i, j], cosine[i, j]) / 4 * (i != j)
-    turn = np.eye(k)
-    turn[j, i], turn[i, j] = np.sin(angle), -np.sin(angle)
-    turn[i, i] = turn[j, j] = np.cos(angle)
-    return turn
-
-
-def _promax(loadings: Matrix) -> Matrix:
-    """Regress on sharpened loadings (Hendrickson and White), and rescale."""
-    target = loadings * abs(loadings) ** (PROMAX_POWER - 1)
-    mix = np.linalg.lstsq(loadings, target / abs(target).max(axis=0))[0]
-    return np.asarray(mix * np.linalg.norm(np.linalg.inv(mix), axis=1))
