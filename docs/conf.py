@@ -16,5 +16,5 @@ numpydoc_class_members_toctree = False
 numpydoc_validation_checks = {"GL06", "GL07", "GL08", "SS01", "SS06", "RT01", "RT03"}
 numpydoc_validation_checks |= {"PR01", "PR02", "PR03", "PR04", "PR07"}
 # Users receive these and never construct them, so their fields count as attributes.
-results = "Summary|NotFittedError|Blame|Bootstrap|Interval|Monitoring|Rotation"
+results = "Summary|NotFittedError|Blame|Bootstrap|CrossValidation|Interval|Monitoring|Rotation"
 numpydoc_validation_exclude = {rf"\.({results})$"}

@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+import xarray as xr
 from scipy import sparse
 
 from anypca import PCA, analysis
@@ -123,3 +124,48 @@ def test_parallel_analysis_past_its_limit_is_refused_at_once():
 def test_holes_are_not_taken_for_components(rule):
     X = datasets.with_holes(datasets.planted(1000, 20, 2, 2), 0.4)
     assert PCA(rule, missing="impute").fit(X).n_components_ == 2
+
+
+def test_decisions_keep_a_frames_labels():
+    pca, holes = PCA(2).fit(FRAME), FRAME.mask(FRAME > 2)
+    mask, scores = analysis.inliers(pca, FRAME), analysis.least_squares_scores(pca, holes)
+    assert mask.index.equals(FRAME.index)
+    assert np.array_equal(mask, analysis.inliers(PLAIN, DATA))
+    assert scores.index.equals(FRAME.index)
+    assert_close(scores.to_numpy(), analysis.least_squares_scores(PLAIN, holes.values), atol=1e-9)
+    months = pd.Series(FRAME.index.month_name(), FRAME.index)
+    expected = analysis.cross_validate(PLAIN, DATA, folds=FRAME.index.month.to_numpy()).press
+    for folds in (
+        months,
+        months.astype("category"),
+        FRAME.index.to_period("M"),
+        pl.Series([*months]),
+    ):
+        assert_close(analysis.cross_validate(pca, FRAME, folds=folds).press, expected, rtol=1e-9)
+    with pytest.raises(ValueError, match="another index"):
+        analysis.cross_validate(pca, FRAME, folds=months[::-1])
+    with pytest.raises(ValueError, match="another order"):
+        analysis.align(pca, PCA(2).fit(FRAME[list("edcba")]))
+    assert list(analysis.align(pca, PLAIN).feature_names_in_) == list("abcde")
+
+
+@pytest.mark.parametrize(
+    ("form", "options"),
+    [
+        (sparse.csr_array, {}),
+        (lambda X: da.from_array(X, (30, 5)), {}),
+        (pl.DataFrame, {}),
+        (lambda X: pl.DataFrame(X).lazy(), {}),
+        (lambda X: X.T, {"sample_axes": 1}),
+        (lambda X: X.reshape(8, 10, 5), {"sample_axes": (0, 1)}),
+        (lambda X: xr.DataArray(X.T, dims=["x", "time"]), {"sample_axes": "time"}),
+        (lambda X: np.c_[X, np.full(80, np.nan)], {"missing": "skip"}),
+        (lambda X: np.c_[X, X], {"feature_weight": [1] * 5 + [0] * 5}),
+        (np.asarray, {"whiten": "zca", "svd_solver": "gram_eigh"}),
+    ],
+)
+def test_decisions_on_the_same_rows_in_another_form(form, options):
+    data = DATA + np.outer(np.arange(80) < 8, [9, -9, 9, 0, 0])
+    pca, plain = PCA(2, **options).fit(X := form(data)), PCA(2).fit(data)
+    for function in (analysis.inliers, lambda *given: analysis.cross_validate(*given).press):
+        assert_close(np.ravel(function(pca, X)) * 1.0, function(plain, data) * 1.0, rtol=1e-9)

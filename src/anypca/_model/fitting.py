@@ -94,16 +94,6 @@ def model_of(
     return model, with_square_root(constant, moments, settings)
 
 
-def rows_like_the_fit(fit: Fit, X: Any, weights: Any) -> tuple[BaseSource, bool]:
-    """Prepare rows for `model_of` as the fit's were. Also tell if they are complete."""
-    data = read_more_training_data(X, fit.features, fit.settings, fit.backend)
-    data.samples.require_all_here()
-    source, _, complete = without_skipped(fit.settings, data.weighted(weights), fit.features)
-    if source is None:
-        raise ValueError("X has no values in any row of positive weight.")
-    return with_decay_weights(source, fit.settings.half_life).with_row_count().detached(), complete
-
-
 def read_more_training_data(
     X: Any, features: Features, settings: Parameters, backend: Backend
 ) -> Input:

@@ -31,12 +31,13 @@ def with_missing_values(
     complete: Callable[[Array], Array],
     model: Model,
     rows: NewRows,
-    partial: Callable[[RowPosterior], Array],
+    partial: Callable[[Any], Array],
+    kind: type[IncompleteRows] | None = None,
 ) -> Callable[[Array], Array]:
-    """Combine a function of complete rows with one of incomplete rows' posteriors."""
+    """Combine a function of complete rows with one of `IncompleteRows`, by default a posterior."""
     if not rows.allow_nan:
         return complete
-    k, d = model.components.shape[-2:]
+    (k, d), kind = model.components.shape[-2:], kind or RowPosterior
     step = max(VALUES_AT_ONCE // (k * d + d), 1)
 
     def of_rows(X: Array) -> Array:
@@ -45,7 +46,7 @@ def with_missing_values(
         if known_true(~incomplete):
             return complete(X)
         require_orthonormal(model)
-        parts = [partial(RowPosterior(model, X[..., s, :])) for s in spans(X.shape[ROWS], step)]
+        parts = [partial(kind(model, X[..., s, :])) for s in spans(X.shape[ROWS], step)]
         whole = complete(xp.where(incomplete, model.mean[..., None, :], X))
         return xp.where(incomplete, xp.concat(parts, axis=ROWS), whole)
 
@@ -61,35 +62,60 @@ class Distances(NamedTuple):
     dimensions: Array
 
 
-class RowPosterior:
+class IncompleteRows:
+    """Rows with NaN, and the components V at their observed values: `overlaps` is VₒVₒᵀ."""
+
+    def __init__(self, model: Model, X: Array) -> None:
+        xp, self.model, self.X = namespace(X), model, X
+        self.epsilon = backend_of(X).epsilon(X.dtype)
+        self.observed = ~xp.isnan(X)
+        self.standardised = xp.where(self.observed, model.standardise(X), 0.0)
+        self.axes = model.live_components()
+        self.overlaps = self.own_axes() @ self.axes.mT[..., None, :, :]
+
+    def own_axes(self) -> Array:
+        """Return the components for each row, with 0 at that row's missing values."""
+        return self.axes[..., None, :, :] * cast(self.observed, self.X.dtype)[..., None, :]
+
+    def least_squares(self, sides: Array) -> Array:
+        """Solve with `overlaps`. The ridge is for rows with too few observed values."""
+        k = self.axes.shape[-2]
+        ridge = self.epsilon**0.7 * backend_of(sides).identity(k)
+        return linalg.solve(self.overlaps + ridge, sides) if k else sides
+
+    def fitted(self, values: Array) -> tuple[Array, Array]:
+        """Return the least-squares fit of the observed values, and its number of dimensions."""
+        xp, sides = namespace(values), (values @ self.axes.mT)[..., None]
+        solved = self.least_squares(xp.concat([sides, self.overlaps], axis=-1))
+        scores, shrinkage = solved[..., :1], solved[..., 1:]
+        scores = 2 * scores - shrinkage @ scores  # This undoes the ridge, to first order.
+        return scores[..., 0] @ self.axes, xp.round(row_sums(diagonal(shrinkage))[..., 0])
+
+
+class RowPosterior(IncompleteRows):
     """The posterior of each row's latent variables, given its observed values.
 
     In units of the noise, probabilistic PCA says that x = Vᵀ G z + e, where z and e are
     standard normal and G = diag(√(λ / s² - 1)) holds the `gains`. With Vₒ the observed
     columns of V, z has the precision P = I + G VₒVₒᵀ G and the mean P⁻¹ G Vₒ x.
-    `overlaps` is VₒVₒᵀ, and `rhs` is Vₒ x.
     """
 
     def __init__(self, model: Model, X: Array) -> None:
+        super().__init__(model, X)
         backend, (k, d) = backend_of(X), model.components.shape[-2:]
-        xp, self.model, self.X = backend.xp, model, X
-        self.epsilon = backend.epsilon(X.dtype)
-        identity = backend.identity(k)
+        xp, identity = backend.xp, backend.identity(k)
         deviations = model.deviations[..., None]
         self.noise = model.noise_deviation[..., None, None]
         self.whole = (column_sums(indicator(deviations > 0)) == d) & (self.noise == 0)
         self.unit = xp.where(self.noise > 0, self.noise, self._unit_without_noise(deviations))
 
-        self.observed = ~xp.isnan(X)
-        self.values = xp.where(self.observed, model.standardise(X), 0.0) / self.unit
-        self.axes = model.live_components()
-        self.overlaps = self.own_axes() @ self.axes.mT[..., None, :, :]
-        self.rhs = (self.values @ self.axes.mT)[..., None]
+        self.values = self.standardised / self.unit
+        rhs = (self.values @ self.axes.mT)[..., None]
 
         self.gains = gains = safe_sqrt((deviations / self.unit) ** 2 - 1)[..., None, :, :]
         precision = gains * self.overlaps * gains.mT
         self.precision = precision * (1 + 8 * k * self.epsilon * identity) + identity
-        self.scores = linalg.solve(self.precision, gains * self.rhs) if k else self.rhs
+        self.scores = linalg.solve(self.precision, gains * rhs) if k else rhs
         self.expected = (gains * self.scores)[..., 0] @ self.axes
 
     def _unit_without_noise(self, deviations: Array) -> Array:
@@ -104,16 +130,6 @@ class RowPosterior:
         least = xp.where(self.whole, least, least * self.epsilon ** (1 / 3))
         return xp.where(xp.isfinite(least), least, 1.0)
 
-    def own_axes(self) -> Array:
-        """Return the components for each row, with 0 at that row's missing values."""
-        return self.axes[..., None, :, :] * cast(self.observed, self.X.dtype)[..., None, :]
-
-    def least_squares(self, sides: Array) -> Array:
-        """Solve with `overlaps`. The ridge is for rows with too few observed values."""
-        k = self.axes.shape[-2]
-        ridge = self.epsilon**0.7 * backend_of(sides).identity(k)
-        return linalg.solve(self.overlaps + ridge, sides) if k else sides
-
     def filled(self) -> Array:
         """Replace each missing value by its conditional mean."""
         guesses = self.model.unstandardise(self.expected * self.unit)
@@ -121,10 +137,7 @@ class RowPosterior:
 
     def distances(self) -> Distances:
         """Split the Mahalanobis distance into Q, the least-squares residual, and T²."""
-        xp = namespace(self.X)
-        solved = self.least_squares(xp.concat([self.rhs, self.overlaps], axis=-1))
-        fitted = solved[..., 0] @ self.axes
-        spanned = xp.round(row_sums(diagonal(solved[..., 1:]))[..., 0])
+        xp, (fitted, spanned) = namespace(self.X), self.fitted(self.values)
         q = row_sums(xp.where(self.observed, self.values - fitted, 0.0) ** 2)
         return Distances(self._mahalanobis(fitted), q, spanned)
 

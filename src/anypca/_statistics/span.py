@@ -108,7 +108,7 @@ class Span:
         own = posterior.own_axes().mT
         ridge = xp.broadcast_to(ridge[..., None, :, :], (*own.shape[:-2], k, k))
         values = xp.where(posterior.observed, self.model.standardise(posterior.X), 0.0)
-        left = xp.concat([values[..., None], 0 * posterior.rhs], axis=-2)
+        left = xp.concat([values[..., None], 0 * posterior.scores], axis=-2)
         if k:
             basis = linalg.qr(xp.concat([own, ridge], axis=-2))[0]
             left = left - basis @ (basis.mT @ left)

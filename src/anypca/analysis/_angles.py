@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from .._model.unknown import known
 from .._pca import PCA
 from .._platform.host import to_host
 from .._solve.model import Model
-from ._tables import like_model, single_fit
+from ._tables import like_model, require_same_features, single_fit
 
 
 @entry_point
@@ -37,8 +36,7 @@ def angles(a: PCA, b: PCA) -> Any:
     array([45.])
     """
     fits = [single_fit(pca, "angles") for pca in (a, b)]
-    first, second = (replace(fit.features, weights=None, empty=None) for fit in fits)
-    first.joined(second, "angles")
+    require_same_features(fits[0], fits[1], "angles")
     small, large = sorted(
         (_basis(fit.whole_model) for fit in fits), key=lambda basis: basis.shape[1]
     )

@@ -10,14 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._model.entry import entry_point
-from .._model.fit import Fit
-from .._model.fitting import rows_like_the_fit
 from .._model.parameters import seed_from
 from .._pca import PCA
 from .._platform.host import to_host
 from .._solve.checks import checked_level, is_count, raise_bad_parameter
-from .._sources.base import BaseSource
-from ._resamples import Fitted, Numbers, Resampling, fitted, resamples
+from ._refits import Numbers, TrainingRows
+from ._resamples import Fitted, Resampling, resamples
 from ._tables import by_feature, like_model, single_fit
 
 
@@ -111,15 +109,15 @@ def bootstrap(
         raise ValueError("bootstrap needs at least 1 component, and this PCA has none.")
     if not isinstance(frequency_weights, bool | np.bool_ | None):
         raise_bad_parameter("frequency_weights", frequency_weights, "True, False or None")
-    (source, complete), k = rows_like_the_fit(fit, X, sample_weight), pca._count
-    plan = Resampling.of(source, frequency_weights)
-    whole, axes = _fit_of_all_rows(fit, source, complete, int(np.count_nonzero(plan.chances)))
+    rows, k = TrainingRows.of(fit, X, sample_weight), pca._count
+    plan = Resampling.of(rows.source, frequency_weights)
+    whole, axes = _fit_of_all_rows(rows, int(np.count_nonzero(plan.chances)))
 
     share = _tail_share(level, plan)
     tails, covariances = [_Tails(n_resamples, share) for _ in range(3)], []
     seed = seed_from(random_state)
     with _bar(n_resamples) if progress else nullcontext() as bar:
-        for group in resamples(fit, source, complete, plan, axes, n_resamples, seed):
+        for group in resamples(rows, plan, axes, n_resamples, seed):
             for each, values in zip(tails, group, strict=False):
                 each.add(values[:, :k])
             covariances.append([group.covariance.diagonal(i, 1, 2).copy() for i in (0, 1)])
@@ -146,23 +144,22 @@ def bootstrap(
     )
 
 
-def _fit_of_all_rows(
-    fit: Fit, source: BaseSource, complete: bool, n: int
-) -> tuple[Fitted, Numbers]:
+def _fit_of_all_rows(rows: TrainingRows, n: int) -> tuple[Fitted, Numbers]:
     """Refit X, and check that it reproduces the model.
 
     Also returns the reference axes: the model's components, and the next one, with
     which the last may mix.
     """
+    fit = rows.fit
     kept, settings = to_host(fit.model.components).astype(float), fit.settings
     k, d = kept.shape
     replace(settings, n_components=k).require_fittable(n, d)
-    model = fitted(fit, source, complete, min(k + 2, n, d))
+    model = rows.model(min(k + 2, n, d), rows.source)
     axes = np.r_[kept, to_host(model.components)[k : k + 1]]
     whole, variances = Fitted.of(model, axes), to_host(fit.model.variances)
 
     # Imputing with more components gives a slightly different estimate.
-    tolerance = max(1e-3, settings.tol) if complete else 0.1
+    tolerance = max(1e-3, settings.tol) if rows.complete else 0.1
     errors = abs(whole.covariance[0].diagonal()[:k] - variances)
     if np.any(errors > tolerance * variances + 1e-5 * variances[0]):
         raise ValueError(

@@ -7,10 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from .._model.fit import Fit
-from .._model.fitting import model_of
 from .._platform import threads
 from .._platform.host import to_host
 from .._solve.model import Model
@@ -19,8 +16,7 @@ from .._solve.source import ROWS
 from .._sources.arrays import ArraySource
 from .._sources.base import BaseSource
 from .._sources.values import take
-
-Numbers = NDArray[np.float64]
+from ._refits import Numbers, TrainingRows
 
 # Resamples are stacked up to this many values, so that they share the cost of calls.
 VALUES_AT_ONCE = 2**20
@@ -97,42 +93,28 @@ class Resampling(NamedTuple):
         )
 
 
-def fitted(fit: Fit, rows: BaseSource, complete: bool, count: int) -> Model:
-    """Fit other rows, or a stack of them, with the settings of this fit."""
-    stacked = len(rows.shape) > 2
-    settings = replace(fit.settings, n_components=count, differentiable=False, batched=stacked)
-    return model_of(rows, settings, fit.features, complete)[0]
-
-
 def resamples(
-    fit: Fit,
-    source: BaseSource,
-    complete: bool,
-    plan: Resampling,
-    axes: Numbers,
-    count: int,
-    seed: int,
+    rows: TrainingRows, plan: Resampling, axes: Numbers, count: int, seed: int
 ) -> Iterator[Fitted]:
     """Yield groups of resamples, each fitted with one more component than the axes."""
+    source = rows.source
     (n, d), backend, rng = source.shape, source.backend, np.random.default_rng(seed)
     draws, chances, attached = plan
     k, group = min(len(axes) + 1, d), VALUES_AT_ONCE // (draws * d)
     small = type(source) is ArraySource and group > 1
-    if not (small and complete):
+    if not (small and rows.complete):
         for _ in range(count):
             counts = rng.multinomial(draws, chances)
-            rows = source.weighted(
-                counts if attached is None else counts * attached
-            ).with_row_count()
-            distinct = int(np.count_nonzero(counts))
-            yield Fitted.of(fitted(fit, rows, complete, min(k, distinct)), axes)
+            yield Fitted.of(
+                rows.model_with(k, counts if attached is None else counts * attached), axes
+            )
         return
 
     def stack(chosen: Any) -> list[Fitted]:
         values = take(source.storage, chosen.ravel(), ROWS)
-        rows = replace(source, storage=backend.xp.reshape(values, (*chosen.shape, d)))
-        rows = rows.weighted(None if attached is None else attached[chosen])
-        return [Fitted.of(fitted(fit, rows, complete, min(k, draws)), axes)]
+        drawn = replace(source, storage=backend.xp.reshape(values, (*chosen.shape, d)))
+        drawn = drawn.weighted(None if attached is None else attached[chosen])
+        return [Fitted.of(rows.model(min(k, draws), drawn), axes)]
 
     workers = threads.allowed_threads() if backend.threads_only_in_blas else 1
     sizes = [min(group, count - start) for start in range(0, count, group)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from .._model import apply
@@ -13,11 +14,20 @@ from .._platform.host import move
 from .._platform.standard import Array
 
 
-def single_fit(pca: PCA, purpose: str) -> Fit:
+def any_fit(pca: PCA, purpose: str) -> Fit:
     if not isinstance(pca, PCA):
         raise TypeError(f"{purpose} takes a fitted PCA; got {type(pca).__name__}.")
-    require_single(fit := pca._fit, purpose)
+    return pca._fit
+
+
+def single_fit(pca: PCA, purpose: str) -> Fit:
+    require_single(fit := any_fit(pca, purpose), purpose)
     return fit
+
+
+def require_same_features(a: Fit, b: Fit, purpose: str) -> None:
+    first, second = (replace(fit.features, weights=None, empty=None) for fit in (a, b))
+    first.joined(second, purpose)
 
 
 def like_model(fit: Fit, values: Any) -> Array:
