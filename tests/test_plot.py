@@ -11,11 +11,12 @@ import pandas as pd
 import polars as pl
 import pytest
 import torch
+import xarray as xr
 from sklearn.datasets import load_breast_cancer
 
 from anypca import PCA, analysis, plot
 from conformance import datasets
-from conformance.oracle import assert_close
+from conformance.oracle import SVD, assert_close, signed
 
 DATA = datasets.decaying(300, 200)
 FIGURES = {
@@ -266,3 +267,88 @@ def test_the_circle_of_a_weighted_fit():
     assert_close([tips[name] for name in "abcde"], expected, atol=1e-9)
     with pytest.raises(ValueError, match="fitted with weights"):
         plot.correlation_circle(pca, FRAME)
+
+
+SPECTRA, AXES = DATA[:, :24], signed(SVD(DATA[:, :24]).axes)
+LOADINGS = AXES * np.sqrt(SVD(SPECTRA).variances)[:, None]
+WAVES, DAYS = np.linspace(4000, 550, 24), pd.date_range("2020-03-20", periods=24)
+
+
+@pytest.mark.parametrize(
+    ("X", "places"),
+    [
+        (pd.DataFrame(SPECTRA, columns=WAVES), WAVES),
+        (pl.DataFrame(SPECTRA, schema=[*map(str, WAVES)]), WAVES),
+        (pd.DataFrame(SPECTRA).rename_axis(columns="hour"), np.arange(24)),
+        (pd.DataFrame(SPECTRA, columns=DAYS.tz_localize("Europe/Paris")), DAYS),
+        (pd.DataFrame(SPECTRA, columns=DAYS.to_period()), DAYS),
+        (xr.DataArray(SPECTRA, {"day": DAYS}, ["site", "day"]), DAYS),
+    ],
+)
+def test_ordered_labels_give_a_curve_also_after_saving(X, places):
+    pca = PCA(3).fit(X)
+    pca.save(file := io.BytesIO())
+    for model in (pca, PCA.load(io.BytesIO(file.getvalue()))):
+        ax = plot.loadings(model, component=1)
+        ax.figure.canvas.draw()
+        assert not ax.patches
+        assert np.array_equal(ax.lines[0].get_xdata(), places)
+        assert_close(ax.lines[0].get_ydata(), LOADINGS[1], atol=1e-9)
+    assert len(plot.loadings(pca, top=5).patches) == 5
+
+
+@pytest.mark.parametrize("columns", [None, np.roll(WAVES, 1), [f"a{i:02}" for i in range(24)]])
+def test_other_labels_give_bars(columns):
+    assert len(plot.loadings(PCA(3).fit(pd.DataFrame(SPECTRA, columns=columns))).patches) == 20
+
+
+def test_two_axes_give_a_map_with_gaps_at_skipped_features():
+    images = SPECTRA.reshape(-1, 4, 6)
+    ax = plot.loadings(PCA(2, sample_axes=0).fit(images))
+    assert_close(ax.collections[0].get_array().data, LOADINGS[0].reshape(4, 6), atol=1e-9)
+    assert ax.yaxis_inverted()
+
+    coordinates = {"lat": [30, 10, -10, -30], "sensor": [r"$\oops$", *"bcdef"]}
+    field = xr.DataArray(images, coordinates, ["time", *coordinates]).expand_dims("level", 1)
+    field = field.where((field.lat > -30) | (field.sensor != "f"))
+    ax = plot.loadings(PCA(2, sample_axes="time", missing="skip").fit(field))
+    ax.figure.canvas.draw()
+    assert np.flatnonzero(ax.collections[0].get_array().mask).tolist() == [23]
+    assert (ax.get_xlabel(), ax.get_ylabel(), ax.get_ylim()) == ("sensor", "lat", (-40, 40))
+
+
+def test_loadings_of_a_rotation():
+    pca = PCA(3).fit(pd.DataFrame(SPECTRA, columns=WAVES))
+    rotation, ax = analysis.rotate(pca, "oblimin"), plt.figure().add_subplot()
+    for component in range(3):
+        plot.loadings(pca, component=component, rotation=rotation, ax=ax)
+    assert_close([x.get_ydata() for x in ax.lines[::2]], rotation.loadings.T.values, atol=1e-12)
+    share = rotation.variances[2] / SVD(SPECTRA).variances.sum()
+    assert ax.get_legend().texts[2].get_text() == f"rotated PC3 ({share:.1%})"
+    with pytest.raises(ValueError, match="equal width"):
+        plot.loadings(PCA(3).fit(DATA), rotation=rotation)
+    with pytest.raises(ValueError, match=r"a result of anypca\.analysis\.rotate"):
+        plot.loadings(pca, rotation="varimax")
+
+
+@pytest.mark.parametrize("far", [10, 1e3, 1e8])
+def test_extreme_rows_leave_room_for_the_others(far):
+    pca, X = PCA(3).fit(DATA), DATA.copy()
+    X[:2] += far * datasets.noise(2, 200)
+    ax = plot.outliers(pca, X)
+    ax.figure.canvas.draw()
+    bulk, flagged = (
+        (ax.transData - ax.transAxes).transform(x.get_offsets()) for x in ax.collections
+    )
+    assert bulk.max(axis=0).min() > 0.2
+    assert flagged.max() < 1
+
+
+def test_q2_on_the_scree_plot():
+    X = datasets.planted(100, 8, 2, 0.5)
+    found = analysis.cross_validate(pca := PCA(4).fit(X), X)
+    _, q2, best = plot.scree(pca, cross_validation=found).lines
+    assert_close(q2.get_ydata(), 100 * found.q2[1:])
+    assert best.get_xydata().tolist() == [[2, 100 * found.q2[2]]]
+    with pytest.raises(ValueError, match="cross-validated n_components"):
+        plot.scree(pca.truncate(3), cross_validation=found)

@@ -4,7 +4,8 @@ Each function takes the model first, and returns the axes that it drew on. Data 
 in any library. Arguments count components from 0, and axis titles from PC1.
 """
 
-from ._features import biplot, correlation_circle, loadings
+from ._arrows import biplot, correlation_circle
+from ._loadings import loadings
 from ._monitoring import control_chart, outliers
 from ._rows import scores
 from ._scree import scree

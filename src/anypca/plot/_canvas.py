@@ -24,6 +24,7 @@ from .._sources.values import computed, is_dask
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.axis import Axis
 
 Numbers = NDArray[Any]
 
@@ -93,6 +94,12 @@ def as_text(name: object, line_length: int = MAX_NAME) -> str:
     text = text if len(text) <= MAX_NAME else f"{text[: half - 1]}…{text[-half:]}"
     text = textwrap.fill(text, line_length) if len(text) > line_length else text
     return text.replace("$", r"\$")
+
+
+def show_dates(axis: Axis) -> None:
+    from matplotlib.dates import ConciseDateFormatter
+
+    axis.set_major_formatter(ConciseDateFormatter(axis.get_major_locator()))
 
 
 def largest(sizes: Numbers, top: int) -> Numbers:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 MAX_NAMED = 5
+FAR = 5  # On a linear axis, a row at this multiple of its limit would squeeze the rest together.
 
 
 @entry_point
@@ -27,7 +29,8 @@ def outliers(pca: PCA, X: Any, *, alpha: float = 0.01, ax: Axes | None = None) -
     """Draw each row's T² against its Q, with their limits.
 
     The most extreme rows are labelled with their index or position. A row with missing
-    values has limits of its own, and is drawn in proportion to those.
+    values has limits of its own, and is drawn in proportion to those. Where a row is
+    far beyond a limit, that axis is logarithmic from the limit on.
 
     Parameters
     ----------
@@ -63,6 +66,9 @@ def outliers(pca: PCA, X: Any, *, alpha: float = 0.01, ax: Axes | None = None) -
         if np.isfinite(limit):
             line(limit, color="grey", linestyle="--", linewidth=1)
     ax.margins(0.08)
+    for name, values, limit in zip("xy", points.T, limits, strict=True):
+        if (largest := values.max(where=np.isfinite(values), initial=0)) > FAR * limit > 0:
+            _logarithmic_beyond(limit, ax, name, largest)
     oddest = [row for row in canvas.largest(oddness, MAX_NAMED) if flagged[row]]
     ax.set_xlabel(f"T², within {pca._count} components ({share:.1%})")
     ax.set_ylabel(f"{axis}, beyond them ({max(1 - share, 0):.1%})")
@@ -105,21 +111,28 @@ def control_chart(pca: PCA, X: Any, *, alpha: float = 0.01, ax: Axes | None = No
     flagged = multiples.max(axis=1) > 1
     style = {"color": canvas.ACCENT, "s": 14, "zorder": 3, "label": _count(flagged, alpha)}
     ax.scatter(times[flagged], multiples[flagged].max(axis=1), **style)
-    # The axis is linear up to the limit, and logarithmic above it.
-    ax.set_yscale("symlog", linthresh=1, linscale=0.7)
-    top = 1.5 * np.nanmax(multiples, initial=1)
-    steps = [1, 2, 5] if top < 500 else [1]
-    ticks = [0, 0.5, *(step * 10**power for power in range(12) for step in steps)]
-    ax.set_yticks([tick for tick in ticks if tick < top])
-    ax.yaxis.set_major_formatter("{x:g}")
-    ax.set(ylabel="Multiple of the limit", ylim=(0, top))
+    _logarithmic_beyond(1.0, ax, "y", multiples.max(where=np.isfinite(multiples), initial=1))
+    ax.set_ylabel("Multiple of the limit")
     if times.dtype.kind == "M":
-        from matplotlib.dates import ConciseDateFormatter
-
-        ax.xaxis.set_major_formatter(ConciseDateFormatter(ax.xaxis.get_major_locator()))
+        canvas.show_dates(ax.xaxis)
     ax.set_xlabel("Time" if times.dtype.kind == "M" else "Row")
     ax.legend(ncols=4, **canvas.ABOVE)
     return ax
+
+
+def _logarithmic_beyond(limit: float, ax: Axes, name: str, largest: float) -> None:
+    """Make an axis linear up to a limit, and logarithmic from there to the largest value."""
+    axis, decades = getattr(ax, f"{name}axis"), math.log10(largest / limit)
+    # The rows within the limit get a third of the axis, however far the others are.
+    getattr(ax, f"set_{name}scale")("symlog", linthresh=limit, linscale=max(0.7, decades / 2))
+    low, top = limit / 3, largest * 10 ** (0.15 + decades / 20)
+    powers = range(math.floor(math.log10(low)), math.ceil(math.log10(top)), 1 + int(decades / 6))
+    ticks = np.outer(10.0 ** np.array(powers), [1, 2, 5] if decades < 2 else [1])
+    axis.set_ticks([0, *ticks[(low < ticks) & (ticks < top)]])
+    axis.set_ticks([], minor=True)
+    if decades < 2:
+        axis.set_major_formatter("{x:g}")
+    ax.set(**{f"{name}lim": (0, top)})
 
 
 def _multiples_of_limits(pca: PCA, X: Any, alpha: float) -> tuple[Numbers, Samples]:

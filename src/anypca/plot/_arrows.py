@@ -1,4 +1,4 @@
-"""Features against components: as bars, as arrows among the rows, and in a circle."""
+"""Features as arrows on two components: among the rows, and in a circle."""
 
 from __future__ import annotations
 
@@ -19,39 +19,6 @@ from ._rows import draw_rows
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-
-@entry_point
-def loadings(pca: PCA, *, component: int = 0, top: int = 20, ax: Axes | None = None) -> Axes:
-    """Draw bars for the features with the largest loadings on one component.
-
-    Parameters
-    ----------
-    pca : PCA
-        A fitted model.
-    component : int, default=0
-        Which component, counted from 0.
-    top : int, default=20
-        The most features to show.
-    ax : matplotlib.axes.Axes, optional
-        The axes to draw on. By default, those of a new figure.
-
-    Returns
-    -------
-    matplotlib.axes.Axes
-        The axes that were drawn on.
-    """
-    title = canvas.title(pca, component)
-    values = to_host(pca._fit.loadings())[:, component]
-    shown, ax = canvas.largest(abs(values), top)[::-1], canvas.axes(ax)
-    colours = ["C0" if value >= 0 else canvas.ACCENT for value in values[shown]]
-    ax.barh(range(len(shown)), values[shown], color=colours)
-    ax.set_yticks(range(len(shown)), [*map(canvas.as_text, _names(pca, shown))])
-    ax.axvline(0, color="black", linewidth=0.8)
-    ax.set_xlabel(f"Loading on {title}")
-    if len(shown) < len(values):
-        ax.set_ylabel(f"Largest {len(shown)} of {len(values)} features")
-    return ax
 
 
 @entry_point
@@ -183,12 +150,8 @@ def _correlations_with_own_features(pca: PCA, X: Any, weights: Any) -> Numbers:
     return to_host(correlations_with_scores(fit, data, values, weights))
 
 
-def _names(pca: PCA, features: Numbers) -> list[str]:
-    return [feature_label(pca._fit, index) for index in features]
-
-
 def _arrows(pca: PCA, ax: Axes, tips: Numbers, shown: Numbers, inner: Numbers) -> None:
-    named_arrows(ax, tips[shown], _names(pca, shown), inner)
+    named_arrows(ax, tips[shown], [feature_label(pca._fit, index) for index in shown], inner)
     if len(shown) < len(tips):
         note = f"Longest {len(shown)} of {len(tips):,} features"
         ax.text(0.01, 0.01, note, transform=ax.transAxes, size="x-small", c="0.3")
