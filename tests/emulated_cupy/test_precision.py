@@ -35,6 +35,7 @@ def test_activations_on_both_kinds_of_card(monkeypatch, device, how):
     monkeypatch.setattr(routines, "_multiply", counting)
     lib, X = Library("cupy", device), datasets.like_activations(4096, 96)
     pca = getattr(PCA(), how)(lib.array(X))
+    assert pca.n_components_ == 96  # A stream multiplies its buffer when it is first asked.
     share = operations["float64"] / sum(operations.values())
     assert share == 1 if device == "1" else share < 0.1
     svd = assert_accurate(pca, X, lib=lib)

@@ -146,13 +146,11 @@ class Gram:
         Float32 turns an axis by about ε σ₁ / σ. `orthonormal` removes the part along
         stronger axes, and the rest is too little to show in a residual.
         """
-        if (
-            self.precision.is_mixed
-            or products_for(self.source, self.source.dtype) == variances.dtype
-        ):
-            return self.precision.product_dtype
-        if self.source.density is not None:
-            return variances.dtype
+        source, precision = self.source, self.precision
+        # A GPU that formed the matrix in float64 would lose more by waiting for the variances.
+        stays = source.density is not None or (source.backend.is_gpu and not self.in_slices)
+        if precision.is_mixed or stays or products_for(source, source.dtype) == variances.dtype:
+            return precision.product_dtype
         large = variances > self.precision.refine_below * variances[..., :1, :]
         return self.source.dtype if known_true(large | (variances == 0)) else variances.dtype
 
