@@ -12,8 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
+from sklearn.covariance import MinCovDet
 from sklearn.decomposition import PCA as SklearnPCA
 from sklearn.decomposition import IncrementalPCA, TruncatedSVD
+from sklearn.model_selection import KFold
 
 from anypca import PCA, analysis
 from anypca import functional as F
@@ -307,6 +309,33 @@ def resampling():
     )
 
 
+def press_by_scikit_learn(X, k, folds=7):
+    """One fit for each fold, and the closed form for each count: the best loop one would write."""
+    press = np.zeros(k)
+    for fitted, left_out in KFold(folds).split(X):
+        pca = SklearnPCA(k).fit(X[fitted])
+        rows = X[left_out] - pca.mean_
+        for count in range(1, k + 1):
+            V = pca.components_[:count]
+            errors = (rows - rows @ V.T @ V) / (1 - np.sum(V * V, axis=0))
+            press[count - 1] += np.sum(errors * errors)
+    return press
+
+
+def deciding():
+    for n, d, k in [(200, 20, 10), (20_000, 200, 30), (300, 5000, 20)]:
+        X = generate(n, d, "float64")
+        calls = (
+            partial(analysis.cross_validate, PCA(k).fit(X), X),
+            partial(press_by_scikit_learn, X, k),
+        )
+        name = f"`cross_validate`, {n:,}×{d:,} float64, k={k}"
+        yield race(name, *calls, 1 if n * d > 1e5 else None, peer="scikit-learn in a loop")
+    X = generate(5000, 50, "float64")
+    calls = partial(analysis.inliers, PCA(5).fit(X), X), partial(MinCovDet(random_state=0).fit, X)
+    yield race("`inliers`, 5,000×50 float64, k=5", *calls, 5, peer="`MinCovDet`")
+
+
 def imputing():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(20_000, 10)) @ rng.normal(size=(10, 200))
@@ -401,6 +430,7 @@ WORKLOADS = [
     sparse_text,
     stack,
     resampling,
+    deciding,
     imputing,
     masked,
     files,

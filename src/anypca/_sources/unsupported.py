@@ -74,7 +74,7 @@ GRAM_ON_SHARDS = Unsupported(
 )
 ALL_ROWS_OF_RANKS = Unsupported(
     "A sharded DTensor",
-    "gives no gradients through a fit, and no plots, `correlations` or `bootstrap`",
+    "gives no gradients through a fit, and no plots, `correlations` or analysis that fits again",
     "Pass `X.full_tensor()`",
     TypeError,
 )
