@@ -235,3 +235,17 @@ def test_what_a_common_signal_leaves_behind_is_null(lib, float64, gram):
     scores = lib.host(pca.fit_transform(lib.array(X)))
     assert_close(scores.var(axis=0, ddof=1), [1] * 63 + [0], atol=1e-9)
     assert np.isfinite(densities(lib, pca, X)).all()
+
+
+@pytest.mark.parametrize("unit", [1, 100])
+def test_rows_with_fewer_values_than_the_rank_get_their_conditional_mean(lib, dtype, unit):
+    X = np.c_[flows(500) * unit, datasets.noise(500, 2, seed=5)].astype(dtype)
+    pca, rows = PCA(6, missing="impute").fit(lib.array(X)), X[:20].copy()
+    rows[:, [0, 1, 3]] = np.nan
+    seen, C = [2, 4, 5, 6], np.cov(X.T)
+    centred = (X - X.mean(axis=0, dtype=float))[:20, seen]
+    solved = np.linalg.solve(C[np.ix_(seen, seen)], centred.T).T
+    filled = lib.host(pca.impute(lib.array(rows)))
+    assert_close(filled, X.mean(axis=0, dtype=float) + solved @ C[seen], atol=0.05 * unit)
+    t2 = lib.host(pca.hotelling_t2(lib.array(rows)))
+    assert_close(t2, np.sum(solved * centred, axis=1), rtol=0.01)

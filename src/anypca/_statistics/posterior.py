@@ -10,13 +10,15 @@ from .._platform.backend import backend_of, cast, namespace
 from .._platform.linalg import linalg
 from .._platform.standard import Array
 from .._platform.tracing import known_true
-from .._solve.arithmetic import column_sums, diagonal, indicator, row_sums, safe_sqrt
+from .._solve.arithmetic import column_maxima, column_sums, diagonal, indicator, row_sums, safe_sqrt
 from .._solve.model import Model
 from .._solve.source import ROWS, spans
 from .likelihood import require_orthonormal
 
 # Each row needs a (k, d) matrix of its own, so rows are taken a few at a time.
 VALUES_AT_ONCE = 2**21
+# The normal equations serve while their rounding is below this share of the prior's precision.
+PRIOR_ROUNDING = 1e-3
 
 
 class NewRows(NamedTuple):
@@ -102,32 +104,47 @@ class RowPosterior(IncompleteRows):
 
     def __init__(self, model: Model, X: Array) -> None:
         super().__init__(model, X)
-        backend, (k, d) = backend_of(X), model.components.shape[-2:]
-        xp, identity = backend.xp, backend.identity(k)
-        deviations = model.deviations[..., None]
+        xp, d, deviations = namespace(X), X.shape[-1], model.deviations[..., None]
         self.noise = model.noise_deviation[..., None, None]
         self.whole = (column_sums(indicator(deviations > 0)) == d) & (self.noise == 0)
         self.unit = xp.where(self.noise > 0, self.noise, self._unit_without_noise(deviations))
 
         self.values = self.standardised / self.unit
-        rhs = (self.values @ self.axes.mT)[..., None]
+        self.gains = safe_sqrt((deviations / self.unit) ** 2 - 1)[..., None, :, :]
+        self.scores, self.pivots = self._solved()
+        self.expected = (self.gains * self.scores)[..., 0] @ self.axes
 
-        self.gains = gains = safe_sqrt((deviations / self.unit) ** 2 - 1)[..., None, :, :]
-        precision = gains * self.overlaps * gains.mT
-        self.precision = precision * (1 + 8 * k * self.epsilon * identity) + identity
-        self.scores = linalg.solve(self.precision, gains * rhs) if k else rhs
-        self.expected = (gains * self.scores)[..., 0] @ self.axes
+    def _solved(self) -> tuple[Array, Callable[[], Array]]:
+        """Return the posterior mean, and a function for the diagonal of P's Cholesky factor."""
+        backend, gains, (k, d) = backend_of(self.X), self.gains, self.axes.shape[-2:]
+        xp, identity = backend.xp, backend.identity(k)
+        sides = gains * (self.values @ self.axes.mT)[..., None]
+        if not k:
+            return sides, lambda: sides.mT
+        if known_true(self.epsilon * gains**2 < PRIOR_ROUNDING / k):
+            precision = gains * self.overlaps * gains.mT + identity
+            return linalg.solve(precision, sides), lambda: diagonal(linalg.cholesky(precision))
+        # Large gains would round the I out of P, and it decides whatever a row's values leave
+        # open. A QR of P's square root keeps it, and has R⁻¹ as the last rows of Q.
+        own = (gains * self.own_axes()).mT
+        root = xp.concat([own, xp.broadcast_to(identity, (*own.shape[:-2], k, k))], axis=-2)
+        Q, R = linalg.qr(root)
+        scores = Q[..., d:, :] @ (Q[..., :d, :].mT @ self.values[..., None])
+        return scores, lambda: xp.abs(diagonal(R))
 
     def _unit_without_noise(self, deviations: Array) -> Array:
         """Choose a small noise level for a model that has none.
 
-        If all d components are kept, the smallest standard deviation gives exact
-        results.
+        If all d components are kept, the smallest standard deviation σ gives exact results.
+        Otherwise a level s errs by (s / σ)², and rounding by (4 ε σ₁ / s)², so s is at least
+        where those are equal.
         """
         xp = namespace(deviations)
         live = xp.where(deviations > 0, deviations, math.inf)
         least = xp.min(xp.concat([live, self.noise + math.inf], axis=-2), axis=-2, keepdims=True)
-        least = xp.where(self.whole, least, least * self.epsilon ** (1 / 3))
+        largest = column_maxima(xp.concat([deviations, self.noise], axis=-2))
+        share = xp.clip(safe_sqrt(4 * self.epsilon * largest / least), self.epsilon ** (1 / 3), 0.5)
+        least = xp.where(self.whole, least, least * share)
         return xp.where(xp.isfinite(least), least, 1.0)
 
     def filled(self) -> Array:
@@ -152,7 +169,5 @@ class RowPosterior(IncompleteRows):
         dimensions = xp.where(regular, row_sums(indicator(self.observed)), spanned)
         scales = xp.where(self.observed, xp.log(self.model.scale[..., None, :]), 0.0)
         volume = row_sums(scales) + dimensions * xp.log(self.unit * math.tau**0.5)
-        if self.axes.shape[-2]:
-            lengths = diagonal(linalg.cholesky(self.precision))
-            volume = volume + row_sums(xp.log(lengths))[..., 0]
+        volume = volume + row_sums(xp.log(self.pivots()))[..., 0]
         return -volume - xp.where(regular, self._mahalanobis(self.values), t2) / 2
