@@ -43,7 +43,7 @@ from ._platform.namespaces import is_compiling
 from ._platform.threads import ModelLock
 from ._solve.checks import is_count, raise_bad_parameter, require_width
 from ._solve.settings import Rule, Whiten
-from ._sources.batches import unpacked, with_progress
+from ._sources.batches import checked_batches, unpacked
 from ._statistics import likelihood
 
 
@@ -95,8 +95,8 @@ class PCA(FittedAttributes, Transformer):
         and 0 reads (image, height, width).
     feature_weight : array, Series, DataArray or Dataset, optional
         Multiplies each feature's variance, after any scaling. It must broadcast to
-        `feature_shape_`. A weight of 0 *skips* the feature: it is 0 in `components_`,
-        and NaN in `mean_` and in results that have the shape of X.
+        `feature_shape_`. A weight of 0 leaves the feature out, as ``missing="skip"`` does
+        an empty one.
     missing : {"raise", "skip", "impute"}, default="raise"
         What to do with NaN. ``"raise"`` refuses it. ``"skip"`` leaves out the rows and
         the features that are NaN throughout, and refuses any other. ``"impute"`` leaves
@@ -302,6 +302,8 @@ class PCA(FittedAttributes, Transformer):
     def fit_batches(self, iterable: Iterable[Any], progress: bool = False) -> Self:
         """Call `partial_fit` on each batch, adding to any rows seen so far.
 
+        If a batch raises, those before it are kept.
+
         Parameters
         ----------
         iterable : iterable
@@ -321,7 +323,7 @@ class PCA(FittedAttributes, Transformer):
         >>> PCA(1).fit_batches(np.ones((10, 3)) * i for i in range(5)).n_samples_
         50
         """
-        for batch in with_progress(iterable) if progress else iterable:
+        for batch in checked_batches(iterable, progress):
             X, sample_weight = unpacked(batch)
             self.partial_fit(X, sample_weight=sample_weight)
         return self
@@ -472,6 +474,12 @@ class PCA(FittedAttributes, Transformer):
     @entry_point
     def __copy__(self) -> Self:
         return self._twin(self._state.copy())
+
+    @entry_point
+    def _repr_html_(self) -> str:
+        from ._interop.notebook import model_html
+
+        return model_html(repr(self), self.get_params(), self._state, lambda: self._fit)
 
     # Projecting
 
@@ -678,7 +686,7 @@ class PCA(FittedAttributes, Transformer):
         """
         features = (fit := self._base).features
         if input_features is not None and not features.are_vectors_of(input_features):
-            require_width(len(input_features), features.width, "input_features")
+            require_width((len(input_features),), features.width, "input_features")
             # scikit-learn makes up names of its own for labels that are not text.
             if features.names and all(isinstance(x, str) for x in features.names.original):
                 features.names.require_same(Names(input_features))

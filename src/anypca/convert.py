@@ -13,6 +13,7 @@ import numpy as np
 from . import functional
 from ._interop.covariance import stream_of
 from ._labels.names import Names
+from ._model.entry import not_a_model
 from ._model.state import State
 from ._model.summary import require_single
 from ._model.unknown import Unknown, known
@@ -214,7 +215,7 @@ def to_functional(pca: PCA) -> functional.Model:
         assigned model that lacks its variances, shares or noise.
     """
     if not isinstance(pca, PCA):
-        raise TypeError(f"to_functional takes a fitted PCA; got {type(pca).__name__}.")
+        raise not_a_model(pca, "to_functional")
     model, features = (fit := pca._fit).whole_model, fit.features
     if features.kept is not None:
         raise ValueError("anypca.functional cannot skip features. Drop them before the fit.")
@@ -283,7 +284,7 @@ def to_sklearn(pca: PCA) -> Any:
     from sklearn.preprocessing import StandardScaler
 
     if not isinstance(pca, PCA):
-        raise TypeError(f"to_sklearn takes a fitted PCA; got {type(pca).__name__}.")
+        raise not_a_model(pca, "to_sklearn")
     require_single(pca._fit, "to_sklearn")
     pca = pca.to(np)
     if _needs_float64(pca._projecting_fit.model):

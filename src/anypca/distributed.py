@@ -5,8 +5,14 @@ from __future__ import annotations
 from typing import Any, TypeVar
 
 import numpy as np
-import torch
-import torch.distributed as dist
+
+from ._platform.releases import not_installed
+
+try:
+    import torch
+    import torch.distributed as dist
+except ModuleNotFoundError as error:
+    raise not_installed("torch") from error
 
 from ._interop.agreement import agree_across_ranks
 from ._interop.transfer import transfer

@@ -234,7 +234,7 @@ def merge(first: Moments, second: Moments, *, decay: float | Array = 1.0) -> Mom
     checks.require_kind(first, Moments)
     checks.require_kind(second, Moments)
     require_together(second.mean, first.mean)
-    checks.require_width(second.mean.shape[-1], first.mean.shape[-1])
+    checks.require_width(second.mean.shape[-1:], first.mean.shape[-1])
     if (stack := first.mean.shape[:-1]) != second.mean.shape[:-1]:
         raise ValueError(
             f"merge needs stacks of one shape; got {tuple(stack)} and "

@@ -7,8 +7,14 @@ from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import torch
-import torch.fx
+
+from ._platform.releases import not_installed
+
+try:
+    import torch
+    import torch.fx
+except ModuleNotFoundError as error:
+    raise not_installed("torch") from error
 
 from ._labels.features import Features
 from ._model.edits import projecting_model

@@ -69,8 +69,9 @@ class Names:
             f"{fault}: {listed(list(map(repr, keys)))}" for fault, keys in faults.items() if keys
         )
         raise ValueError(
-            f"{what} differ from those in fit ({found}). Select them as in the fit, "
-            "whose are in feature_names_in_ or on the result of label."
+            f"{what} differ from those in fit ({found}). Select the fit's, in its order: "
+            f"{listed(list(map(repr, self.keys)))}. After a fit on a frame, that is done as in "
+            "X[list(pca.feature_names_in_)]."
         )
 
 

@@ -81,7 +81,7 @@ def read_for_model(X: Any, fitted: Features, batched: bool, masks_allowed: bool)
     if is_plain and fitted.sample_axes is None:
         source: BaseSource = in_memory(X)
         require_two_axes(shape := source.shape)
-        require_width(shape[COLUMNS], fitted.width)
+        require_width(shape, fitted.width)
         return Input(source, fitted, Samples(shape[:COLUMNS]))
     if is_xarray(X):
         if fitted.by_name and fitted.grid is not None:
@@ -96,9 +96,14 @@ def read_for_model(X: Any, fitted: Features, batched: bool, masks_allowed: bool)
         source = as_source(X, vector_lengths=lengths)
     axes = None if fitted.sample_axes is None else _later_axes(fitted, source.shape, batched)
     found = _by_position(X, source, axes)
+    own, theirs = fitted.names, found.features.names
+    may_be_transposed = axes is None and source.shape[-2:-1] == fitted.shape != source.shape[-1:]
+    # Otherwise the names say more of a mismatch than the width does.
+    if may_be_transposed and own and theirs and set(own.keys).isdisjoint(theirs.keys):
+        require_width(source.shape, fitted.width)
     fitted.require_same_labels(found.features)
     if axes is None:
-        require_width(found.features.width, fitted.width)
+        require_width(source.shape, fitted.width)
     elif found.features.shape != fitted.shape:
         pairs = zip(axes.features, found.features.shape, fitted.shape, strict=True)
         axis, length, expected = next(each for each in pairs if each[1] != each[2])
@@ -331,7 +336,7 @@ def read_scores(
     labels = found.axis_names()
     places = None if labels is None else _places(labels.keys, names, numbered)
     if places is None:
-        require_width(shape[COLUMNS], len(names), "components")
+        require_width(shape, len(names), "components")
     elif list(places) != list(range(len(names))):
         among_all = partial(_among_all, places, len(names))
         source = mapped(source, among_all, width=len(names), stored_epsilons=None)

@@ -1,4 +1,4 @@
-"""Making the right device current for every public call, in one place."""
+"""What every public call does first: check its model, and make the right device current."""
 
 from __future__ import annotations
 
@@ -35,6 +35,8 @@ def entry_point(function: Callable[P, T]) -> Callable[P, T]:
     def on_the_device(*arguments: P.args, **options: P.kwargs) -> T:
         model = arguments[0] if arguments else options.get(model_name)
         data = arguments[1] if len(arguments) > 1 else options.get(data_name)
+        if not is_model(model) and (arguments or model_name in options):
+            raise not_a_model(model, function.__name__, data)
         with computing_on(_backend_for(model, data)):
             return function(*arguments, **options)
 
@@ -61,6 +63,20 @@ def entry_points(cls: type[T]) -> type[T]:
     return cls
 
 
+def is_model(given: object) -> bool:
+    return isinstance(getattr(given, "_state", None), State) and not isinstance(given, type)
+
+
+def not_a_model(given: object, function: str, second: object = None) -> TypeError:
+    if is_model(second):
+        advice = f"The model comes first, as in {function}(pca, X)."
+    elif type(given).__module__.startswith("sklearn."):
+        advice = "Convert scikit-learn's with anypca.convert.from_sklearn."
+    else:
+        advice = "Make one as in PCA(2).fit(X)."
+    return TypeError(f"{function} takes a fitted PCA; got {type(given).__name__}. {advice}")
+
+
 def _backend_for(model: Any, data: Any) -> Backend:
     if data is not None and type(data) is not np.ndarray:
         data = data.data if is_data_array(data) else data
@@ -68,7 +84,6 @@ def _backend_for(model: Any, data: Any) -> Backend:
             return backend_of(data)
     # In `merge`, the data is another model, and either may have seen no rows.
     for each in (model, data):
-        state = getattr(each, "_state", None)
-        if isinstance(state, State) and (backend := state.backend) is not NUMPY:
-            return backend
+        if is_model(each) and (backend := each._state.backend) is not NUMPY:
+            return backend  # type: ignore[no-any-return]
     return NUMPY

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -56,6 +57,9 @@ class Parameters(Settings):
 
     def keeps_moments(self, n: int, d: int) -> bool:
         return self.missing != "impute" and super().keeps_moments(n, d)
+
+    def advice_on_count(self) -> str:
+        return _advice_on_count(self.n_components) or super().advice_on_count()
 
     def require_fittable(self, n: int, d: int) -> None:
         super().require_fittable(n, d)
@@ -152,10 +156,25 @@ def _n_components(given: Any) -> int | float | Rule | None:
         return given  # type: ignore[return-value]
     if is_count(given):
         return int(given)
+    if len(getattr(given, "shape", ())) > 1:
+        raise ValueError("n_components is a table. The data goes to fit, as in PCA(2).fit(X).")
     if not is_share(given):
         needed = "None, an int of at least 0, a float between 0 and 1, or one of "
-        raise_bad_parameter("n_components", given, needed + ", ".join(map(repr, RULES)))
+        needed += ", ".join(map(repr, RULES))
+        raise_bad_parameter("n_components", given, needed, _advice_on_count(given))
     return float(given)
+
+
+def _advice_on_count(given: Any) -> str:
+    """Guess what was meant by an `n_components` that cannot be used."""
+    if not (match := re.fullmatch(r"(\d+\.?\d*) ?(%?)", str(given))):
+        return ""
+    number = float(match[1])
+    if number == 100 or (number == 1 and not match[2]):
+        return "None keeps all the components, and the int 1 keeps one."
+    if number < 100 and (number >= 50 or match[2]):
+        return f"For {number:g}% of the variance, pass {number / 100:g}."
+    return f"Pass the int {number:.0f}." if number.is_integer() and not is_count(given) else ""
 
 
 def seed_from(given: Any) -> int:

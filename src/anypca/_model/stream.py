@@ -113,7 +113,10 @@ def checked_batch(
         source, width = source.detached(), source.shape[-1]
         if isinstance(settings.n_components, int) and settings.n_components > width:
             raise_bad_parameter(
-                "n_components", settings.n_components, f"at most n_features={width}"
+                "n_components",
+                settings.n_components,
+                f"at most n_features={width}",
+                settings.advice_on_count(),
             )
         require_streamable_width(width)
         mesh = data.samples.mesh

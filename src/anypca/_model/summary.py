@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -90,22 +90,31 @@ class Summary:
         return "\n".join("  ".join(line).rstrip() for line in lines)
 
     def _repr_html_(self) -> str:
-        from html import escape  # This module is slow to import.
-
-        def row(values: Sequence[str], tag: str) -> str:
-            # These classes keep notebooks from typesetting text between dollar signs.
-            opening = f'<{tag} class="tex2jax_ignore mathjax_ignore">'
-            return f"<tr>{''.join(f'{opening}{escape(c)}</{tag}>' for c in values)}</tr>"
-
-        body = "".join(row(values, "td") for values in self._rows())
-        return f"<table><thead>{row(HEADER, 'th')}</thead><tbody>{body}</tbody></table>"
+        return html_table(HEADER, self._rows())
 
 
-def summarise(fit: Fit) -> Summary:
+def html_text(tag: str, text: str) -> str:
+    from html import escape  # This module is slow to import.
+
+    # These classes keep notebooks from typesetting text between dollar signs.
+    return f'<{tag} class="tex2jax_ignore mathjax_ignore">{escape(text)}</{tag}>'
+
+
+def html_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    def row(values: Sequence[str], tag: str = "td") -> str:
+        return f"<tr>{''.join(html_text(tag, text) for text in values)}</tr>"
+
+    return (
+        f"<table><thead>{row(header, 'th')}</thead><tbody>{''.join(map(row, rows))}</tbody></table>"
+    )
+
+
+def summarise(fit: Fit, most: int | None = None) -> Summary:
     require_single(fit, "summary")
     model = fit.whole_model
-    deviations = to_host(model.deviations)
-    shares = to_host(model.ratios).astype(float)
+    count = model.components.shape[0] if most is None else min(most, model.components.shape[0])
+    deviations = to_host(model.deviations)[:count]
+    shares = to_host(model.ratios)[:count].astype(float)
     # A null component's direction is arbitrary.
     leading = tuple(
         tuple(
@@ -113,7 +122,7 @@ def summarise(fit: Fit) -> Summary:
             for index in np.argsort(-abs(weights), kind="stable")[:LEADING_FEATURES]
             if deviation > 0
         )
-        for weights, deviation in zip(to_host(model.components), deviations, strict=True)
+        for weights, deviation in zip(to_host(model.components[:count, :]), deviations, strict=True)
     )
     columns = (deviations, shares, np.cumsum(shares))
     deviation, share, cumulative = (tuple(column.tolist()) for column in columns)

@@ -11,8 +11,8 @@ from .._platform.standard import Shape
 from .settings import Whiten
 
 
-def raise_bad_parameter(name: str, given: object, needed: str) -> NoReturn:
-    raise ValueError(f"{name} must be {needed}; got {given!r}.")
+def raise_bad_parameter(name: str, given: object, needed: str, advice: str = "") -> NoReturn:
+    raise ValueError(f"{name} must be {needed}; got {given!r}. {advice}".rstrip())
 
 
 def is_count(given: object, least: int = 0) -> bool:
@@ -58,17 +58,22 @@ def require_two_axes(shape: Shape) -> None:
         )
 
 
-def require_width(width: int, expected: int, unit: str = "features") -> None:
-    if width != expected:
-        raise ValueError(f"X has {width} {unit}, but PCA is expecting {expected} {unit} as input.")
+def require_width(shape: Shape, expected: int, unit: str = "features") -> None:
+    if shape[-1] != expected:
+        turned = f" It has {expected} rows: if those are the {unit}, transpose it."
+        raise ValueError(
+            f"X has {shape[-1]} {unit}, but PCA is expecting {expected} {unit} as input."
+            + turned * (shape[-2:-1] == (expected,))
+        )
 
 
 def require_training_shape(shape: Shape, batched: bool) -> None:
     if len(shape) > 2 and not batched:
         raise ValueError(
-            f"X has shape {shape}, and fit takes two axes. Say which axes count rows "
-            f"with sample_axes, or flatten it: reshape to (-1, {shape[-1]}). For one "
-            "PCA per leading index, use batched=True."
+            f"X has shape {shape}, and fit takes two axes. If each X[i] is one sample, as an image "
+            "is, pass sample_axes=0. If only the last axis holds features, as for tokens, pass "
+            f"sample_axes={tuple(range(len(shape) - 1))}. For one PCA of each matrix, pass "
+            "batched=True."
         )
     if shape[-1] == 0 and shape[-2]:
         raise ValueError(f"X has 0 feature(s) (shape={shape}) while a minimum of 1 is required.")
@@ -86,9 +91,9 @@ def require_rows_for(components: Shape, shape: Shape, takes_scores: bool) -> Non
     if not shape:
         require_two_axes(tuple(shape))
     if takes_scores:
-        require_width(shape[-1], components[-2], "components")
+        require_width(tuple(shape), components[-2], "components")
     else:
-        require_width(shape[-1], components[-1])
+        require_width(tuple(shape), components[-1])
     # Axes are matched from the last one back, as in broadcasting.
     for axis in range(3, min(len(components), len(shape)) + 1):
         if components[-axis] != shape[-axis] and 1 not in (components[-axis], shape[-axis]):

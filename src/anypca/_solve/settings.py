@@ -37,6 +37,9 @@ class Settings:
             return max(2, d)
         return max(2, self.n_components) if isinstance(self.n_components, int) else 2
 
+    def advice_on_count(self) -> str:
+        return "None keeps all the components."
+
     def require_fittable(self, n: int, d: int) -> None:
         """Check the number of components against n rows of positive weight."""
         k = self.n_components
@@ -47,7 +50,8 @@ class Settings:
             )
         if isinstance(k, int) and k > min(n, d):
             raise ValueError(
-                f"n_components must be between 0 and min(n_samples={n}, n_features={d}); got {k}."
+                f"n_components must be between 0 and min(n_samples={n}, n_features={d}); got {k}. "
+                + self.advice_on_count()
             )
         if k == "mle" and n < d:
             raise ValueError(

@@ -5,8 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from .._platform.backend import is_tensor
+from .._platform.backend import is_array, is_tensor
+from .._platform.releases import optional
 from .._platform.standard import Shape
+from .files import is_lazy_frame
+from .frames import is_frame
+from .values import is_dask, require_no_file
 
 
 def unpacked(batch: Any) -> tuple[Any, Any]:
@@ -65,8 +69,18 @@ def _is_table(item: Any) -> bool:
     return len(getattr(item, "shape", ())) >= 2
 
 
-def with_progress(batches: Iterable[Any]) -> Iterable[Any]:
-    from tqdm.auto import tqdm
-
-    bar: Iterable[Any] = tqdm(batches, desc="PCA", unit="batch")
+def checked_batches(given: Any, progress: bool) -> Iterable[Any]:
+    """Refuse what would be taken apart into rows, columns, keys or letters."""
+    require_no_file(given, "X")
+    needed = "fit_batches takes an iterable of batches"
+    is_matrix = (is_array(given) or is_dask(given)) and given.ndim == 2
+    if is_matrix or is_frame(given) or is_lazy_frame(given):
+        raise TypeError(f"{needed}, and this is one table. Pass it to fit, or to partial_fit.")
+    if isinstance(given, Mapping):
+        raise TypeError(f"{needed}. Put one batch in a list, or pass a mapping's values().")
+    if not (isinstance(given, Iterable) or hasattr(given, "__getitem__")):
+        raise TypeError(f"{needed}; got {type(given).__name__}.")
+    if not progress:
+        return given  # type: ignore[no-any-return]
+    bar: Iterable[Any] = optional("tqdm.auto").tqdm(given, desc="PCA", unit="batch")
     return bar

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from io import IOBase
+from itertools import islice
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -73,6 +76,7 @@ def as_array(given: Any, name: str, *, masks_allowed: bool = False) -> Any:
         raise TypeError(f"{name} is sparse, which only X may be. Make it dense.")
     if type(given).__module__.startswith("cupyx.scipy.sparse"):
         raise unsupported.SPARSE_CUPY.error()
+    require_no_file(given, name)
     if isinstance(given, Iterator) or instance_of(given, "pyarrow", "RecordBatchReader"):
         raise unsupported.ITERATOR.error()
     if is_array(given) and not isinstance(given, np.ndarray | np.generic):
@@ -80,6 +84,8 @@ def as_array(given: Any, name: str, *, masks_allowed: bool = False) -> Any:
     try:
         array = _keeping_masks(given)
     except ValueError as error:
+        if isinstance(given, tuple) and len(given) == 2 and getattr(given[0], "ndim", 0) > 1:
+            raise ValueError(f"{name} is a pair, such as (X, y): pass the first alone.") from error
         raise ValueError(
             f"{name} must have rows of equal length, holding numbers: {error}"
         ) from error
@@ -95,6 +101,30 @@ def as_array(given: Any, name: str, *, masks_allowed: bool = False) -> Any:
         array = np.where(np.ma.getmask(array), np.nan, floats)
     array = np.asarray(array)
     return _from_objects(array, name) if array.dtype.kind == "O" else array
+
+
+def require_no_file(given: object, name: str) -> None:
+    if isinstance(given, str | bytes | PathLike | IOBase):
+        column = "" if name == "X" else " For a column of a frame, pass that column itself."
+        raise TypeError(
+            f"{name} must be data, not a file or its name; got {type(given).__name__}. Read it "
+            f"first, as with pandas.read_csv, numpy.load or polars.scan_parquet.{column}"
+        )
+
+
+def _no_array(given: object, name: str) -> TypeError:
+    if given is None:
+        return TypeError(f"{name} is None. Check that the step that made it returns its result.")
+    advice = " Collect it, or pass batches to fit_batches." * isinstance(given, Iterable)
+    if isinstance(given, Mapping):
+        advice = (
+            f" It has the keys {', '.join(map(repr, islice(given, 10)))}. Pass the one that holds "
+            "the table, or if they are columns, make a pandas.DataFrame of them."
+        )
+    return TypeError(
+        f"{name} must be an array, a list of rows or a data frame; got {type(given).__name__}."
+        + advice
+    )
 
 
 def _with_nan_under_mask(given: Any, name: str, masks_allowed: bool) -> Any:
@@ -133,11 +163,7 @@ def _require_unmasked(name: str, allowed: bool) -> None:
 def _from_objects(array: Any, name: str) -> Any:
     """Convert an array of Python objects, or say why they are not numbers."""
     if array.ndim == 0:
-        raise TypeError(
-            f"{name} must be an array, a list of rows or a data frame; got "
-            f"{type(array.item()).__name__}. Collect it, or pass batches to "
-            "fit_batches."
-        )
+        raise _no_array(array.item(), name)
     if array.ndim == 1 and array.size and all(map(is_vector, array)):
         return as_array(list(array), name)
     types = set(map(type, array.flat))
@@ -146,6 +172,8 @@ def _from_objects(array: Any, name: str) -> Any:
         return array.astype(str)
     if any(issubclass(each, complex | np.complexfloating) for each in types):
         raise complex_error(name)
+    if any(issubclass(each, Mapping) for each in types):
+        raise TypeError(f"{name} holds records. Make a table of them, as pandas.DataFrame does.")
     if types & {np.datetime64, np.timedelta64}:
         raise TypeError(f"{name} holds dates, which are not numbers. Convert them.")
     try:

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._platform.host import to_host
+from .._platform.releases import optional
 from .._solve.model import Model
 from .likelihood import require_orthonormal
 
@@ -98,8 +99,7 @@ class NullDistributions(NamedTuple):
 
     def limits(self, alpha: float) -> Numbers:
         """Return the limits of T² and Q, which together flag `alpha` of new rows."""
-        from scipy import stats
-
+        stats = optional("scipy.stats")
         n, k, tests_q = self.rows, self.dimensions, self.q_mean > 0
         # The two statistics are independent, so each is tested at this level (Šidák).
         level = np.where(tests_q, -math.expm1(math.log1p(-alpha) / 2), alpha)
@@ -120,8 +120,7 @@ class NullDistributions(NamedTuple):
             return np.where(limits > 0, limits, np.inf)
 
     def pvalues(self, distances: Numbers) -> Numbers:
-        from scipy import stats
-
+        stats = optional("scipy.stats")
         with np.errstate(all="ignore"):
             t2 = distances[..., 0] / self.inflation / self.t2_scale
             q = distances[..., 1] / self.inflation / self.q_mean

@@ -13,6 +13,7 @@ from .._model.entry import entry_point
 from .._model.parameters import seed_from
 from .._pca import PCA
 from .._platform.host import to_host
+from .._platform.releases import optional
 from .._solve.checks import checked_level, is_count, raise_bad_parameter
 from ._refits import Numbers, TrainingRows
 from ._resamples import Fitted, Resampling, resamples
@@ -188,8 +189,7 @@ def _tail_share(level: float, plan: Resampling) -> float:
     With a few heavy rows, the resamples' spread is itself uncertain. So the normal
     quantile is replaced by Student's, with Satterthwaite's degrees of freedom.
     """
-    from scipy import stats
-
+    stats = optional("scipy.stats")
     if plan.attached is None:
         return (1 - level) / 2
     squares = (plan.attached / plan.attached.max()) ** 2
@@ -198,8 +198,7 @@ def _tail_share(level: float, plan: Resampling) -> float:
 
 
 def _bar(total: int) -> Any:
-    from tqdm.auto import tqdm
-
+    tqdm = optional("tqdm.auto").tqdm
     return tqdm(total=total, desc="Bootstrap", unit="resample")
 
 

@@ -18,6 +18,7 @@ from .._model.entry import entry_point
 from .._model.fit import Fit
 from .._pca import PCA
 from .._platform.host import move, to_host
+from .._platform.releases import optional
 from .._solve.checks import checked_level
 from .._sources.values import computed
 from .._statistics.outliers import measured
@@ -153,8 +154,7 @@ def _multiples_of_limits(fit: Fit, rows: TrainingRows, alpha: float, trimmed: fl
     The fit lacks the share `trimmed` of rows with the largest, so its variances are too small. The
     limits are raised by the consistency factor of a truncated χ² (Croux and Haesbroeck, 1999).
     """
-    from scipy import stats
-
+    stats = optional("scipy.stats")
     null = apply.null_distributions(fit)
     dofs = np.nan_to_num(np.r_[null.t2_dof, 1 / null.q_second], nan=1).clip(1)
     share = (1 - trimmed) ** (0.5 if null.q_mean > 0 else 1)

@@ -10,6 +10,7 @@ import numpy as np
 
 from .._platform import threads
 from .._platform.host import to_host
+from .._platform.releases import optional
 from .._solve.model import Model
 from .._solve.moments.moments import WeightSums
 from .._solve.source import ROWS
@@ -34,8 +35,7 @@ class Fitted(NamedTuple):
     @classmethod
     def of(cls, model: Model, axes: Numbers) -> Fitted:
         """Match each axis with its closest component, and give that the same sign."""
-        from scipy.optimize import linear_sum_assignment
-
+        linear_sum_assignment = optional("scipy.optimize").linear_sum_assignment
         (m, d), found = axes.shape, model.components.shape[-2]
         variances, ratios, components, loadings = (
             # A resample with few distinct rows has fewer components. The rest are null.

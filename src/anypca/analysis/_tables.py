@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from .._model import apply
+from .._model.entry import not_a_model
 from .._model.fit import Fit
 from .._model.summary import require_single
 from .._pca import PCA
@@ -16,7 +17,7 @@ from .._platform.standard import Array
 
 def any_fit(pca: PCA, purpose: str) -> Fit:
     if not isinstance(pca, PCA):
-        raise TypeError(f"{purpose} takes a fitted PCA; got {type(pca).__name__}.")
+        raise not_a_model(pca, purpose)
     return pca._fit
 
 

@@ -11,6 +11,7 @@ from .._model.entry import entry_point
 from .._model.summary import feature_label
 from .._pca import PCA
 from .._platform.host import to_host
+from .._platform.releases import optional
 from ..analysis._interpretation import correlations_with_scores
 from . import _canvas as canvas
 from ._canvas import Numbers
@@ -117,8 +118,6 @@ def correlation_circle(
     matplotlib.axes.Axes
         The axes that were drawn on.
     """
-    from matplotlib.patches import Circle
-
     titles, settings = canvas.titles(pca, components), pca._fit.settings
     if X is not None:
         found = _correlations_with_own_features(canvas.moved_to_data(pca, X), X, sample_weight)
@@ -130,7 +129,7 @@ def correlation_circle(
         raise ValueError("Pass X too: without scale=True, loadings are no correlations.")
     arrows = np.nan_to_num(found[:, list(components)].astype(float))
     shown, ax = canvas.largest(np.hypot(*arrows.T), top), canvas.axes(ax)
-    ax.add_patch(Circle((0, 0), 1, fill=False, color="grey"))
+    ax.add_patch(optional("matplotlib.patches").Circle((0, 0), 1, fill=False, color="grey"))
     for line in (ax.axhline, ax.axvline):
         line(0, color="0.85", linewidth=0.8, zorder=0)
     _arrows(pca, ax, arrows, shown, np.array([[-1.0, -1], [1, 1]]))

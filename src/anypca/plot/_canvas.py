@@ -19,6 +19,7 @@ from .._model.unknown import known
 from .._pca import PCA
 from .._platform.backend import NUMPY, backend_of, is_array
 from .._platform.host import to_host
+from .._platform.releases import optional
 from .._solve.checks import is_count, raise_bad_parameter
 from .._sources.values import computed, is_dask
 
@@ -35,9 +36,7 @@ ABOVE: dict[str, Any] = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "fra
 def axes(ax: Axes | None) -> Axes:
     if ax is not None:
         return ax
-    import matplotlib.pyplot as plt
-
-    return plt.figure(layout="constrained").add_subplot()
+    return optional("matplotlib.pyplot").figure(layout="constrained").add_subplot()
 
 
 def host(given: Any) -> Numbers:
@@ -54,6 +53,12 @@ def moved_to_data(pca: PCA, X: Any) -> PCA:
 
 def on_rows(pca: PCA, row_function: apply.RowFunction, X: Any) -> tuple[Numbers, Samples]:
     """Run a row function on X, and return a flat table on the host with its labels."""
+    features, k = pca._base.features, pca._count
+    if features.sample_axes is None and getattr(X, "shape", ())[-1:] == (k,) != features.shape:
+        raise ValueError(
+            f"X has {k} features, as scores do, and the fit had {features.width}. Pass the rows "
+            "themselves: a plot works out their scores."
+        )
     fit, data = moved_to_data(pca, X)._read(X)
     data.samples.require_all_here()
     found = host(row_function.flat(fit, data))
