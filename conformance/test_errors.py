@@ -55,7 +55,7 @@ def test_nan_on_every_route(lib, refuses, shape, solver):
         ((0, 8), "0 sample.*at least 2"),
         ((8, 0), "0 feature"),
         ((8,), "Reshape your data"),
-        ((4, 5, 8), r"flatten.*\(-1, 8\).*batched=True"),
+        ((4, 5, 8), r"sample_axes=0.*sample_axes=\(0, 1\).*batched=True"),
         ((2, 8), r"n_components must be between 0 and .*n_samples=2.*got 3"),
     ],
 )

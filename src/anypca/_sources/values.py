@@ -172,7 +172,7 @@ def _from_objects(array: Any, name: str) -> Any:
         return array.astype(str)
     if any(issubclass(each, complex | np.complexfloating) for each in types):
         raise complex_error(name)
-    if any(issubclass(each, Mapping) for each in types):
+    if array.ndim == 1 and any(issubclass(each, Mapping) for each in types):
         raise TypeError(f"{name} holds records. Make a table of them, as pandas.DataFrame does.")
     if types & {np.datetime64, np.timedelta64}:
         raise TypeError(f"{name} holds dates, which are not numbers. Convert them.")
