@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from anypca import PCA
+from anypca._platform import panels
 from conformance import datasets
-from conformance.oracle import assert_accurate, assert_close
+from conformance.oracle import SVD, assert_accurate, assert_close
 
 from .counting import allocating_less_than
 
@@ -55,7 +56,7 @@ def test_other_forms_give_the_same_result(form):
         (np.array([[1, np.datetime64("2020")]] * 2, dtype=object), "not numbers"),
         (np.array([[1, np.complex64(1j)]] * 2, dtype=object), "complex"),
         (iter([DATA]), "fit_batches"),
-        (None, "NoneType"),
+        (None, "X is None"),
     ],
 )
 def test_what_is_not_a_table_of_numbers(X, message):
@@ -96,3 +97,22 @@ def test_imputing_past_the_limit_is_refused_before_any_copy():
     huge = np.broadcast_to(np.float32(np.nan), (20_001, 20_001))
     with allocating_less_than(10**6), pytest.raises(ValueError, match="limit"):
         PCA(6000, missing="impute").fit(huge)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("shape", [(300, 33), (4097, 64), (30_000, 65), (9000, 128), (3, 700, 40)])
+def test_squares_from_strips_keep_the_promise(monkeypatch, dtype, shape):
+    """Only some processors take this way by themselves."""
+    calls, square = [], panels.square
+    monkeypatch.setattr(panels, "has_small_kernels", lambda: True)
+    monkeypatch.setattr(panels, "WIDEST_BESIDE_THREADS", 128)
+    monkeypatch.setattr(panels, "square", lambda rows: calls.append(rows.shape) or square(rows))
+    X = datasets.decaying(np.prod(shape[:-1]), shape[-1]).astype(dtype).reshape(shape)
+    if X.ndim == 2:
+        for given in (X, np.asfortranarray(X)):
+            assert_accurate(PCA().fit(given), X)
+        assert_accurate(PCA().fit(X > 5), (X > 5) * 1.0)
+    else:
+        found = PCA(batched=True).fit(X).explained_variance_
+        assert_close(found, np.array([SVD(each).variances for each in X]), rtol=1e-4)
+    assert calls

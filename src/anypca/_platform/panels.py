@@ -11,11 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from .threads import is_single_threaded
+from .threads import has_small_kernels, is_single_threaded
 
 SMALL_PRODUCT = 10**6  # This is OpenBLAS's limit, in multiplications.
 THIN = 32
 LONGEST_SUM = 512  # A large product adds no more terms in a row, and the error bounds rely on it.
+# A square is taken in runs of so many rows, and up to these widths for floats of 4 and 8 bytes.
+RUN, WIDEST = 128, {4: 128, 8: 240}
+WIDEST_BESIDE_THREADS = 100  # Beyond this, BLAS's own threads would help syrk.
 
 
 def product(left: Any, right: Any) -> Any:
@@ -45,3 +48,24 @@ def product(left: Any, right: Any) -> Any:
     np.matmul(panels, right[..., None, :, :], out=out)
     np.matmul(left[..., stop:, :], right, out=result[..., stop:, :])
     return result
+
+
+def suits_strips(rows: Any) -> bool:
+    """Tell whether `square` is the quicker way. It loses a fifth without those kernels."""
+    if type(rows) is not np.ndarray or rows.shape[-2] < 2 * RUN:
+        return False
+    widest = WIDEST[rows.itemsize] if is_single_threaded() else WIDEST_BESIDE_THREADS
+    return THIN < rows.shape[-1] <= widest and has_small_kernels()
+
+
+def square(rows: Any) -> Any:
+    """Return `rows.mT @ rows` from strips of its upper triangle, up to twice as fast as syrk."""
+    *stack, height, d = rows.shape
+    stop, result = height // RUN * RUN, np.empty((*stack, d, d), rows.dtype)
+    runs = rows[..., :stop, :].reshape(*stack, -1, RUN, d)
+    for start in range(0, d, THIN):
+        # One more column keeps numpy from passing the last strip, which is square, to syrk.
+        strip, rest = slice(start, start + THIN), slice(max(start - 1, 0), d)
+        sums = (runs[..., strip].mT @ runs[..., rest]).sum(axis=-3)
+        result[..., strip, rest], result[..., rest, strip] = sums, sums.mT
+    return result + rows[..., stop:, :].mT @ rows[..., stop:, :] if stop < height else result

@@ -43,6 +43,13 @@ def _blas() -> Any:
     return ThreadpoolController().select(user_api="blas")
 
 
+@cache
+def has_small_kernels() -> bool:
+    """Tell whether BLAS is an OpenBLAS that multiplies small matrices without copying them."""
+    found = {getattr(x, "architecture", None) for x in _blas().lib_controllers}
+    return not found.isdisjoint({"SkylakeX", "Cooperlake", "SapphireRapids"})
+
+
 def _set_from_passing_thread(counts: dict[Any, int]) -> None:
     def set_all() -> None:
         for library, count in counts.items():

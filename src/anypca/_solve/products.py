@@ -104,7 +104,8 @@ def product_over_rows(left: Array, right: Array, longest: int = LONG_RUN) -> Arr
     If it takes more than one run, the result is in the widest float.
     """
     xp, widths = namespace(left), (left.shape[-1], right.shape[-1])
-    longest = SHORT_RUN if min(widths) < THIN else longest
+    if min(widths) < THIN and not (right is left and panels.suits_strips(left)):
+        longest = SHORT_RUN
     if left.shape[-2] <= (longest if left.dtype == xp.float32 else LONG_RUN):
         return _product(left, right)
     backend, size = backend_of(left), math.prod((*left.shape[:-2], *widths))
@@ -118,6 +119,8 @@ def product_over_rows(left: Array, right: Array, longest: int = LONG_RUN) -> Arr
 
 def _product(left: Array, right: Array) -> Array:
     """Return `left.mT @ right`, at about half the cost if both are the same array."""
+    if right is left and panels.suits_strips(left):
+        return panels.square(left)  # type: ignore[no-any-return]
     width = left.shape[-1]
     backend = backend_of(left)
     if right is not left or width <= PANEL or backend.has_syrk or backend.is_gpu:
@@ -128,6 +131,12 @@ def _product(left: Array, right: Array) -> Array:
     top = xp.concat([_product(first, first), corner], axis=-1)
     bottom = xp.concat([corner.mT, _product(second, second)], axis=-1)
     return xp.concat([top, bottom], axis=-2)
+
+
+def symmetric_product(a: Array, b: Array) -> Array:
+    """Return aᵀb + bᵀa as one product, which is quicker than adding a transpose."""
+    xp = namespace(a)
+    return xp.concat([a, b], axis=-2).mT @ xp.concat([b, a], axis=-2)
 
 
 def square_in_slices(rows: Array) -> tuple[Array, Array]:

@@ -23,6 +23,7 @@ from ..._platform.standard import Array
 from ..._platform.tracing import known_true
 from ..arithmetic import diagonal, indicator, safe_divide
 from ..precision import ALLOWED_SHARE, DITHERED_SHARE, FLOAT32_EPSILON, PRODUCT_ERROR
+from ..products import symmetric_product
 from ..source import Source
 from .directions import Directions
 from .measure import (
@@ -36,7 +37,7 @@ from .measure import (
 from .moments import Moments, WeightSums
 from .sampling import RowSample
 from .scatter import Sums, plain_sums
-from .split import SplitSums, low_rank_split_sums, rebuilt, symmetric_product
+from .split import SplitSums, low_rank_split_sums, rebuilt
 
 # The inequality is divided by the share of S that it allows.
 NULL_FLOOR = (1.5 * FLOAT32_EPSILON) ** 2 / ALLOWED_SHARE

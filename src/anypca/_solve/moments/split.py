@@ -16,7 +16,7 @@ from ..._platform.jit import jittable
 from ..._platform.standard import Array
 from ..arithmetic import column_sums, diagonal, safe_divide
 from ..precision import DITHERED_SHARE
-from ..products import matmul_in_runs, product_over_rows
+from ..products import matmul_in_runs, product_over_rows, symmetric_product
 from ..source import ROWS, Block, BlockHint, Source, sum_over_blocks
 from .dither import ColumnSpread, dither_pattern, rounding_multiplicity
 from .moments import WeightSums
@@ -121,9 +121,3 @@ def rebuilt(split: SplitSums, rows: int) -> Sums:
     whole = symmetric_product(back, cross[own, :] + thin[own, own] @ back / 2)
     whole += second
     return Sums(origin, cross[:1, :] + thin[:1, own] @ back, whole, sensitivity)
-
-
-def symmetric_product(a: Array, b: Array) -> Array:
-    """Return aᵀb + bᵀa as one product, which is quicker than adding a transpose."""
-    xp = namespace(a)
-    return xp.concat([a, b], axis=0).mT @ xp.concat([b, a], axis=0)
