@@ -93,21 +93,30 @@ class KrylovBasis:
         # The next product has large coefficients only on this many last rows.
         self.coupled = self.block
         self.last = self.rows.array
-        self.coefficients = backend_of(start).full((0, self.block), 0.0)
+        # These are the rows of `coefficients`, each without the zeros at its end.
+        self.parts: list[Array] = []
+
+    @property
+    def multiplied(self) -> int:
+        return self.rows.array.shape[0] - self.block
+
+    @property
+    def coefficients(self) -> Array:
+        if len(self.parts) > 1:
+            self.parts = [_joined(*self.parts)]
+        return self.parts[0]
 
     def extend(self, operator: LinearOperator) -> None:
         """Multiply the last block, and add what is new in the product to the basis."""
         basis = self.rows.array
         image = operator.times(self.last)
-        coefficients, rest, new, is_orthogonal = _next_block(
-            self.coefficients, image, basis, self.coupled
-        )
+        coefficients, rest, new, is_orthogonal = _next_block(image, basis, self.coupled)
         if not known_true(is_orthogonal):
             new = orthonormal_beyond(basis, new)
-            coefficients = _with_last_block(coefficients, rest, new)
+            coefficients = _with_last_block(coefficients[:, : basis.shape[0]], rest, new)
         self.rows.append(new)
-        self.coefficients, self.last = coefficients, new
-        self.coupled = 2 * self.block
+        self.parts.append(coefficients)
+        self.last, self.coupled = new, 2 * self.block
 
     def ritz(self) -> Eigenpairs:
         """Return the Ritz pairs, with their vectors in the coordinates of the basis."""
@@ -120,18 +129,18 @@ class KrylovBasis:
         self.rows.replace(kept)
         self.coupled = kept.shape[0]
         within = values * backend_of(mix).identity(mix.shape[0])
-        self.coefficients = xp.concat([within, mix @ self.coefficients[:, -self.block :]], axis=1)
+        self.parts = [xp.concat([within, mix @ self.coefficients[:, -self.block :]], axis=1)]
 
 
 @jittable
-def _next_block(coefficients: Array, image: Array, basis: Array, coupled: int) -> tuple[Array, ...]:
+def _next_block(image: Array, basis: Array, coupled: int) -> tuple[Array, ...]:
     """Orthogonalise a new product, `image`, against the basis.
 
     In exact arithmetic it has coefficients only on the last `coupled` rows (the Lanczos
     recurrence). With those removed first, one projection on the whole basis is usually
     enough.
 
-    Returns the extended coefficients, the part of the image outside the basis,
+    Returns its coefficients, the part of the image outside the basis,
     orthonormal rows that span that part, and whether they are orthogonal enough to the
     basis.
     """
@@ -147,17 +156,22 @@ def _next_block(coefficients: Array, image: Array, basis: Array, coupled: int) -
     # Rounding along the basis is amplified by as much as the projection shortened a
     # row, and by as much as the rows depend on one another.
     surviving_share = xp.min(safe_divide(lengths.mT, safe_sqrt(row_sums(image * image))))
-    new, rows = svqb(new)[0], xp.concat([coefficients, along], axis=0)
-    coefficients = _with_last_block(rows, rest, new)
+    new = svqb(new)[0]
+    coefficients = _with_last_block(along, rest, new)
     return (coefficients, rest, new, cosine_eigenvalues * surviving_share**2 > MIN_INDEPENDENCE)
 
 
 @jittable
-def _with_last_block(coefficients: Array, rest: Array, new: Array) -> Array:
-    """Set the coefficients on the new rows, which are 0 but for the last product."""
-    backend, m, block = backend_of(rest), coefficients.shape[0], new.shape[0]
-    border = [backend.full((m - block, block), 0.0), rest @ new.mT]
-    return backend.xp.concat([coefficients[:, :m], backend.xp.concat(border, axis=0)], axis=1)
+def _with_last_block(along: Array, rest: Array, new: Array) -> Array:
+    return namespace(rest).concat([along, rest @ new.mT], axis=1)
+
+
+@jittable
+def _joined(*parts: Array) -> Array:
+    backend, width = backend_of(parts[0]), parts[-1].shape[1]
+    zeros = (backend.full((x.shape[0], width - x.shape[1]), 0.0) for x in parts)
+    padded = [backend.xp.concat(x, axis=1) for x in zip(parts, zeros, strict=True)]
+    return backend.xp.concat(padded, axis=0)
 
 
 @jittable
@@ -191,7 +205,7 @@ def lanczos(search: KrylovSearch, operator: LinearOperator, trace: Array) -> Sol
     space = KrylovBasis(*start, max_rows)
     while ahead:
         for _ in range(ahead):
-            if space.coefficients.shape[0] + block > max_rows:
+            if space.multiplied + block > max_rows:
                 ritz = space.ritz()
                 quadrature = quadrature or _quadrature(ritz, space.start_factor)
                 space.restart(ritz.leading(max(most_pairs, max_rows // 3)))

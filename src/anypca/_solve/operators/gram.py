@@ -27,7 +27,7 @@ from ..moments.dither import (
 from ..moments.measure import ROWS_PER_COLUMN
 from ..moments.standardise import Standardised
 from ..precision import Precision, products_for
-from ..products import matmul, product_over_rows, square_in_slices
+from ..products import matmul, product_over_rows, square_in_slices, symmetric_product
 from ..source import COLUMNS, ROWS, Block, BlockHint, Source, sum_over_blocks
 from .base import LINES_PER_VECTOR, NULL_DEVIATION, rounding_variance, storage_rounding_bound
 
@@ -83,7 +83,13 @@ class Gram:
         hint = BlockHint(COLUMNS, read.origin.dtype, ROWS_PER_COLUMN * order, order**2)
         kernel = partial(_square, read, self.in_slices)
         (matrix,) = sum_over_blocks(self.source, kernel, hint)
-        return self._centred(self._centred(matrix * gains).mT * gains)
+        matrix *= gains
+        matrix *= gains.mT
+        if self.data.centred:  # This projects a unit vector out of both sides.
+            along = self.sqrt_weights @ matrix
+            along -= along @ self.sqrt_weights.mT / 2 * self.sqrt_weights
+            matrix -= symmetric_product(along, self.sqrt_weights + 0 * along)
+        return matrix
 
     def diagonal(self) -> Array:
         if self.explicit:
