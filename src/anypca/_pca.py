@@ -42,6 +42,7 @@ from ._platform.arrays import is_plain_tensor
 from ._platform.namespaces import is_compiling
 from ._platform.threads import ModelLock
 from ._solve.checks import is_count, raise_bad_parameter, require_width
+from ._solve.fit import same_threads
 from ._solve.settings import Rule, Whiten
 from ._sources.batches import checked_batches, unpacked
 from ._statistics import likelihood
@@ -244,7 +245,8 @@ class PCA(FittedAttributes, Transformer):
         >>> PCA(1).fit([[0, 0], [3, 4], [6, 8]]).components_
         array([[0.6, 0.8]])
         """
-        fit = self._fitted(X, sample_weight)[0]
+        with raising_on_all_ranks(X):
+            fit = self._fitted(*self._training_data(X), sample_weight)
         self._update(lambda _: State(fit))
         return self
 
@@ -426,11 +428,12 @@ class PCA(FittedAttributes, Transformer):
         vars(new).update(parameters)
         return new
 
-    def _fitted(self, X: Any, sample_weight: Any) -> tuple[Fit, Input]:
-        with raising_on_all_ranks(X):
-            data = read_training_data(X, settings := self._settings())
-            settings = self._checked_across_ranks(settings, data, sample_weight)
-            return fit_at_once(settings, self._feature_weight, data, sample_weight), data
+    def _training_data(self, X: Any) -> tuple[Input, Parameters]:
+        return read_training_data(X, settings := self._settings()), settings
+
+    def _fitted(self, data: Input, settings: Parameters, sample_weight: Any) -> Fit:
+        settings = self._checked_across_ranks(settings, data, sample_weight)
+        return fit_at_once(settings, self._feature_weight, data, sample_weight)
 
     def _checked_across_ranks(
         self, settings: Parameters, data: Input | None, weights: Any
@@ -548,8 +551,11 @@ class PCA(FittedAttributes, Transformer):
         array of shape (n, k)
             The scores, as from `transform`.
         """
-        fit, data = self._fitted(X, sample_weight)
-        scores = apply.transform(fit, data, sample_weight, were_fitted=True)
+        with raising_on_all_ranks(X):
+            data, settings = self._training_data(X)
+            with same_threads(data.source):
+                fit = self._fitted(data, settings, sample_weight)
+                scores = apply.transform(fit, data, sample_weight, were_fitted=True)
         scores = self._scores_as_asked(scores, fit, data)
         self._update(lambda _: State(fit))
         return scores

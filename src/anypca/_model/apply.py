@@ -21,7 +21,7 @@ from .._solve.model import Model
 from .._solve.moments.measure import column_magnitudes
 from .._solve.precision import products_for
 from .._solve.products import LONG_RUN
-from .._solve.route import require_square_fits
+from .._solve.route import SMALL_ORDER, require_square_fits
 from .._solve.source import ROWS, Block, BlockHint, Source
 from .._sources.arrays import ArraySource
 from .._sources.base import Axes
@@ -37,7 +37,9 @@ BlockFunction = Callable[[Array], Array]
 
 T = TypeVar("T")
 MOST_KEPT = 8
-WIDE = 200  # From this many components on, shifting the rows takes little beside their product.
+# From this many components on, shifting the rows takes little beside their product. A fit above
+# `SMALL_ORDER` leaves BLAS's threads spinning, so that product is then better left to them.
+WIDE = 100
 HALF_EPSILONS = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
 
 REMEDY_FOR_NEW_ROWS = (
@@ -167,7 +169,8 @@ class RowFunction(NamedTuple):
             # The cap keeps wide data from being copied whole, unless its scores are as large.
             (k, d), n = model.components.shape[-2:], slab.shape[ROWS]
             lines = min(max(MIN_ROWS, 8 * k), LONG_RUN // 2, max(n // 16, n * k // (2 * d)))
-            hint = BlockHint(ROWS, dtype, lines, is_wide=k >= WIDE and slab.density is None)
+            is_wide = k >= WIDE and d > SMALL_ORDER and slab.density is None
+            hint = BlockHint(ROWS, dtype, lines, is_wide=is_wide)
         else:
             hint = BlockHint(ROWS, dtype, dense_width=features.width)
         unweighted = slab if slab.weights is None else replace(slab, weights=None)

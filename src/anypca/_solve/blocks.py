@@ -26,7 +26,7 @@ THREAD_BLOCK_BYTES, CPU_BLOCK_BYTES, GPU_BLOCK_BYTES = 2**21, 2**22, 2**29
 # Under a compiler, each block of another size is another program to compile.
 FUSED_BLOCK_BYTES = 2**25
 
-THREADED_FROM = 2**19  # Starting threads takes as long as a pass over this many values.
+THREADED_FROM = 2**22  # With fewer bytes, starting threads on idle cores costs more than it saves.
 # Rows of weight 0 are dropped if fewer than this share of the rows remain, since
 # gathering the others costs about a tenth of a pass.
 DROPPED_BELOW = 0.9
@@ -132,7 +132,9 @@ class DenseSource(Source):
         """Tell whether the blocks may go to threads of ours. BLAS threads large products well."""
         size = math.prod(self.shape)
         is_large = hint.is_wide or hint.result_size > max(size // 16, SMALL_RESULT)
-        return self.backend.threads_only_in_blas and size >= THREADED_FROM and not is_large
+        if is_large or not self.backend.threads_only_in_blas:
+            return False
+        return size * self.backend.itemsize(hint.dtype) >= THREADED_FROM
 
     def _step(self, hint: BlockHint) -> int:
         """Choose the number of rows or columns in a block."""

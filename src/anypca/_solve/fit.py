@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -13,7 +13,6 @@ from .._platform.backend import backend_of, cast
 from .._platform.host import host_float64
 from .._platform.standard import Array
 from .._platform.tracing import is_one_of_a_batch
-from .blocks import THREADED_FROM
 from .eigensolvers.orthonormal import completed
 from .model import PER_COMPONENT, Model
 from .moments.moments import Moments
@@ -21,7 +20,7 @@ from .precision import needs_the_host
 from .route import SMALL_ORDER
 from .settings import Settings
 from .solve import solve
-from .source import ROWS, BlockHint, Source, spans
+from .source import FEW_VALUES, ROWS, BlockHint, Source, spans
 from .weights import require_two_weighted_rows
 
 S = TypeVar("S", bound=Source)
@@ -61,10 +60,16 @@ def fit_source(
         return model.to(backend, source.dtype), moments
 
     rows = source.without_ignored_rows()
-    small = min(n, d) <= SMALL_ORDER and n * d >= THREADED_FROM  # Its threads are set up once.
-    with rows.repeated_passes(BlockHint(ROWS, rows.dtype)) if small else nullcontext():
+    with same_threads(rows):
         data, spectrum = solve(rows, settings, sqrt_feature_weights)
     return Model.of(data, spectrum, settings), None if stack else data.moments
+
+
+def same_threads(source: Source) -> AbstractContextManager[object]:
+    """Set up threads once for all passes, which takes a millisecond, unless `eigh` needs BLAS's."""
+    n, d = source.shape[-2:]
+    serves = min(n, d) <= SMALL_ORDER and n * d > FEW_VALUES
+    return source.repeated_passes(BlockHint(ROWS, source.dtype)) if serves else nullcontext()
 
 
 def in_parts(

@@ -66,6 +66,7 @@ class Problem(NamedTuple):
     values_read: float = 0.0
     is_formed: bool = False  # The covariance matrix must be formed in any case.
     has_whole_columns: bool = True
+    is_traced: bool = False  # No value can be read, so no search could tell when to stop.
 
 
 class Route(NamedTuple):
@@ -103,6 +104,7 @@ def choose_route(problem: Problem, settings: Settings) -> Route:
     # A share's count is a guess, so it is no way past the limit.
     k = spectrum.count_for(rule) if isinstance(rule, float) and fits else rule
     applies = solver in ("auto", "krylov") and not (settings.batched or settings.differentiable)
+    applies = applies and not (problem.is_traced and fits)
     if not (applies and isinstance(k, int) and 4 * pair_count(k, settings.n_oversamples) <= order):
         if not fits:
             raise ValueError(_too_large(n, d, order, settings))

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from .._platform.backend import Backend, backend_of
 from .._platform.standard import Array
+from .._platform.tracing import is_one_of_a_batch
 from .eigensolvers.accuracy import Verdict, check_accuracy
 from .eigensolvers.deflation import solve_by_deflation
 from .eigensolvers.dense import refine, solve_by_eigh
@@ -179,6 +180,7 @@ def _problem(
         source.values_read,
         settings.keeps_moments(n, d),
         source.has_whole_columns,
+        is_traced=is_one_of_a_batch(source.storage),
     )
 
 
