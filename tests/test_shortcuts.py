@@ -183,3 +183,20 @@ def test_large_matrices_of_a_stack_each_take_their_own_route():
     for index, matrix in enumerate(X):
         assert_close(pca.explained_variance_[index], SVD(matrix).variances[:4], rtol=1e-4)
         assert np.array_equal(pca.outliers(X, 0.5)[index], PCA(4).fit(matrix).outliers(matrix, 0.5))
+
+
+@pytest.mark.parametrize("total", [False, True])
+def test_a_very_steep_spectrum_splits_off_enough_directions_for_one_pass(total):
+    X = data.generate(6000, 500, power=3)
+    X[:, -1] = X[:, :3].sum(axis=1) if total else X[:, -1]
+    pca = PCA().fit(source := counting_source(X))
+    assert_accurate(pca, X)
+    assert np.count_nonzero(pca.explained_variance_ == 0) == total
+    assert source.floats[0] == np.float32
+    assert total or len(source.floats) == 1
+
+
+def test_counts_that_are_nearly_dense_form_no_matrix():
+    X = data.log_counts(20_000, 1500, 0.08)
+    with allocating_less_than(3 * X.data.nbytes):
+        PCA(20).fit(X)

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from .eigensolvers.krylov import KrylovSearch, pair_count
 from .moments.dither import ALIKE_WITHIN, OFFSET_SHARE
+from .moments.sampling import STRONG_COUNTS
 from .power_law import PowerLaw
-from .precision import PRODUCT_ERROR, allowed_error
+from .precision import DITHERED_SHARE, PRODUCT_ERROR, allowed_error
 from .settings import Settings
 
 # A dense route forms no matrix of a higher order. This one takes 3.2 GB in float64, and
@@ -27,8 +28,9 @@ SMALL_ORDER = 400  # Up to here, the second term leads, and BLAS's threads do no
 ROW_PASS, COLUMN_PASS, THIN_PRODUCT = 85.0, 160.0, 4.2
 PASS = 1.5e8  # This is for starting any pass.
 SPARSE_PASS, SPARSE_PRODUCT = 400.0, 32.0  # These are the same for each stored value.
-# A sparse XᵀX costs this for each pair of stored values that share a row.
-SPARSE_SQUARE = 150.0
+# A sparse XᵀX costs this for each pair of stored values that share a row, until strips that are
+# made dense cost less, at the second for each pair of any values.
+SPARSE_SQUARE, DENSE_STRIPS = 400.0, 4.0
 READ = 500.0  # This is for each value that a pass takes from a file or a lazy collection.
 # For each entry, a product with the matrix costs the first, and the second for each vector.
 MATRIX_READ, MATRIX_PRODUCT = 25.0, 2.2
@@ -46,6 +48,7 @@ LAST_RESORT_STEPS = 2000  # This many are allowed when no dense route could take
 # Where forming the matrix costs under this share of `eigh`, float64 is a cheap insurance.
 CHEAP_FORMING = 1 / 3
 MARGIN = 1.3  # The guessed spectrum may be too flat by this factor.
+SPLIT_MARGIN = 4.0  # A sample's directions leave more behind than the true ones would.
 SPLIT = 1.3  # A low-rank split multiplies the cost of forming by this.
 
 
@@ -75,7 +78,8 @@ class Route(NamedTuple):
     gram: bool  # The operator is the n×n Gram matrix, and not the d×d covariance.
     dense_fits: bool
     cost: float
-    is_steep: bool  # Plain float32 products would probably leave the matrix too rough.
+    # Float32 products would probably be too rough, unless so many directions are split off first.
+    strong: int
     on_data: KrylovSearch | None = None
     on_data_gram: bool = False
     on_matrix: KrylovSearch | None = None
@@ -87,7 +91,7 @@ def choose_route(problem: Problem, settings: Settings) -> Route:
     gram = _prefers_gram(problem, settings)
     order, length = (n, d) if gram else (d, n)
     if order < 4 * pair_count(0, 0) and not spectrum.is_measured:  # There is nothing to choose.
-        return Route(gram, True, 0.0, False)
+        return Route(gram, True, 0.0, 0)
     fits, dense = order <= MAX_ORDER, eigh_cost(order)
     forming = _forming_cost(problem, gram)
 
@@ -96,7 +100,7 @@ def choose_route(problem: Problem, settings: Settings) -> Route:
         room = _room_for_float32(spectrum, rule, order, length)
     # This estimates `rounding_multiplicity`, whose correlations are mostly the first component's.
     multiplicity = 1 if gram else 1 + ALIKE_WITHIN / (2 * OFFSET_SHARE) * d / spectrum.total()
-    if is_steep := room < MARGIN * multiplicity:
+    if strong := _strong_count(spectrum, room) if room < MARGIN * multiplicity else 0:
         # Only the covariance has a remedy short of float64, and even that may fail.
         insured = rule is None and forming < CHEAP_FORMING * dense
         forming = math.inf if gram or insured else SPLIT * forming
@@ -108,7 +112,7 @@ def choose_route(problem: Problem, settings: Settings) -> Route:
     if not (applies and isinstance(k, int) and 4 * pair_count(k, settings.n_oversamples) <= order):
         if not fits:
             raise ValueError(_too_large(n, d, order, settings))
-        return Route(gram, fits, forming + dense, is_steep)
+        return Route(gram, fits, forming + dense, strong)
 
     free = _search_on_data(problem, settings, k, gram)
     # Blocks of rows are quicker to read, which can make up for longer vectors while those are few.
@@ -116,7 +120,7 @@ def choose_route(problem: Problem, settings: Settings) -> Route:
         free = min(free, _search_on_data(problem, settings, k, False), key=lambda x: x.cost)
     free_cost = free.cost if room > 1 else math.inf
     if not fits:
-        return Route(gram, False, free_cost, is_steep, free.within(0.0, LAST_RESORT_STEPS), gram)
+        return Route(gram, False, free_cost, strong, free.within(0.0, LAST_RESORT_STEPS), gram)
 
     entries = min(problem.costs[0], 2.0) * order**2
     formed = _cheapest(problem, settings, k, gram, entries * MATRIX_READ, entries * MATRIX_PRODUCT)
@@ -124,9 +128,9 @@ def choose_route(problem: Problem, settings: Settings) -> Route:
     on_matrix = formed.within(dense, patient) if patient or formed.cost < dense else None
     otherwise = forming + (formed.cost if on_matrix else dense)
     if problem.is_formed or free_cost >= otherwise:
-        return Route(gram, True, otherwise, is_steep, on_matrix=on_matrix)
+        return Route(gram, True, otherwise, strong, on_matrix=on_matrix)
     on_data = free.within(min(otherwise, 4 * free.cost + dense), patient)
-    return Route(gram, True, free_cost, is_steep, on_data, free.gram, on_matrix)
+    return Route(gram, True, free_cost, strong, on_data, free.gram, on_matrix)
 
 
 def _prefers_gram(problem: Problem, settings: Settings) -> bool:
@@ -154,7 +158,7 @@ def _pass_costs(problem: Problem, gram: bool) -> tuple[float, float]:
 def _forming_cost(problem: Problem, gram: bool) -> float:
     """The Gram route takes two more passes, for the mean and for the components."""
     (n, d, *_), density = problem, problem.density
-    factor = problem.costs[1] if density is None else min(2, SPARSE_SQUARE * density**2)
+    factor = problem.costs[1] if density is None else min(DENSE_STRIPS, SPARSE_SQUARE * density**2)
     return factor * n * d * (n if gram else d) + (3 if gram else 1) * _pass_costs(problem, gram)[0]
 
 
@@ -226,6 +230,13 @@ def _room_for_float32(spectrum: PowerLaw, rule: object, order: int, length: int)
     of_tail = allowed_error(spectrum.total(k + 1), float(spectrum.width - k))
     allowed = min(order * allowed_error(last, 1.0), of_tail if k < order else math.inf)
     return allowed / (PRODUCT_ERROR * spectrum.total())
+
+
+def _strong_count(spectrum: PowerLaw, room: float) -> int:
+    """Choose the fewest directions whose split should leave float32 enough room."""
+    room *= spectrum.total() / DITHERED_SHARE / SPLIT_MARGIN
+    *fewer, most = STRONG_COUNTS[:3]
+    return next((x for x in fewer if room > spectrum.total(x + 1)), most)
 
 
 def _too_large(n: int, d: int, order: int, settings: Settings) -> str:

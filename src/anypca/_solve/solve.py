@@ -216,9 +216,7 @@ def _from_rows(
     """
     gram = route.gram if explicit else route.on_data_gram
     scatter = settings.keeps_moments(*source.shape[-2:]) or (explicit and not gram)
-    request = MomentsRequest.of(source, precision, scatter, settings)._replace(
-        is_steep=route.is_steep
-    )
+    request = MomentsRequest.of(source, precision, scatter, settings)._replace(strong=route.strong)
     axis = COLUMNS if gram and not request.scatter else ROWS
     read = partial(measure_moments, source, request, axis)
     operator = partial(Gram, source, explicit) if gram else partial(Covariance, source)

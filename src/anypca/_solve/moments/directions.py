@@ -21,11 +21,7 @@ from ..precision import ALLOWED_SHARE, FLOAT32_EPSILON, REPEATED_ERROR, SCATTERE
 from ..source import Source
 from .measure import rough_mean
 from .moments import Moments
-from .sampling import MARGIN, STRONG, ProductMethod, choose_method, summarise_sample
-
-# With a column of ones and the dither, these make products of a fast width. Many more
-# would round the remainder by enough to hide a null.
-STRONG_COUNTS = (6, 14, 30, 62)
+from .sampling import MARGIN, STRONG, STRONG_COUNTS, ProductMethod, choose_method, summarise_sample
 
 # These are measured costs, in columns of the large product: of the split's passes over
 # a block, and of each strong and each weak direction.

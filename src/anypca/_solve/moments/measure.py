@@ -21,7 +21,7 @@ from ..products import matmul
 from ..settings import Settings
 from ..source import FEW_VALUES, ROWS, Block, BlockHint, Source
 from .moments import Moments, WeightSums
-from .sampling import ProductMethod, choose_method, summarise_sample
+from .sampling import STRONG, ProductMethod, choose_method, summarise_sample
 from .scatter import Sums, exact_sums, plain_sums, sliced_sums
 from .split import low_rank_split_sums, rebuilt
 
@@ -48,7 +48,7 @@ class MomentsRequest(NamedTuple):
     settings: Settings
     # The matrix, be it this scatter or a later Gram matrix, is formed from float32 slices.
     in_slices: bool = False
-    is_steep: bool = False  # The spectrum seems too steep for plain float32 products.
+    strong: int = 0  # The plan expects float32 to need a split of so many directions.
 
     @classmethod
     def of(
@@ -153,8 +153,8 @@ def _cheapest_sums(
     if request.in_slices and request.scatter:
         return sliced_sums(slab, hint, weight_sums, origin, None)
     if large and origin.dtype != backend.widest_float and n * d * d > WORTH_SAMPLING:
-        row_sample, strengths = summarise_sample(sample.shifted(origin))
-        match choose_method(strengths, n, d, request.settings.n_components, request.is_steep):
+        row_sample, strengths = summarise_sample(sample.shifted(origin), request.strong or STRONG)
+        match choose_method(strengths, n, d, request.settings.n_components, request.strong > 0):
             case ProductMethod.LOW_RANK_SPLIT:
                 split = low_rank_split_sums(slab, hint, weight_sums, origin, row_sample)
                 return rebuilt(split, weight_sums.rows)

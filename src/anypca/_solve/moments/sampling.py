@@ -20,11 +20,14 @@ from ..precision import FLOAT32_EPSILON, REPEATED_ERROR, SCATTERED_ERROR, allowe
 from ..settings import Rule
 
 MAX_ROWS = 320
-# This many strong directions are split off. With a column of ones and the dither, that
-# makes a product 8 wide, which is a fast size.
-STRONG = 6
+# So many strong directions can be split off. With a column of ones and the dither, these make
+# products of a fast width. Many more would round the remainder by enough to hide a null.
+STRONG_COUNTS = (6, 14, 30, 62)
+STRONG = STRONG_COUNTS[0]
 # With fewer columns, float64 products cost no more than a low-rank split.
 MIN_SPLIT_COLUMNS = 128
+# With variances this far below the largest, most need a pass in float64 to refine them anyway.
+FAINTEST = 1e-10
 # Err on the safe side: a needless split costs a quarter of a pass, and a failed check
 # two passes.
 MARGIN = 1.5
@@ -45,7 +48,7 @@ class RowSample(NamedTuple):
 
 
 @jittable
-def summarise_sample(shifted: Array) -> tuple[RowSample, Array]:
+def summarise_sample(shifted: Array, count: int = STRONG) -> tuple[RowSample, Array]:
     """Find the strongest directions roughly, by one power step from a few rows.
 
     Also returns the sums of squares along each of them, and last in all, (1, r + 1).
@@ -54,7 +57,7 @@ def summarise_sample(shifted: Array) -> tuple[RowSample, Array]:
     xp, rows = namespace(shifted), widen(shifted[::step, :])
     lengths = xp.sqrt(column_sums(rows * rows))
     rows = safe_divide(rows, lengths)
-    start = rows[: min(STRONG, rows.shape[-1] // 2), :]
+    start = rows[: min(count, rows.shape[-1] // 2, max(rows.shape[-2] // 4, STRONG)), :]
     axes, _ = linalg.qr(rows.mT @ (rows @ start.mT))
     live = row_sums(indicator(lengths > 0))
     strengths = xp.concat([column_sums((rows @ axes) ** 2), live], axis=-1)
@@ -80,6 +83,7 @@ def choose_method(
     if not is_steep and allowed >= MARGIN * (SCATTERED_ERROR + REPEATED_ERROR):
         return ProductMethod.FLOAT32
     splittable = d >= MIN_SPLIT_COLUMNS and SCATTERED_ERROR * rest / live < allowed
+    splittable = splittable and weakest > FAINTEST * strengths[-1]
     return ProductMethod.LOW_RANK_SPLIT if splittable else ProductMethod.FLOAT64
 
 
