@@ -15,6 +15,7 @@ nox.options.reuse_venv = "yes"
 
 ROOT = Path(__file__).parent
 sys.path.insert(0, str(ROOT))
+from tests import total  # noqa: E402
 from tests.emulated_cupy import why_unavailable as why_no_emulator  # noqa: E402
 
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
@@ -60,15 +61,20 @@ def run(session, module, *arguments, **env):
     session.run(PYTHON, "-m", module, *arguments, env=ENV | env)
 
 
+def pytest_command():
+    """Skipped tests are listed once, with the total."""
+    return ["pytest", "-q", "-rfE", *PARALLEL, f"--junitxml={total.next_report()}"]
+
+
 def conform(session, packages, backend, *options, **env):
     install(session, "-e.", *group("conformance"), *packages)
-    command = ["pytest", "conformance", "-q", *PARALLEL, "--backend", backend]
+    command = [*pytest_command(), "conformance", "--backend", backend]
     run(session, *command, *options, *session.posargs, **env)
 
 
 def pytest(session, *arguments):
     """In a session's own environment."""
-    command = ["python", "-m", "pytest", "-q", *PARALLEL, *arguments, *session.posargs]
+    command = ["python", "-m", *pytest_command(), *arguments, *session.posargs]
     session.run(*command, env=ENV)
 
 
@@ -203,7 +209,7 @@ def tests(session):
     install(session, "-e.", *group("tests"))
     xla = {} if asked_by_name(session) else quick_xla()
     elsewhere = [] if asked_by_name(session) else [f"--ignore={path}" for path in ON_PANDAS]
-    run(session, "pytest", "tests", "-q", *PARALLEL, *elsewhere, *session.posargs, **xla)
+    run(session, *pytest_command(), "tests", *elsewhere, *session.posargs, **xla)
 
 
 @check
@@ -218,7 +224,7 @@ def pandas(session, major):
     if not folder.exists():
         pip = [PYTHON, "-m", "pip", "install", "--no-compile", "--no-deps", "--target", folder]
         session.run_install(*pip, f"pandas=={major}.*", env=ENV, silent=True)
-    run(session, "pytest", *ON_PANDAS, "-q", *PARALLEL, *session.posargs, PYTHONPATH=str(folder))
+    run(session, *pytest_command(), *ON_PANDAS, *session.posargs, PYTHONPATH=str(folder))
 
 
 @check
