@@ -78,7 +78,7 @@ def test_docstrings(name):
 def test_iris(run, backend):
     _, printed = run("pca_iris.py", "--backend", backend.removesuffix(".numpy"))
     assert "92.46% + 5.31% unscaled, 95.8% scaled" in printed
-    assert printed in (ROOT / "docs" / "iris.md").read_text(encoding="utf-8")
+    assert printed in (ROOT / "docs" / "quickstart.md").read_text(encoding="utf-8")
     assert Path("iris.png").read_bytes().startswith(b"\x89PNG")
 
 

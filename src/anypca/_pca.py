@@ -10,7 +10,6 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from importlib import import_module
 from typing import IO, Any, Literal, Protocol, Self, TypeVar, overload
 
 import numpy as np
@@ -40,6 +39,7 @@ from ._model.stream import checked_batch, read_batch, with_batch
 from ._model.summary import Summary, summarise
 from ._platform.arrays import is_plain_tensor
 from ._platform.namespaces import is_compiling
+from ._platform.releases import optional
 from ._platform.threads import ModelLock
 from ._solve.checks import is_count, raise_bad_parameter, require_width
 from ._solve.fit import same_threads
@@ -972,7 +972,7 @@ class PCA(FittedAttributes, Transformer):
         """
         from .nn import Projection, _state_of
 
-        tensors = self if self._base.backend.library == "torch" else self.to(import_module("torch"))
+        tensors = self if self._base.backend.library == "torch" else self.to(optional("torch"))
         return Projection(_state_of(tensors._projecting_fit))
 
 

@@ -1,4 +1,4 @@
-"""The real CuPy wheel on a CPU, with two devices. See docs/emulated_cupy.md."""
+"""The real CuPy wheel on a CPU, with two devices. See docs/development.md."""
 
 import ctypes
 import os
