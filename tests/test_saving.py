@@ -11,9 +11,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy import stats
 from sklearn.datasets import load_iris
 
-from anypca import PCA, NotFittedError
+from anypca import PCA, NotFittedError, analysis
 from anypca._interop.format import PARAMETERS
 from conformance.oracle import SVD, assert_accurate, assert_close, assert_one_read_accurate, signed
 
@@ -126,6 +127,7 @@ def test_saving_a_loaded_file_loses_nothing(old, path):
         assert sorted(before) == sorted(after)
         old, new = (json.loads(file["anypca"].item()) for file in (before, after))
         if old["version"] >= 3:
+            old["arrays"], new["arrays"] = sorted(old["arrays"]), sorted(new["arrays"])
             assert old | {"version": 4} == {key: new[key] for key in old}
             assert all(np.array_equal(before[name], after[name]) for name in old["arrays"])
             return
@@ -518,6 +520,33 @@ class TestVersion3OpensWhole:
         pca = load(FIXTURES / "version_3_converted.npz")
         assert_close(pca.transform([[4.0, 5.0]]), [[5.0]], rtol=1e-12)
         assert not hasattr(pca, "explained_variance_")
+
+
+@pytest.mark.parametrize("load", [PCA.load, loaded_as_a_state_dict])
+class TestVersion4OpensWhole:
+    def test_a_singular_model_with_survey_weights(self, load):
+        """Iris and its rows' totals, with weights in thousands."""
+        pca, table = load(FIXTURES / "version_4.npz"), np.c_[X, X.sum(axis=1)]
+        weights = 1000.0 * (1 + np.arange(150) % 3)
+        assert_close(pca.explained_variance_, SVD(table, weights).variances[:4], rtol=1e-10)
+        assert np.isfinite(pca.score_samples(table)).all()
+        assert pca.outliers(table + 1e-9 * np.eye(5)[4]).all()
+        n = weights.sum() ** 2 / np.sum(weights**2)
+        textbook = 4 * (n - 1) * (n + 1) / (n * (n - 4)) * stats.f.isf(0.01, 4, n - 4)
+        assert_close(analysis.monitor(pca, table).t2_limit[0], textbook, rtol=0.01)
+
+    def test_edits_and_the_rows_behind_them(self, load):
+        """A stream of iris, with two components swapped, one flipped, and the mean zeroed."""
+        pca, svd = load(FIXTURES / "version_4_edited.npz"), SVD(X)
+        assert_close(pca.transform(X), X @ signed(svd.axes[[1, 0]]).T * [-1, 1], atol=1e-10)
+        assert_close(pca.explained_variance_, svd.variances[[1, 0]], rtol=1e-10)
+        assert_one_read_accurate(pca.refit(n_components=4), X)
+
+    def test_rows_that_ranks_share(self, load):
+        """100 rows of iris were reduced, and the other 50 are the rank's own."""
+        pca = load(FIXTURES / "version_4_shared.npz")
+        assert_one_read_accurate(pca, X)
+        assert_one_read_accurate(pca.merge(pca), np.r_[X, X[100:]])
 
 
 @pytest.mark.parametrize(
