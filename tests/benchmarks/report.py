@@ -4,6 +4,7 @@ import os
 import platform
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+from statistics import median
 
 from threadpoolctl import threadpool_info
 
@@ -72,6 +73,7 @@ def sweep_row(sweep):
     losses = sum(x.speedup < 1 for x in sweep.outcomes)
     broken = (sum(x.errors[i] > 1 for x in sweep.outcomes) for i in (0, 1))
     figures = [f"**{sweep.mean:.1f}×**", f"**{sweep.worst:.2f}×**"]
+    figures.insert(1, f"{median(x.speedup for x in sweep.outcomes):.1f}×")
     return [sweep.place, *figures, f"{losses} of {len(sweep.outcomes)}", *map(str, broken)]
 
 
@@ -82,16 +84,19 @@ def outcome_row(outcome):
 
 
 def sweep_cases(sweeps):
+    """The slowest cases, and then every twelfth. The command prints them all."""
+    cases = sorted(zip(*(x.outcomes for x in sweeps), strict=True), key=lambda x: x[0].speedup)
     rows = (
         [str(each[0].draw), f"`{each[0].route}`", duration(each[0].ours)]
         + [f"{x.speedup:.2f}×" for x in each]
-        for each in sorted(
-            zip(*(x.outcomes for x in sweeps), strict=True), key=lambda x: -x[0].speedup
-        )
+        for each in cases[:6] + cases[11::12]
     )
     header = ["Data", "Route", "Our time", *(f"Speed-up on {x.place}" for x in sweeps)]
     seed, place = sweeps[0].seed, sweeps[0].place
-    legend = f"These are the draws of seed {seed}, with the route and time on {place}."
+    legend = (
+        f"These are the six worst draws of seed {seed} on {place}, and then every twelfth by "
+        "speed-up, with the route and the time there."
+    )
     return f"{legend}\n\n{table(header, rows)}"
 
 
@@ -146,7 +151,13 @@ def markdown(sweeps, comparisons, workloads):
     races, budgets = ([x for x in workloads if isinstance(x, kind)] for kind in (Race, Budget))
     budgets = [x for x in budgets if not x.for_developers]
     on_numpy = [c for c in comparisons if c.place == "numpy"]
-    header = ["`fit_transform` on random cases", "Geometric mean speed-up", "Worst", "Losses"]
+    header = [
+        "`fit_transform` on random cases",
+        "Geometric mean speed-up",
+        "Median",
+        "Worst",
+        "Losses",
+    ]
     header += ["Cases past our error bound: anypca", "scikit-learn"]
     parts = [table(header, map(sweep_row, sweeps)), f"Measured on {machine()}"]
     parts += ["## Chosen cases", summary_table(on_numpy, races)]
@@ -178,7 +189,7 @@ def plot(comparisons, path):
 
     first = [c for c in comparisons if c.place == comparisons[0].place]
     first = [c for c in first if c.case.dtype == "float32"]
-    figure = Figure(figsize=(7, 4.2), layout="constrained")
+    figure = Figure(figsize=(5.2, 4.6), layout="constrained")
     ax = figure.subplots()
     names = [name for name in first[0].results if name not in (peers.LIMIT, peers.EIGH)]
     for name, marker in zip(names, "os^vD", strict=False):
@@ -197,8 +208,8 @@ def plot(comparisons, path):
         ylabel="Largest relative error in a variance",
         title=f"Each point is one float32 case on {first[0].place}",
     )
-    ticks = [0.5, 1, 2, 5, 10, 20]
+    ticks = [0.2, 0.5, 1, 2, 5, 10, 20]
     ax.set_xticks(ticks, [f"{tick:g}×" for tick in ticks])
     ax.minorticks_off()
-    figure.legend(loc="outside right center", frameon=False)
-    figure.savefig(path, dpi=110)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    figure.savefig(path, dpi=150)
