@@ -282,6 +282,8 @@ WAVES, DAYS = np.linspace(4000, 550, 24), pd.date_range("2020-03-20", periods=24
         (pd.DataFrame(SPECTRA).rename_axis(columns="hour"), np.arange(24)),
         (pd.DataFrame(SPECTRA, columns=DAYS.tz_localize("Europe/Paris")), DAYS),
         (pd.DataFrame(SPECTRA, columns=DAYS.to_period()), DAYS),
+        (pd.DataFrame(SPECTRA, columns=DAYS.strftime("%FT00:00Z")), DAYS),
+        (pd.DataFrame(SPECTRA, columns=pd.to_timedelta(WAVES, "s")), WAVES),
         (xr.DataArray(SPECTRA, {"day": DAYS}, ["site", "day"]), DAYS),
     ],
 )

@@ -95,8 +95,8 @@ class FeatureAxis(NamedTuple):
         """Files, and frames other than pandas', keep numbers and dates as text."""
         name, labels = "" if name is None else canvas.as_text(name), np.asarray(labels)
         if labels.dtype.kind == "m":
-            name, labels = f"{name} (s)", labels / np.timedelta64(1, "s")
-        local = [re.sub(r"[+-]\d\d:\d\d$", "", str(label)) for label in labels]
+            name, labels = f"{name} (s)".strip(), labels / np.timedelta64(1, "s")
+        local = [re.sub(r"(Z|[+-]\d\d:\d\d)$", "", str(label)) for label in labels]
         for dtype in (float, "datetime64[us]"):
             with suppress(ValueError):
                 places = np.array(local).astype(dtype)
@@ -120,8 +120,9 @@ class FeatureAxis(NamedTuple):
 def _feature_axes(features: Features) -> list[FeatureAxis]:
     """Describe the features' axes, unless there is one and nothing says that it has an order."""
     if features.names is not None:
-        name = getattr(features.names.original, "name", None)
-        axis = FeatureAxis.of(name, np.array(features.names.keys, object))
+        index = features.names.original
+        name, is_duration = getattr(index, "name", None), hasattr(index, "total_seconds")
+        axis = FeatureAxis.of(name, index if is_duration else np.array(features.names.keys, object))
         # A frame without names numbers its columns.
         numbered = name is None and [*map(str, features.names.keys)] == [
             *map(str, range(features.width))
