@@ -367,8 +367,8 @@ def _steps_to_next_check(progress: list[Progress], search: KrylovSearch) -> int:
         remaining = min(remaining, 0.75 * math.log(excess) / max(rate, 0.05))
     elif remaining > step / 4:
         remaining = step / 4
-    # A narrow block starts slowly, so never give up on it in the first half of its steps.
-    is_early = search.block < search.n_pairs and step < search.max_steps / 2
+    # The first rates are too low, above all with a narrow block, so never give up on those.
+    is_early = step < search.max_steps / (2 if search.block < search.n_pairs else 3)
     is_nearly_done = remaining < search.max_steps / 3 and step < 1.5 * search.max_steps
     if step + remaining > search.max_steps and not (is_early or is_nearly_done):
         return 0
@@ -444,7 +444,8 @@ def _check_above_rounding(
     else:
         rounding = xp.clip(rounding - column_sums(along[:k, :]), min=0.0)
     along = along + too_rough_below(vectors, sensitivity)
-    not_null = values > along + precision.floor * values[:1, :]
+    # A Ritz value below `error` may be nothing but the rounding of the products.
+    not_null = values > xp.maximum(along + precision.floor * values[:1, :], error)
     overlaps = vectors @ vectors.mT - backend.identity(max(k, 1))
     return count_passed(
         not_null & (xp.abs(overlaps) < MAX_OVERLAP * epsilon) & (tail > min_tail + rounding)

@@ -157,7 +157,8 @@ class Gram:
         stays = source.density is not None or (source.backend.is_gpu and not self.in_slices)
         if precision.is_mixed or stays or products_for(source, source.dtype) == variances.dtype:
             return precision.product_dtype
-        large = variances > self.precision.refine_below * variances[..., :1, :]
+        largest = variances[..., : min(variances.shape[-2], 1), :]
+        large = variances > precision.refine_below * largest
         return self.source.dtype if known_true(large | (variances == 0)) else variances.dtype
 
     def _pass(self, vectors: Array, dtype: DType, inner: bool) -> list[Array]:
