@@ -23,6 +23,7 @@ from .._platform.sparse import Compressed, compressed
 from .._platform.standard import Array, DType
 from .._platform.tracing import stop_gradient
 from .._solve.arithmetic import column_sums, indicator, row_sums
+from .._solve.products import symmetric_product
 from .._solve.source import COLUMNS, ROWS, Block, BlockHint, spans
 from .arrays import ArraySource
 from .base import Axes
@@ -160,9 +161,8 @@ def _square_less_rank_one(matrix: Compressed, left: Any, right: Any) -> Any:
         square: Any = matrix.sparse_square()
     else:
         square = sum(strip.mT @ strip for strip in _strips(matrix))
-    xp = namespace(square)
     half = (matrix.mT @ left).mT - (left.mT @ left) / 2 * right
-    square -= xp.concat([half, right], axis=0).mT @ xp.concat([right, half], axis=0)
+    square -= symmetric_product(half, right)
     return square
 
 
