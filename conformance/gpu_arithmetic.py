@@ -1,4 +1,4 @@
-"""Float32 matrix products as a GPU may round them, computed with numpy."""
+"""Float32 matrix products and `eigh` at the worst that a GPU gives, computed with numpy."""
 
 import numpy as np
 
@@ -48,3 +48,14 @@ def _truncating(total, left, right, terms):
         wide += left[:, :, k : k + TERMS_AT_ONCE] @ right[:, k : k + TERMS_AT_ONCE]
         wide.view(np.int64)[...] &= -(2**29)  # This keeps the 24 bits of a float32.
     total[...] = wide
+
+
+def spoil_eigenvectors(values, vectors):
+    """Make the vectors of eigenvalues near 0 lose their orthogonality, in place, as cuSOLVER may.
+
+    On an H100 that happened to a cluster of them beside larger ones, and to all of a tiny matrix's.
+    """
+    largest = abs(values).max(axis=-1, keepdims=True, initial=1)
+    near_zero = abs(values) < 16 * np.finfo(values.dtype).eps * largest
+    in_cluster = near_zero[..., 1:] & near_zero[..., :-1]
+    vectors[..., 1:] += vectors[..., :-1] * in_cluster[..., None, :]

@@ -1,8 +1,8 @@
 """A stand-in for a GPU: torch's CPU tensors, marked as being on another device.
 
 It catches operands on mixed devices, trips through numpy and the calls that a real one
-is known to refuse. It rounds float32 products in the worst way that a real one may, and
-it counts the work that a real one would be sent. It says nothing of times.
+is known to refuse. It takes float32 products and `eigh` in the worst way that a real one
+may, and it counts the work that a real one would be sent. It says nothing of times.
 """
 
 import math
@@ -96,6 +96,8 @@ class StandIn(TorchFunctionMode):
         result = function(*arguments, **options)
         if marked and name in PRODUCTS and self.arithmetic:
             self._round_as_a_gpu(result, *arguments)
+        if marked and name == "linalg_eigh" and self.arithmetic and _has_values(result[1]):
+            gpu_arithmetic.spoil_eigenvectors(*(x.detach().numpy() for x in result))
         made = list(result) if isinstance(result, tuple) else result
         for tensor in tensors_in(made) if lands_here else ():
             if self.device.type == "mps" and tensor.dtype == torch.float64:
@@ -105,9 +107,8 @@ class StandIn(TorchFunctionMode):
 
     def _round_as_a_gpu(self, result, left, right):
         """Overwrite a product's values, which leaves its gradient as it was."""
-        has_values = not torch._C._functorch.is_functorch_wrapped_tensor(result)
         dense = left.layout == right.layout == torch.strided
-        if result.dtype == torch.float32 and has_values and dense:
+        if result.dtype == torch.float32 and _has_values(result) and dense:
             left, right, values = (x.detach().numpy() for x in (left, right, result))
             right = right[:, None] if right.ndim == 1 else right
             found = gpu_arithmetic.product(np.atleast_2d(left), right, self.uses_tf32)
@@ -126,6 +127,10 @@ class StandIn(TorchFunctionMode):
             raise torch.OutOfMemoryError("cuSOLVER's workspace would not fit.")
         elif name in UNREPEATABLE and torch.are_deterministic_algorithms_enabled():
             raise RuntimeError(f"{name} has no deterministic form on CUDA.")
+
+
+def _has_values(tensor):
+    return not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
 def _workspace(stack):

@@ -6,6 +6,8 @@ from types import ModuleType
 
 import numpy as np
 
+from conformance.gpu_arithmetic import spoil_eigenvectors
+
 from . import routines
 from .memory import vector
 
@@ -113,7 +115,11 @@ def _by_numpy(function, stack, *arguments):
 
 
 def _stacked_eigh(stack, UPLO="L", with_eigen_vector=True):
-    values, vectors = _by_numpy(np.linalg.eigh, stack, UPLO)
+    def eigh(matrices):
+        spoil_eigenvectors(*(pairs := np.linalg.eigh(matrices, UPLO)))
+        return pairs
+
+    values, vectors = _by_numpy(eigh, stack)
     return (values, vectors) if with_eigen_vector else values
 
 

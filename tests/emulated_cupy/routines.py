@@ -7,7 +7,7 @@ products with alpha = 1 and beta = 0.
 import numpy as np
 from scipy.linalg import get_lapack_funcs
 
-from conformance.gpu_arithmetic import product
+from conformance.gpu_arithmetic import product, spoil_eigenvectors
 
 from .memory import FLOATS, matrix, pointers, vector, write_status
 
@@ -47,6 +47,7 @@ def xsyevd(handle, options, job, upper, order, kind, a, lda, _, w, *rest):
         if np.isfinite(A).all()
         else (np.nan, np.nan, 1)
     )
+    spoil_eigenvectors(values, A)
     write_status(status_pointer, status)
 
 

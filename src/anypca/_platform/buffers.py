@@ -36,6 +36,15 @@ def subtract_row(block: Any, row: Any, *, overwrite: bool = False) -> Array:
     return np.subtract(block, row, block if overwrite else None).reshape(shape)  # type: ignore[no-any-return]
 
 
+def add_to_diagonal(matrix: Any, amount: float) -> Array:
+    """Return `matrix + amount * I`. It may reuse the matrix's memory."""
+    if is_tensor(matrix):
+        matrix.diagonal(0, -2, -1).add_(amount)
+    else:
+        matrix += amount * backend_of(matrix).identity(matrix.shape[-1])
+    return matrix  # type: ignore[no-any-return]
+
+
 def is_contiguous(x: Any) -> bool:
     """Tell whether reshaping x is known to make no copy."""
     if is_tensor(x):

@@ -5,10 +5,17 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..._platform.backend import backend_of, namespace
+from ..._platform.buffers import add_to_diagonal
 from ..._platform.jit import jittable
 from ..._platform.linalg import linalg
 from ..._platform.standard import Array
 from ..arithmetic import column_sums
+
+# On a GPU, `eigh` loses orthogonality among eigenvalues near 0, and so on any tiny matrix. Scaling
+# the largest entry to 1 and adding this times I cured both on an H100. It is too small to cost a
+# digit, since `eigh` errs by ε of the largest entry anyway.
+GPU_SHIFT = 2.0**-10
+SMALLEST_NORMAL = {4: 2.0**-126, 8: 2.0**-1022}
 
 
 class Eigenpairs(NamedTuple):
@@ -36,8 +43,14 @@ class Eigenpairs(NamedTuple):
 @jittable
 def eigh(matrix: Array) -> Eigenpairs:
     """Call the library's `eigh`, and put the result in the form of `Eigenpairs`."""
-    values, vectors = linalg.eigh(matrix)
-    return Eigenpairs(values[..., None], vectors.mT).sorted()
+    backend = backend_of(matrix)
+    if not (backend.is_gpu and matrix.shape[-1]):
+        values, vectors = linalg.eigh(matrix)
+        return Eigenpairs(values[..., None], vectors.mT).sorted()
+    xp, least = backend.xp, SMALLEST_NORMAL[backend.itemsize(matrix.dtype)]
+    size = xp.clip(xp.max(xp.abs(matrix), axis=(-2, -1), keepdims=True), min=least)
+    values, vectors = linalg.eigh(add_to_diagonal(matrix / size, GPU_SHIFT))
+    return Eigenpairs((values[..., None] - GPU_SHIFT) * size, vectors.mT).sorted()
 
 
 class Tail(NamedTuple):
