@@ -24,7 +24,7 @@ FLOAT32_BITS, TF32_BITS = 24, 11
 # NVIDIA's cards of these compute capabilities multiply float64 about as fast as
 # float32. The others, and the few cards named here, take 32 to 64 times as long.
 FAST_CAPABILITIES = ("6.0", "7.0", "8.0", "9.0", "10.0")
-SLOW_NAMES = re.compile(r"\bH20\b")
+SLOW_NAMES = re.compile(r"\bH(20|800)(?!\d)")
 
 # A smaller product might not be sent to the tensor cores at all.
 PROBE_ORDER = 256
