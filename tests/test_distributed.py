@@ -39,6 +39,8 @@ def test_four_devices_in_jax():
         ("xccl", "xpu", "xpu:3", "xpu:3"),
         ("xccl", "xpu", None, "xpu:1"),
         ("cpu:gloo,cuda:nccl", "cuda", "cuda:3", "cpu"),
+        ("undefined", "cuda", None, "cuda:1"),  # `init_process_group` was given no backend.
+        ("undefined", "cuda", "cuda:3", "cuda:3"),
     ],
 )
 def test_a_rank_without_rows_sends_from_its_groups_device(monkeypatch, name, kind, bound, expected):
@@ -50,6 +52,7 @@ def test_a_rank_without_rows_sends_from_its_groups_device(monkeypatch, name, kin
         return tensor(values, dtype=dtype)
 
     answers = {"get_backend": name, "get_rank": 0, "get_world_size": 1, "all_reduce": None}
+    answers["get_backend_config"] = "cuda:nccl" if name == "undefined" else name
     for function, answer in answers.items():
         monkeypatch.setattr(torch.distributed, function, Mock(return_value=answer))
     monkeypatch.setattr(getattr(torch, kind), "current_device", lambda: 1)

@@ -123,6 +123,8 @@ def _counted_here(ranks: Ranks, parts: shared.Parts) -> shared.Parts:
 def _device_for(backend: Any, group: Any) -> Any:
     """Choose the device for the first messages, which a rank without rows sends too."""
     name = dist.get_backend(group)
+    if name == "undefined":  # The group was made with no backend named, and torch chose.
+        name = dist.get_backend_config(group)
     kind = next((DEVICE_OF[each] for each in DEVICE_OF if each in name), "cpu")
     if kind == "cpu":
         return torch.device("cpu")
