@@ -39,6 +39,17 @@ def test_the_parts_on_jax(tmp_path):
     assert "bfloat16" in report
 
 
+def test_the_parts_run_whatever_plugins_are_installed(tmp_path, monkeypatch):
+    """pytest-benchmark warns like this under xdist, and warnings are errors here."""
+    plugin = "import warnings\ndef pytest_configure(): warnings.warn('I am turned off.')"
+    (tmp_path / "intruder.py").write_text(plugin)
+    (record := tmp_path / "intruder-1.dist-info").mkdir()
+    (record / "METADATA").write_text("Name: intruder\nVersion: 1")
+    (record / "entry_points.txt").write_text("[pytest11]\nintruder = intruder")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert "2 passed" in rehearsed(tmp_path, ["torch"], "test_truncate_equals and None")
+
+
 def test_a_part_that_is_cut_off_keeps_its_failures(tmp_path):
     (tests := tmp_path / "test_it.py").write_text(FAILS_THEN_HANGS)
     command = parts()["torch"].command

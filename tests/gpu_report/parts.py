@@ -39,22 +39,23 @@ ROUNDING = ["conformance", "-m", "arithmetic"]
 THE_REST = ["conformance", "-m", "not (main_path or arithmetic)"]
 # With this set, NVIDIA's libraries use TF32 though no flag of torch's shows it.
 HIDDEN_TF32 = {"NVIDIA_TF32_OVERRIDE": "1"}
+# Each worker would start a thread for every core, and any plugin's warning would be an error.
+FOR_PYTEST = {"OMP_NUM_THREADS": "2", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 
 
 def parts(rehearsing=False, selected=""):
     """The parts by name, the most telling first. `selected` is pytest's -k."""
     targets = IMITATED if rehearsing else REAL
-    workers = min((os.cpu_count() or 1) // 2, 6) if find_spec("xdist") else 0
     pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--no-summary"]
     pytest += ["-p", "tests.gpu_report.plugin", "-p", "no:cacheprovider"]
     pytest += ["-o", "faulthandler_timeout=100", "-k", selected]
-    pytest += ["-n", str(workers)] * (workers > 1)
+    if find_spec("xdist"):
+        workers = min((os.cpu_count() or 1) // 2, 6)
+        pytest += ["-p", "xdist", "-n", str(workers if workers > 1 else 0)]
 
     def suite(summary, library, tests, **env):
         options, _, own = targets[library]
-        # Each worker would otherwise start a thread for every core.
-        env = {"OMP_NUM_THREADS": "2"} | own | env
-        return Part(summary, [*pytest, *options, *tests], env)
+        return Part(summary, [*pytest, *options, *tests], FOR_PYTEST | own | env)
 
     def timed(summary, library, *jobs):
         _, place, env = targets[library]
