@@ -7,7 +7,6 @@ import torch
 from scipy import sparse
 
 from anypca import PCA
-from anypca._solve.operators import rough
 from conformance import datasets
 from conformance.oracle import SVD, assert_accurate, assert_close, bounds_for
 
@@ -106,9 +105,7 @@ def test_krylov_counts_the_components_of_a_share(dtype, shape, option):
 
 
 @pytest.mark.parametrize("power", [0.5, 1.5, 2, 3])
-def test_float32_products_with_the_matrix_are_measured(monkeypatch, power):
-    """Force them on spectra that are too steep for them."""
-    monkeypatch.setattr(rough, "ERROR", 0.0)
+def test_a_search_on_the_matrix_holds_on_steep_spectra(power):
     X = data.generate(8000, 800, power=power)
     pca = PCA(100, svd_solver="krylov").fit(X)
     assert_accurate(pca, X)

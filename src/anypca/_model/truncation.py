@@ -7,7 +7,7 @@ from typing import Any
 from .._platform.backend import backend_of, namespace
 from .._platform.buffers import compact
 from .._solve.arithmetic import safe_divide
-from .._solve.eigensolvers.eigenpairs import Tail
+from .._solve.eigensolvers.tail import Tail
 from .._solve.model import PER_COMPONENT, Model, noise_fields
 from .unknown import DISCARDED, Unknown, unknown_fields
 

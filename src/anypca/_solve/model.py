@@ -14,7 +14,7 @@ from .._platform.standard import Array, DType
 from .._platform.tracing import stop_gradient
 from . import projection
 from .arithmetic import column_sums, safe_divide, safe_sqrt
-from .eigensolvers.eigenpairs import Tail
+from .eigensolvers.tail import Tail
 from .moments.standardise import SPREAD_ROUNDINGS, Standardised
 from .products import matmul
 from .settings import Settings, Whiten

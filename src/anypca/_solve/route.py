@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from .eigensolvers.krylov import KrylovSearch, pair_count
+from .eigensolvers.contract import Search, pair_count
 from .moments.dither import ALIKE_WITHIN, OFFSET_SHARE
 from .moments.sampling import STRONG_COUNTS
 from .power_law import PowerLaw
@@ -80,9 +80,9 @@ class Route(NamedTuple):
     cost: float
     # Float32 products would probably be too rough, unless so many directions are split off first.
     strong: int
-    on_data: KrylovSearch | None = None
+    on_data: Search | None = None
     on_data_gram: bool = False
-    on_matrix: KrylovSearch | None = None
+    on_matrix: Search | None = None
 
 
 def choose_route(problem: Problem, settings: Settings) -> Route:
@@ -167,12 +167,12 @@ def eigh_cost(order: float) -> float:
 
 
 class PricedSearch(NamedTuple):
-    search: KrylovSearch
+    search: Search
     gram: bool
     steps: float
     cost: float
 
-    def within(self, otherwise: float, full_blocks: int) -> KrylovSearch:
+    def within(self, otherwise: float, full_blocks: int) -> Search:
         """Let it go on until it has cost what the next route would, or for so many blocks."""
         search = self.search
         affordable = self.steps * max(otherwise / self.cost, 1.5) ** 0.8
@@ -203,7 +203,7 @@ def _cheapest(
         size = min(steps * block, order)
         step = per_step + per_vector * block + calls + ORTHOGONALISING * order * size * block
         check = eigh_cost(size) + calls
-        search = KrylovSearch(
+        search = Search(
             k,
             n_pairs,
             block,

@@ -15,11 +15,12 @@ from typing import NamedTuple
 from .._platform.backend import Backend, backend_of
 from .._platform.standard import Array
 from .._platform.tracing import is_one_of_a_batch
+from .arithmetic import row_sums
 from .eigensolvers.accuracy import Verdict, check_accuracy
+from .eigensolvers.contract import SolverResult
 from .eigensolvers.deflation import solve_by_deflation
 from .eigensolvers.dense import refine, solve_by_eigh
-from .eigensolvers.eigenpairs import SolverResult
-from .eigensolvers.krylov import solve_by_krylov
+from .eigensolvers.lanczos import lanczos
 from .eigensolvers.weak_pairs import remeasure_weak_pairs
 from .moments.measure import MomentsRequest, measure_moments
 from .moments.moments import Moments
@@ -67,7 +68,8 @@ def solve(
 
             for solver in attempt.solvers:
                 # Step 3: find its eigenpairs, and check them.
-                result = solver(operator)
+                if (result := solver(operator)) is None:
+                    continue
                 # Krylov has no whole spectrum to take a share of, so it counts by itself.
                 asked = replace(settings, n_components=result.kept) if result.kept else settings
                 match check_accuracy(operator, result, asked):
@@ -94,7 +96,13 @@ def solve(
     )
 
 
-Solver = Callable[[Operator], SolverResult]
+Solver = Callable[[Operator], SolverResult | None]
+
+
+def _with_trace(
+    method: Callable[..., SolverResult | None], search: object, operator: Operator
+) -> SolverResult | None:
+    return method(search, operator, row_sums(operator.diagonal()))
 
 
 class Attempt(NamedTuple):
@@ -141,10 +149,10 @@ def plan(
         must_measure_rounding = precision.is_mixed and source.density is not None
         if search := route.on_data:
             search = search._replace(measures_rounding=must_measure_rounding)
-            solvers: list[Solver] = [partial(solve_by_krylov, search)]
+            solvers: list[Solver] = [partial(_with_trace, lanczos, search)]
             # Deflation is the last resort, where neither `eigh` nor float64 can follow.
             if not (route.dense_fits or precision.is_mixed):
-                solvers.append(partial(solve_by_deflation, search))
+                solvers.append(partial(_with_trace, solve_by_deflation, search))
             yield make_attempt(solvers, explicit=False)
         if route.dense_fits and not must_measure_rounding:
             yield make_attempt(_on_matrix(route), explicit=True)
@@ -196,7 +204,7 @@ def _from_moments(
 
 
 def _on_matrix(route: Route) -> list[Solver]:
-    searches = [partial(solve_by_krylov, route.on_matrix)] if route.on_matrix else []
+    searches = [partial(_with_trace, lanczos, route.on_matrix)] if route.on_matrix else []
     return [*searches, solve_by_eigh]
 
 

@@ -10,7 +10,8 @@ from .._platform.jit import jittable
 from .._platform.standard import Array
 from .._platform.tracing import known_true
 from .arithmetic import row_maxima, safe_divide
-from .eigensolvers.eigenpairs import SolverResult, Tail
+from .eigensolvers.contract import SolverResult
+from .eigensolvers.tail import Tail
 from .operators.base import Operator
 from .rank import count_kept
 from .settings import Settings
@@ -42,16 +43,16 @@ def select_components(
     count = count_kept(values, operator.data, settings) + spare
     count = min(count, values.shape[-2], moments.weight_sums.most_rows, moments.width)
     axes = operator.axes(result.pairs.leading(count))
-    return _leading_spectrum(axes, result, operator.null_share())
+    return _leading_spectrum(axes, values, result.tail, result.solver, operator.null_share())
 
 
 @jittable
-def _leading_spectrum(axes: Array, result: SolverResult, null_share: Array | float) -> Spectrum:
-    values, count = result.pairs.values, axes.shape[-2]
-    tail = Tail.of(values[..., count:, :], result.tail)
-    return Spectrum(
-        values[..., :count, :], fix_signs(axes, values), tail, result.solver, null_share
-    )
+def _leading_spectrum(
+    axes: Array, values: Array, beyond: Tail | None, solver: str, null_share: Array | float
+) -> Spectrum:
+    count = axes.shape[-2]
+    tail = Tail.of(values[..., count:, :], beyond)
+    return Spectrum(values[..., :count, :], fix_signs(axes, values), tail, solver, null_share)
 
 
 def fix_signs(axes: Array, variances: Array) -> Array:

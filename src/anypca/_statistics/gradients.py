@@ -17,7 +17,7 @@ from .._platform.backend import backend_of, namespace, widen
 from .._platform.standard import Array
 from .._platform.tracing import stop_gradient
 from .._solve.arithmetic import column_sums, diagonal, row_sums, safe_divide, safe_sqrt
-from .._solve.eigensolvers.eigenpairs import Tail
+from .._solve.eigensolvers.tail import Tail
 from .._solve.moments.standardise import Standardised
 from .._solve.rank import count_kept
 from .._solve.settings import Settings

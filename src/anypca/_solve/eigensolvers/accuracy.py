@@ -8,13 +8,15 @@ from ..._platform.backend import backend_of
 from ..._platform.jit import jittable
 from ..._platform.standard import Array
 from ..._platform.tracing import PassCount, count_passed, read_count
-from ..arithmetic import indicator, row_sums
-from ..operators.base import Operator
+from ..arithmetic import column_sums, indicator, row_sums
+from ..moments.standardise import Standardised
+from ..operators.base import Operator, storage_rounding_bound
 from ..precision import PRODUCT_ERROR, Precision, allowed_error
 from ..rank import is_reported
 from ..settings import Settings
+from .contract import SolverResult
 from .dense import eigh_failure, is_finite, sensitivity_of, too_rough_below
-from .eigenpairs import Eigenpairs, SolverResult
+from .eigenpairs import Eigenpairs
 
 
 class Verdict(Enum):
@@ -22,29 +24,32 @@ class Verdict(Enum):
 
     ACCURATE = "every reported variance is within the promised error"
     NEEDS_FLOAT64 = "float32 products were too imprecise for one of them"
-    NOT_CONVERGED = "Krylov did not reach the promised residuals"
+    NOT_CONVERGED = "a search missed the promised residuals, or found values that may be rounding"
     NEEDS_REFINEMENT = "one may be too small for a single eigh, or may be null"
 
 
 def check_accuracy(operator: Operator, result: SolverResult, settings: Settings) -> Verdict:
-    """Make all the checks, in one host synchronisation.
+    """Make all the checks. Those of a whole spectrum take one host synchronisation.
 
     While tracing, the result is taken to be finite, and every other check counts as
     failed, which leads to the safe path.
     """
-    if not result.converged and result.tail is None:  # The search gave up before it had pairs.
-        return Verdict.NOT_CONVERGED
     precision, data = operator.precision, operator.data
     sensitivity = sensitivity_of(operator)
-    rounding = operator.rounding_bound() if result.tail is None else None
+    rounding = operator.rounding_bound() if result.is_whole else None
     arguments = (data.rank, data.variances, sensitivity, rounding, precision, settings)
     held = read_count(_checks(result.pairs, *arguments), if_traced=1)
     if held == 0:
         raise eigh_failure(result.pairs)
-    verdicts = [Verdict.NEEDS_FLOAT64] * precision.is_mixed
-    verdicts += [Verdict.NEEDS_REFINEMENT] * (result.tail is None)
-    verdicts += [Verdict.ACCURATE if result.converged else Verdict.NOT_CONVERGED]
-    return verdicts[held - 1]
+    if precision.is_mixed and held == 1:
+        return Verdict.NEEDS_FLOAT64
+    if result.is_whole:
+        return Verdict.ACCURATE if held == 2 + precision.is_mixed else Verdict.NEEDS_REFINEMENT
+    assert isinstance(settings.n_components, int)
+    stands = result.converged and (
+        result.is_refined or _is_above_rounding(settings.n_components, operator, result.pairs)
+    )
+    return Verdict.ACCURATE if stands else Verdict.NOT_CONVERGED
 
 
 @jittable
@@ -101,3 +106,45 @@ def _within_error_bound(
     allowed = allowed_error(xp.clip(sums, min=0.0), counts * values[..., :1, :])
     none_left = xp.concat([~kept, xp.sum(indicator(kept), axis=-2, keepdims=True) == rank], axis=-2)
     return (errors <= allowed) | none_left
+
+
+def _is_above_rounding(k: int, operator: Operator, pairs: Eigenpairs) -> bool:
+    """Tell whether a search's k leading pairs can be reported as they are.
+
+    None may be null, and the tail's sum must be accurate. That sum is the trace minus the kept
+    variances, which can cancel.
+    """
+    trace = row_sums(operator.diagonal())
+    arguments = (sensitivity_of(operator), k, pairs, trace, operator.data, operator.precision)
+    if read_count(_check_above_rounding(None, *arguments), if_traced=0):
+        return True
+    along = operator.rounding_along(pairs.leading(max(k, 1)).vectors)
+    return read_count(_check_above_rounding(along, *arguments), if_traced=0) == 1
+
+
+@jittable
+def _check_above_rounding(
+    along: Array | None,
+    sensitivity: Array | None,
+    k: int,
+    pairs: Eigenpairs,
+    trace: Array,
+    data: Standardised,
+    precision: Precision,
+) -> PassCount:
+    """Make those checks, given the rounding `along` each vector or None for a bound."""
+    backend, (values, vectors) = backend_of(trace), pairs.leading(max(k, 1))
+    xp, epsilon = backend.xp, backend.epsilon(backend.widest_float)
+    tail, error = trace - column_sums(values[:k, :]), 8 * epsilon * trace
+    # Above `min_tail`, that error is within the relative or the absolute tolerance.
+    largest_tail = (data.moments.width - k) * values[:1, :]
+    min_tail = xp.minimum(error / precision.rtol, (error / precision.atol / 2) ** 2 / largest_tail)
+    rounding = row_sums(data.rounding**2)
+    if along is None:
+        along = storage_rounding_bound(data)
+    else:
+        rounding = xp.clip(rounding - column_sums(along[:k, :]), min=0.0)
+    along = along + too_rough_below(vectors, sensitivity)
+    # A Ritz value below `error` may be nothing but the rounding of the products.
+    not_null = values > xp.maximum(along + precision.floor * values[:1, :], error)
+    return count_passed(not_null & (tail > min_tail + rounding))

@@ -12,10 +12,12 @@ from ..._platform.standard import Array
 from ..._platform.tracing import known_true, read_scalar
 from ..arithmetic import column_sums, row_sums
 from ..operators.base import Operator
+from .contract import Search, SolverResult
 from .dense import zero_null_variances
-from .eigenpairs import Eigenpairs, SolverResult, Tail, eigh
-from .krylov import KrylovSearch, lanczos
+from .eigenpairs import Eigenpairs, eigh
+from .lanczos import lanczos
 from .orthonormal import orthonormal, orthonormal_beyond
+from .tail import Tail
 
 # Projecting a direction out leaves up to this many ε of its standard deviation.
 LEFT_BY_PROJECTING = 32.0
@@ -40,9 +42,8 @@ class DeflatedOperator:
         return vectors - (vectors @ self.locked.mT) @ self.locked
 
 
-def solve_by_deflation(search: KrylovSearch, operator: Operator) -> SolverResult:
+def solve_by_deflation(search: Search, operator: Operator, trace: Array) -> SolverResult | None:
     """Lock pairs until k are found, or until only rounding error is left."""
-    trace = row_sums(operator.diagonal())
     backend, least = backend_of(trace), operator.precision.refine_below
     unseen = (LEFT_BY_PROJECTING * backend.epsilon(backend.widest_float)) ** 2 * trace
     rounding = row_sums(operator.data.rounding**2)
@@ -53,12 +54,13 @@ def solve_by_deflation(search: KrylovSearch, operator: Operator) -> SolverResult
         deflated = DeflatedOperator(operator, locked.vectors)
         if wanted <= 0:  # A few more steps estimate the shape of the tail.
             result = lanczos(search._replace(k=1, max_steps=0, first_check=0), deflated, trace)
+            assert result is not None
             pairs = locked.sorted().leading(search.k).followed_by(result.pairs)
-            return SolverResult(pairs, result.solver, result.tail)
+            return SolverResult(pairs, result.solver, result.tail, is_refined=True)
 
         result = lanczos(search._replace(k=wanted, ignore_below=least), deflated, trace)
-        if not result.converged:
-            return result
+        if not (result and result.converged):
+            return None
         new = _after_power_step(operator, deflated, result.pairs.leading(wanted), least)
         locked = locked.followed_by(new)
         real = int(read_scalar(backend.xp.count_nonzero(new.values), 0))
@@ -70,7 +72,8 @@ def solve_by_deflation(search: KrylovSearch, operator: Operator) -> SolverResult
     anywhere = random_normal(backend, (count, operator.order), search.seed + 1)
     zeros = backend.full((count, 1), 0.0)
     nulls = Eigenpairs(zeros, orthonormal_beyond(locked.vectors, anywhere))
-    return SolverResult(locked.followed_by(nulls).sorted(), "krylov", Tail.of(zeros[:0, :]))
+    pairs = locked.followed_by(nulls).sorted()
+    return SolverResult(pairs, "krylov", Tail.of(zeros[:0, :]), is_refined=True)
 
 
 def _after_power_step(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from ..._platform.backend import backend_of, namespace
 from ..._platform.jit import jittable
@@ -14,7 +15,8 @@ from ..operators.base import Operator
 from ..precision import ALLOWED_SHARE, FLOAT64_PRODUCT_ERROR, PRODUCT_ERROR, Precision
 from ..rank import is_reported
 from ..settings import Settings
-from .eigenpairs import Eigenpairs, SolverResult, eigh
+from .contract import SolverResult
+from .eigenpairs import Eigenpairs, eigh
 from .graded import graded_pairs
 
 
@@ -87,7 +89,7 @@ def refine(operator: Operator, result: SolverResult, settings: Settings) -> Solv
             floor = max(floor, precision.svd_floor)
         elif start < operator.order:
             pairs = _solve_again_from(operator, pairs, start)
-    return result._replace(pairs=zero_null_variances(operator, pairs, floor))
+    return replace(result, pairs=zero_null_variances(operator, pairs, floor))
 
 
 @jittable

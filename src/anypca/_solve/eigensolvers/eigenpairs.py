@@ -1,4 +1,4 @@
-"""What the eigensolvers return."""
+"""Eigenpairs, and the one call of `eigh`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from ..._platform.buffers import add_to_diagonal
 from ..._platform.jit import jittable
 from ..._platform.linalg import linalg
 from ..._platform.standard import Array
-from ..arithmetic import column_sums
 
 # On a GPU, `eigh` loses orthogonality among eigenvalues near 0, and so on any tiny matrix. Scaling
 # the largest entry to 1 and adding this times I cured both on an H100. It is too small to cost a
@@ -51,35 +50,3 @@ def eigh(matrix: Array) -> Eigenpairs:
     size = xp.clip(xp.max(xp.abs(matrix), axis=(-2, -1), keepdims=True), min=least)
     values, vectors = linalg.eigh(add_to_diagonal(matrix / size, GPU_SHIFT))
     return Eigenpairs((values[..., None] - GPU_SHIFT) * size, vectors.mT).sorted()
-
-
-class Tail(NamedTuple):
-    """The discarded variances, largest first. Each stands for `counts` equal ones."""
-
-    variances: Array  # (..., m, 1)
-    counts: Array  # These are all 1, except where Krylov has estimated them.
-    total: Array
-
-    @classmethod
-    def of(cls, variances: Array, beyond: Tail | None = None) -> Tail:
-        """Make a tail of these variances, followed by those of another tail."""
-        backend, total = backend_of(variances), column_sums(variances)
-        counts = backend.full(variances.shape, 1.0)
-        if beyond is None:
-            return cls(variances, counts, total)
-        return cls(
-            backend.xp.concat([variances, beyond.variances], axis=-2),
-            backend.xp.concat([counts, beyond.counts], axis=-2),
-            total + beyond.total,
-        )
-
-
-class SolverResult(NamedTuple):
-    """A solver's eigenpairs, its name, and whether it converged."""
-
-    pairs: Eigenpairs
-    solver: str
-    # Krylov finds only some pairs, and estimates the others here.
-    tail: Tail | None = None
-    converged: bool = True
-    kept: int = 0  # If a share was asked for, so many of Krylov's pairs make it up.

@@ -8,6 +8,8 @@ digits, and it is tried first.
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from ..._platform.backend import namespace
 from ..._platform.standard import Array
 from ..._platform.tracing import known_true, read_scalar
@@ -17,8 +19,9 @@ from ..operators.covariance import Covariance
 from ..precision import FLOAT32_EPSILON, PRODUCT_ERROR, allowed_error
 from ..settings import Settings
 from .accuracy import are_accurate
+from .contract import SolverResult
 from .dense import zero_null_variances
-from .eigenpairs import Eigenpairs, SolverResult, eigh
+from .eigenpairs import Eigenpairs, eigh
 
 # A pass for some pairs takes 4 operations for each pair, and a full pass 1 for each
 # column. So it pays only up to this share of the pairs.
@@ -46,7 +49,7 @@ def remeasure_weak_pairs(
     moments, (values, vectors) = operator.data.moments, result.pairs
     keeps_moments = settings.keeps_moments(moments.weight_sums.most_rows, moments.width)
     explicit = isinstance(operator, Covariance) and operator.explicit
-    if keeps_moments or not explicit or result.tail is not None or values.ndim > 2:
+    if keeps_moments or not explicit or not result.is_whole or values.ndim > 2:
         return None
     assert isinstance(operator, Covariance)
     xp = namespace(values)
@@ -79,7 +82,7 @@ def remeasure_weak_pairs(
             break
     others = others._replace(vectors=others.vectors + angles.mT @ weak.vectors)
     pairs = others.followed_by(new).sorted()
-    return result._replace(pairs=zero_null_variances(operator, pairs, operator.precision.floor))
+    return replace(result, pairs=zero_null_variances(operator, pairs, operator.precision.floor))
 
 
 def _angles(

@@ -16,7 +16,8 @@ from ..._solve.arithmetic import (
     safe_divide,
     safe_sqrt,
 )
-from ..._solve.eigensolvers.eigenpairs import Eigenpairs, Tail, eigh
+from ..._solve.eigensolvers.eigenpairs import Eigenpairs, eigh
+from ..._solve.eigensolvers.tail import Tail
 from ..._solve.moments.moments import WeightSums
 from ..._solve.moments.standardise import Standardised, standardise
 from ..._solve.route import MAX_ORDER

@@ -14,23 +14,20 @@ from ..._platform.buffers import GrowingRows
 from ..._platform.host import random_basis, random_normal, read_scalars
 from ..._platform.jit import jittable
 from ..._platform.standard import Array
-from ..._platform.tracing import PassCount, count_passed, known_true, read_count
+from ..._platform.tracing import known_true
 from ..arithmetic import column_maxima, column_sums, indicator, row_sums, safe_divide, safe_sqrt
-from ..moments.standardise import Standardised
-from ..operators.base import LinearOperator, Operator, storage_rounding_bound
-from ..operators.rough import RoughMatrix
+from ..operators.base import LinearOperator
 from ..precision import Precision
 from ..rank import share_to_exceed
-from .dense import sensitivity_of, too_rough_below
-from .eigenpairs import Eigenpairs, SolverResult, Tail, eigh
+from .contract import Search, SolverResult, allowed_residuals, overlap_excess
+from .eigenpairs import Eigenpairs, eigh
 from .orthonormal import orthonormal_beyond, svqb
+from .tail import lanczos_quadrature, tail_from_quadrature
 
 # The first check comes after at least this many steps, and later ones at most so many apart.
 MIN_STEPS, MAX_UNCHECKED = 3, 8
 # After this many steps with no better residual, only rounding error is left.
 STALLED_STEPS = 40
-# A residual below this share of the spectral gap rules out a hidden larger value.
-GAP_SHARE = 0.05
 
 # The basis is restarted from its best Ritz vectors when it has this many blocks, or
 # this many vectors for each pair, if that is more.
@@ -49,34 +46,6 @@ MIN_INDEPENDENCE = 1e-3
 # The error of float32 products may use up this share of the promised residuals. It is
 # measured on this many random combinations of the Ritz vectors.
 ROUNDING_SHARE, ROUNDING_PROBES = 0.4, 4
-
-# Ritz vectors that are further from orthonormal than this many ε are not trusted.
-MAX_OVERLAP = 256
-
-
-class KrylovSearch(NamedTuple):
-    """What to look for, and how much work to spend on it."""
-
-    k: int
-    # This many pairs are returned, of which the first k are held to the accuracy.
-    n_pairs: int
-    block: int  # Each product takes this many vectors.
-    max_steps: int
-    tol: float
-    seed: int
-    # Pairs below this share of the largest eigenvalue need not converge.
-    ignore_below: float = 0.0
-    # The products' rounding is measured, since sparse sums have no bound on it.
-    measures_rounding: bool = False
-    first_check: int = 0
-    steps_per_check: float = 0.0  # A check costs as much as so many steps.
-    # If this is not 0, k is a guess at the count whose variances exceed this share of the trace.
-    share: float = 0.0
-
-
-def pair_count(k: int, oversamples: int) -> int:
-    """Add the oversampling to k, and round to a multiple of 8, which is fastest."""
-    return max(16, (k + max(oversamples, 4)) // 8 * 8, (k + 11) // 8 * 8)
 
 
 class KrylovBasis:
@@ -180,19 +149,7 @@ def _ritz(coefficients: Array) -> Eigenpairs:
     return eigh((square + square.mT) / 2)
 
 
-def solve_by_krylov(search: KrylovSearch, operator: Operator) -> SolverResult:
-    """Run Lanczos. A result near the rounding level counts as not converged."""
-    trace = row_sums(operator.diagonal())
-    rough = RoughMatrix.if_it_serves(operator, search.k, search.tol)
-    result = rough and lanczos(search._replace(measures_rounding=True), rough, trace)
-    if not (result and result.converged):
-        result = lanczos(search, operator, trace)
-    k = result.kept or search.k
-    reliable = result.converged and _is_above_rounding(k, operator, result.pairs, trace)
-    return result._replace(converged=reliable)
-
-
-def lanczos(search: KrylovSearch, operator: LinearOperator, trace: Array) -> SolverResult:
+def lanczos(search: Search, operator: LinearOperator, trace: Array) -> SolverResult | None:
     """Iterate until the residuals converge, or until that would take too long."""
     block, order, spare = search.block, operator.order, search.n_pairs - search.k
     most_pairs = min(MAX_MISJUDGED * search.n_pairs, order // 4) if search.share else search.n_pairs
@@ -207,7 +164,7 @@ def lanczos(search: KrylovSearch, operator: LinearOperator, trace: Array) -> Sol
         for _ in range(ahead):
             if space.multiplied + block > max_rows:
                 ritz = space.ritz()
-                quadrature = quadrature or _quadrature(ritz, space.start_factor)
+                quadrature = quadrature or lanczos_quadrature(ritz, space.start_factor)
                 space.restart(ritz.leading(max(most_pairs, max_rows // 3)))
             space.extend(operator)
         step, ritz = step + ahead, space.ritz()
@@ -215,15 +172,14 @@ def lanczos(search: KrylovSearch, operator: LinearOperator, trace: Array) -> Sol
             k, is_found = _count_for_share(ritz, space.start_factor, trace, search.share)
             search = search._replace(k=k, n_pairs=k + spare)
             if search.n_pairs > most_pairs:
-                return SolverResult(ritz, "krylov", converged=False)
+                return None
             if not is_found or search.n_pairs > ritz.values.shape[0]:
                 ahead = max(math.ceil(2 * search.n_pairs / block) - step, step // 4, 1)
                 if step + ahead > search.max_steps:
-                    return SolverResult(ritz, "krylov", converged=False)
+                    return None
                 continue
-        arguments = (trace, order, search.k, search.n_pairs, block, search.tol)
         promised, checks = _check(
-            space.coefficients, ritz, *arguments, search.ignore_below, operator.precision
+            space.coefficients, ritz, trace, order, search, operator.precision
         )
         # Tracing gives no values, which stops the search as not converged.
         excess, done, repeated = read_scalars(checks) or (math.inf, 0, False)
@@ -239,7 +195,9 @@ def lanczos(search: KrylovSearch, operator: LinearOperator, trace: Array) -> Sol
         del space
         return lanczos(search._replace(block=search.n_pairs, first_check=0), operator, trace)
     pairs = _ritz_vectors(ritz.leading(search.n_pairs), space.rows.array)
-    tail = _tail(*quadrature or _quadrature(ritz, space.start_factor), pairs, trace)
+    quadrature = quadrature or lanczos_quadrature(ritz, space.start_factor)
+    tail = tail_from_quadrature(*quadrature, pairs, trace)
+    converged = converged and known_true(overlap_excess(pairs.vectors, search.k) < 1)
     return SolverResult(pairs, "krylov", tail, converged, search.k if search.share else 0)
 
 
@@ -252,7 +210,7 @@ def _count_for_share(
     """
     xp, wanted = namespace(trace), share_to_exceed(share) * trace
     short = xp.cumulative_sum(ritz.values, axis=0) <= wanted
-    values, counts = _quadrature(ritz, start_factor)
+    values, counts = lanczos_quadrature(ritz, start_factor)
     # The leading Ritz values are better than their random weights, so add up from the other end.
     beyond = column_sums(values * counts) - xp.cumulative_sum(values * counts, axis=0)
     left_out = safe_divide(xp.clip(trace - wanted - beyond, min=0.0), values)
@@ -273,11 +231,7 @@ def _check(
     ritz: Eigenpairs,
     trace: Array,
     order: int,
-    k: int,
-    n_pairs: int,
-    block: int,
-    tol: float,
-    ignore_below: float,
+    search: Search,
     precision: Precision,
 ) -> tuple[Array, Array]:
     """Test the Ritz pairs for convergence.
@@ -286,30 +240,17 @@ def _check(
     its limit, how many are within it, and whether some eigenvalue is repeated as often as the
     block is wide.
     """
-    xp, k = namespace(trace), max(k, 1)
+    xp, k, block, tol = namespace(trace), max(search.k, 1), search.block, search.tol
     values, mix = ritz.leading(k)
     residual = _residuals(coefficients, Eigenpairs(values, mix))
-    deviations = safe_sqrt(values)
-    promised = precision.rtol * values + precision.atol * deviations * deviations[:1, :]
-    # Each Ritz value is too small by about residual² / gap, and the gap is taken to be
-    # about the value. That error ends up in the noise variance, which has a promised
-    # accuracy too.
-    tail = xp.maximum(trace - column_sums(values), ignore_below * trace)
-    limit = xp.minimum(promised, deviations * safe_sqrt(precision.rtol * tail / k))
-    # A cluster of equal eigenvalues that is wider than the block can hide a larger one
-    # just above it. That shows in the residual only in proportion to its weight in the
-    # random start, so without a clear gap the limit is tightened by that weight.
-    gap = values - ritz.values[n_pairs - 1 : n_pairs, :]
-    weight = math.sqrt(block / order) / 2
-    limit = xp.minimum(limit, xp.maximum(GAP_SHARE * gap, weight * limit))
+    promised, limit = allowed_residuals(ritz.values, trace, order, search, precision)
     width = CLUSTER_WIDTH * promised
     if tol > precision.rtol:
-        loose = xp.minimum(tol * values, deviations * safe_sqrt(tol * tail / k))
-        limit, promised = xp.maximum(limit, loose), xp.maximum(promised, loose)
+        promised = xp.maximum(promised, limit)
         width = width + xp.minimum(CLUSTER_WIDTH * residual, tol / CLUSTER_WIDTH * values)
-    wanted = values > ignore_below * values[:1, :]
+    wanted = values > search.ignore_below * values[:1, :]
     excess = xp.where(limit > 0, residual / limit, math.inf)
-    excess = xp.where(wanted, excess, 0.0) if ignore_below else excess
+    excess = xp.where(wanted, excess, 0.0) if search.ignore_below else excess
 
     repeated = xp.zeros_like(trace)
     if block < k:
@@ -332,7 +273,7 @@ def _rounding_is_small(
     ritz: Eigenpairs,
     promised: Array,
     operator: LinearOperator,
-    search: KrylovSearch,
+    search: Search,
 ) -> bool:
     """Measure the error of float32 products, by repeating a few in float64.
 
@@ -353,7 +294,7 @@ class Progress(NamedTuple):
     done: float  # So many pairs are within theirs.
 
 
-def _steps_to_next_check(progress: list[Progress], search: KrylovSearch) -> int:
+def _steps_to_next_check(progress: list[Progress], search: Search) -> int:
     """Predict how many more steps to take. 0 means converged, or too slow to go on."""
     step, excess, done = progress[-1]
     best = min(progress, key=lambda check: (-check.done, check.excess))
@@ -375,78 +316,3 @@ def _steps_to_next_check(progress: list[Progress], search: KrylovSearch) -> int:
     # Where a check is dear, going too far costs less than another check.
     ahead = min(remaining, max(MAX_UNCHECKED, step / 4)) * (1 + min(search.steps_per_check, 4) / 8)
     return int(max(ahead, min(search.steps_per_check / 2, step / 8), 1))
-
-
-@jittable
-def _quadrature(ritz: Eigenpairs, start_factor: Array) -> tuple[Array, Array]:
-    """Estimate the whole spectrum, by stochastic Lanczos quadrature.
-
-    The random start's squared weight on a Ritz vector estimates how many eigenvalues
-    that Ritz value stands for. Returns the Ritz values, and those counts.
-    """
-    n_random = start_factor.shape[0]
-    counts = row_sums((ritz.vectors[:, :n_random] @ start_factor.mT) ** 2) / n_random
-    return namespace(counts).clip(ritz.values, min=0.0), counts
-
-
-@jittable
-def _tail(values: Array, counts: Array, pairs: Eigenpairs, trace: Array) -> Tail:
-    """Make the estimated tail agree with its known mean and sum.
-
-    The counts are reweighted linearly in the value, which moves their mean to the true
-    one. They are kept positive, and then rescaled to give the exact sum.
-    """
-    xp, (size, order) = namespace(trace), pairs.vectors.shape
-    counts = xp.minimum(counts, xp.clip(xp.cumulative_sum(counts, axis=0) - size, min=0.0))
-    total = xp.clip(trace - column_sums(pairs.values), min=0.0)
-    shares = safe_divide(counts, column_sums(counts))
-    values = xp.minimum(values, xp.clip(pairs.values[-1:, :], min=0.0))
-    offsets = values - column_sums(shares * values)
-    shift = total / (order - size) - column_sums(shares * values)
-    tilt = safe_divide(shift * offsets, column_sums(shares * offsets**2))
-    counts = shares * xp.clip(1 + tilt, min=0.1)
-    return Tail(values, counts * safe_divide(total, column_sums(counts * values)), total)
-
-
-def _is_above_rounding(k: int, operator: Operator, pairs: Eigenpairs, trace: Array) -> bool:
-    """Tell whether the result can be reported without `refine`.
-
-    No kept pair may be null, the vectors must be orthonormal, and the tail's sum must
-    be accurate. That sum is the trace minus the kept variances, which can cancel.
-    """
-    arguments = (sensitivity_of(operator), k, pairs, trace, operator.data, operator.precision)
-    if read_count(_check_above_rounding(None, *arguments), if_traced=0):
-        return True
-    along = operator.rounding_along(pairs.leading(max(k, 1)).vectors)
-    return read_count(_check_above_rounding(along, *arguments), if_traced=0) == 1
-
-
-@jittable
-def _check_above_rounding(
-    along: Array | None,
-    sensitivity: Array | None,
-    k: int,
-    pairs: Eigenpairs,
-    trace: Array,
-    data: Standardised,
-    precision: Precision,
-) -> PassCount:
-    """Make those checks, given the rounding `along` each vector or None for a bound."""
-    backend, (values, vectors) = backend_of(trace), pairs.leading(max(k, 1))
-    xp, epsilon = backend.xp, backend.epsilon(backend.widest_float)
-    tail, error = trace - column_sums(values[:k, :]), 8 * epsilon * trace
-    # Above `min_tail`, that error is within the relative or the absolute tolerance.
-    largest_tail = (data.moments.width - k) * values[:1, :]
-    min_tail = xp.minimum(error / precision.rtol, (error / precision.atol / 2) ** 2 / largest_tail)
-    rounding = row_sums(data.rounding**2)
-    if along is None:
-        along = storage_rounding_bound(data)
-    else:
-        rounding = xp.clip(rounding - column_sums(along[:k, :]), min=0.0)
-    along = along + too_rough_below(vectors, sensitivity)
-    # A Ritz value below `error` may be nothing but the rounding of the products.
-    not_null = values > xp.maximum(along + precision.floor * values[:1, :], error)
-    overlaps = vectors @ vectors.mT - backend.identity(max(k, 1))
-    return count_passed(
-        not_null & (xp.abs(overlaps) < MAX_OVERLAP * epsilon) & (tail > min_tail + rounding)
-    )

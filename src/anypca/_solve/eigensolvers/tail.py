@@ -1,0 +1,93 @@
+"""The tail, which is the variances that are not kept, and two ways to estimate it.
+
+A search finds only the leading pairs. The sum of the other variances is the trace less theirs.
+The outlier limits also need to know how that sum is spread, which a random start reveals.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..._platform.backend import backend_of, namespace
+from ..._platform.jit import jittable
+from ..._platform.standard import Array
+from ..arithmetic import column_sums, indicator, row_sums, safe_divide
+from .eigenpairs import Eigenpairs, eigh
+
+# On pure noise, where the tail's upper edge matters most, so many nodes bring the outlier limits
+# within 2% of those from the whole spectrum.
+NODES = 8
+INSIDE = 1e-12  # A Beta distribution needs its moments this far inside their ranges.
+
+
+class Tail(NamedTuple):
+    """The discarded variances, largest first. Each stands for `counts` equal ones."""
+
+    variances: Array  # (..., m, 1)
+    counts: Array  # These are all 1, except where they are estimates.
+    total: Array
+
+    @classmethod
+    def of(cls, variances: Array, beyond: Tail | None = None) -> Tail:
+        """Make a tail of these variances, followed by those of another tail."""
+        xp = namespace(variances)
+        counts, total = xp.ones_like(variances), xp.sum(variances, axis=-2, keepdims=True)
+        if beyond is None:
+            return cls(variances, counts, total)
+        return cls(
+            xp.concat([variances, beyond.variances], axis=-2),
+            xp.concat([counts, beyond.counts], axis=-2),
+            total + beyond.total,
+        )
+
+
+def tail_from_sums(count: int, total: Array, squares: Array, top: Array) -> Tail:
+    """Estimate `count` variances between 0 and `top`, from their sum and their sum of squares.
+
+    They are taken to follow the Beta distribution of that mean and variance. It can be a power law,
+    an arch like that of noise, or a single value. Its Gaussian quadrature gives the result.
+    """
+    backend = backend_of(total)
+    xp, total = backend.xp, backend.xp.clip(total, min=0.0)
+    mean = xp.clip(total / count / top, min=INSIDE, max=1 - INSIDE)
+    spread = (squares / count / top**2 - mean**2) / (mean - mean**2)
+    size = 1 / xp.clip(spread, min=INSIDE, max=1 - INSIDE) - 1  # This is α + β.
+    # The canonical moments give a Cholesky factor of the Jacobi matrix (Dette and Studden).
+    j = backend.index_column(NODES).mT
+    odd, even = (mean * size + j) / (size + 2 * j), (j + 1) / (size + 2 * j + 1)
+    before = xp.concat([0 * size, even[..., :-1]], axis=-1)
+    factor = xp.sqrt(odd * (1 - before)) * backend.identity(NODES)
+    factor += xp.sqrt(even * (1 - odd)) * indicator(j.mT == j + 1)
+    nodes, vectors = eigh(factor @ factor.mT)
+    return Tail(top * xp.clip(nodes, min=0.0), count * vectors[..., :1] ** 2, total)
+
+
+@jittable
+def lanczos_quadrature(ritz: Eigenpairs, start_factor: Array) -> tuple[Array, Array]:
+    """Estimate the whole spectrum, by stochastic Lanczos quadrature.
+
+    The start's squared weight on a Ritz vector estimates how many eigenvalues that Ritz value
+    stands for, provided that the start was random. Returns the Ritz values, and those counts.
+    """
+    n_random = start_factor.shape[0]
+    counts = row_sums((ritz.vectors[:, :n_random] @ start_factor.mT) ** 2) / n_random
+    return namespace(counts).clip(ritz.values, min=0.0), counts
+
+
+@jittable
+def tail_from_quadrature(values: Array, counts: Array, pairs: Eigenpairs, trace: Array) -> Tail:
+    """Make the estimated tail agree with its known mean and sum.
+
+    The counts are reweighted linearly in the value, which moves their mean to the true
+    one. They are kept positive, and then rescaled to give the exact sum.
+    """
+    xp, (size, order) = namespace(trace), pairs.vectors.shape
+    counts = xp.minimum(counts, xp.clip(xp.cumulative_sum(counts, axis=0) - size, min=0.0))
+    total = xp.clip(trace - column_sums(pairs.values), min=0.0)
+    shares = safe_divide(counts, column_sums(counts))
+    values = xp.minimum(values, xp.clip(pairs.values[-1:, :], min=0.0))
+    offsets = values - column_sums(shares * values)
+    shift = total / (order - size) - column_sums(shares * values)
+    tilt = safe_divide(shift * offsets, column_sums(shares * offsets**2))
+    counts = shares * xp.clip(1 + tilt, min=0.1)
+    return Tail(values, counts * safe_divide(total, column_sums(counts * values)), total)
