@@ -224,8 +224,10 @@ def square_root(inner: Array, vectors: Array) -> Array:
     vectors differ in size but are nearly orthogonal. Scaled to length 1, their products are
     therefore well conditioned.
     """
-    lengths = safe_sqrt(diagonal(inner))
-    values, rotation = eigh(safe_divide(safe_divide(inner, lengths), lengths.mT))
+    backend = backend_of(inner)
+    # A's widest column has length 1. Far shorter scores are null, and their squares may underflow.
+    lengths = backend.xp.clip(safe_sqrt(diagonal(inner)), min=backend.epsilon(inner.dtype) ** 2)
+    values, rotation = eigh(inner / lengths / lengths.mT)
     return (safe_sqrt(values) * rotation * lengths) @ vectors
 
 
