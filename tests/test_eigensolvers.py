@@ -1,10 +1,28 @@
-"""The contract between `solve` and its eigensolvers."""
+"""The contract between `solve` and its eigensolvers, and subspace iteration on every operator."""
 
 import numpy as np
 import pytest
 
+from anypca import PCA
+from anypca._solve import route
 from anypca._solve.eigensolvers.contract import SolverResult
 from anypca._solve.eigensolvers.eigenpairs import eigh
+from anypca._solve.eigensolvers.subspace import subspace_iteration
+from anypca._solve.eigensolvers.tail import tail_from_sums
+from anypca._solve.searches import priced_searches
+from anypca.analysis import monitor
+from conformance import datasets
+from conformance.oracle import assert_accurate, assert_close
+
+from .counting import counting_source
+
+
+@pytest.fixture
+def only_subspace_iteration(monkeypatch):
+    def offered(*arguments):
+        return [x for x in priced_searches(*arguments) if x.method is subspace_iteration]
+
+    monkeypatch.setattr(route, "priced_searches", offered)
 
 
 def test_some_pairs_without_a_tail_cannot_pass_for_the_whole_spectrum():
@@ -12,3 +30,58 @@ def test_some_pairs_without_a_tail_cannot_pass_for_the_whole_spectrum():
     assert SolverResult(pairs, "trial").is_whole
     with pytest.raises(AssertionError, match="3 of 5 eigenpairs, and no tail"):
         SolverResult(pairs.leading(3), "trial")
+
+
+@pytest.mark.parametrize(
+    "values", [1 / np.arange(20, 900), np.linspace(2, 1, 50), np.ones(9), np.r_[1, np.zeros(99)]]
+)
+def test_an_estimated_tail_has_the_count_and_the_sums_of_the_true_one(values):
+    known = (np.full((1, 1), x) for x in (values.sum(), values @ values, values[0]))
+    variances, counts, _ = tail_from_sums(len(values), *known)
+    for power in range(3):
+        assert_close(np.sum(counts * variances**power), np.sum(values**power), rtol=1e-9)
+
+
+@pytest.mark.usefixtures("only_subspace_iteration")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("shape", [(550, 500), (500, 550)])
+@pytest.mark.parametrize("options", [{}, {"scale": True}, {"center": False}])
+def test_on_the_data_itself(monkeypatch, shape, dtype, options):
+    monkeypatch.setattr(route, "_forming_cost", lambda *_: 1e15)
+    X = datasets.spread(*shape, 1 / np.arange(1, 201), mean=0.01).astype(dtype)
+    weights = 1 + np.arange(len(X)) % 4 if options else None
+    pca = PCA(6, svd_solver="krylov", **options)
+    pca.fit(source := counting_source(X), sample_weight=weights)
+    assert pca.solver_ == "krylov"
+    assert len(source.floats) > 3  # A formed matrix would take two passes at most.
+    assert_accurate(pca, X, weights)
+
+
+@pytest.mark.usefixtures("only_subspace_iteration")
+@pytest.mark.parametrize(("share", "searched"), [(0.5, True), (0.93, True), (0.9999, False)])
+def test_a_share_of_the_variance(share, searched):
+    X = datasets.spread(1500, 600, 1 / np.arange(1, 601))
+    pca = PCA(share, svd_solver="krylov").fit(X)
+    assert (pca.solver_ == "krylov") == searched
+    assert_accurate(pca, X)
+
+
+@pytest.mark.usefixtures("only_subspace_iteration")
+@pytest.mark.parametrize("power", [0.25, 1, 2, 3])
+def test_float32_filters_give_way_where_they_are_too_rough(power):
+    X = datasets.spread(1500, 600, np.arange(1, 601) ** -(power / 2)).astype(np.float32)
+    pca = PCA(60, svd_solver="krylov").fit(X)
+    assert pca.solver_ == "krylov"
+    assert_accurate(pca, X)
+
+
+@pytest.mark.usefixtures("only_subspace_iteration")
+@pytest.mark.parametrize("k", [2, 40])
+@pytest.mark.parametrize("rank", [0, 3, 30, 100])
+def test_the_outlier_limits_are_those_of_the_whole_spectrum(rank, k):
+    X = datasets.planted(900, 500, rank, 1.0)
+    searched, whole = (PCA(k, svd_solver=x).fit(X) for x in ("krylov", "full"))
+    assert searched.solver_ == "krylov"
+    found, expected = (monitor(x, X[:1]) for x in (searched, whole))
+    assert_close(found.t2_limit, expected.t2_limit, rtol=0.015)
+    assert_close(found.q_limit, expected.q_limit, rtol=0.015)

@@ -8,7 +8,8 @@ from anypca import PCA
 from anypca._model.parameters import settings_from
 from anypca._solve.blocks import dense_source
 from anypca._solve.power_law import PowerLaw, guess_power_law
-from anypca._solve.route import Problem, choose_route
+from anypca._solve.route import choose_route
+from anypca._solve.searches import Problem
 from anypca._solve.settings import Settings
 from conformance import datasets
 from conformance.oracle import SVD, assert_accurate, assert_close, bounds_for, signed

@@ -25,8 +25,8 @@ from ._solve.blocks import dense_source
 from ._solve.few_rows import fit_with_nulls, solve_with_nulls
 from ._solve.moments import moments as summed
 from ._solve.moments.unchecked import moments_of, triangular_root, unchecked_moments
-from ._solve.route import require_streamable_width
 from ._solve.settings import Settings
+from ._solve.size_limits import require_streamable_width
 
 __all__ = ["Model", "Moments", "fit", "inverse_transform", "merge", "moments", "solve", "transform"]
 

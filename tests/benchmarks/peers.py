@@ -11,7 +11,7 @@ from sklearn.decomposition import PCA as SklearnPCA
 
 from anypca import PCA
 from anypca._platform.threads import allowed_threads, fold
-from anypca._solve.route import MAX_ORDER
+from anypca._solve.size_limits import MAX_ORDER
 
 OURS, REFERENCE, LIMIT, EIGH = "anypca", "scikit-learn", "bare product", "bare eigh"
 MISSING, UNSUITED = "missing", "n/a"

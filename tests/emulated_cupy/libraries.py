@@ -17,6 +17,8 @@ CUBLAS_CONSTANTS = {
     "OP_C": 2,
     "FILL_MODE_LOWER": 0,
     "FILL_MODE_UPPER": 1,
+    "SIDE_LEFT": 0,
+    "DIAG_NON_UNIT": 0,
     "DEFAULT_MATH": 0,
     "TENSOR_OP_MATH": 1,
     "GEMM_DEFAULT": -1,
@@ -31,6 +33,7 @@ CUBLAS_CONSTANTS = {
     "COMPUTE_32F_FAST_TF32": routines.COMPUTE_TF32,
 }
 TYPED_BLAS = ("gemmBatched", "getrfBatched", "getrsBatched", "getriBatched")
+TYPED_BLAS += ("trsm", "trsmBatched")
 TYPED_SOLVERS = ("getrf", "getrs", "potrf", "potrfBatched", "geqrf", "orgqr", "gesvd")
 
 

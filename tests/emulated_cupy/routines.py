@@ -5,7 +5,7 @@ products with alpha = 1 and beta = 0.
 """
 
 import numpy as np
-from scipy.linalg import get_lapack_funcs
+from scipy.linalg import get_blas_funcs, get_lapack_funcs
 
 from conformance.gpu_arithmetic import product, spoil_eigenvectors
 
@@ -75,6 +75,16 @@ class Typed:
         A = matrix(a, n, n, lda, self.dtype)
         A[...], status = self._lapack("potrf", A, lower=not upper, clean=False)
         write_status(info, status)
+
+    def trsm(self, handle, side, upper, transpose, unit, m, n, alpha, a, lda, b, ldb):
+        A, B = matrix(a, m, m, lda, self.dtype), matrix(b, m, n, ldb, self.dtype)
+        solve = get_blas_funcs("trsm", dtype=self.dtype)
+        B[...] = solve(1.0, A, B, side=side, lower=not upper, trans_a=transpose, diag=unit)
+
+    def trsmBatched(self, handle, side, upper, transpose, unit, m, n, alpha, *rest):
+        a, lda, b, ldb, count = rest
+        for factor, sides in zip(pointers(a, count), pointers(b, count), strict=True):
+            self.trsm(handle, side, upper, transpose, unit, m, n, alpha, factor, lda, sides, ldb)
 
     def geqrf(self, handle, m, n, a, lda, tau, work, work_size, info):
         A, scales = matrix(a, m, n, lda, self.dtype), vector(tau, min(m, n), self.dtype)

@@ -18,7 +18,7 @@ from .._platform.host import to_host
 from .._solve.checks import is_count, raise_bad_parameter
 from .._solve.moments.moments import WeightSums
 from .._solve.moments.unchecked import moments_of
-from .._solve.route import require_streamable_width
+from .._solve.size_limits import require_streamable_width
 from .._sources.values import computed
 from .transfer import transfer
 

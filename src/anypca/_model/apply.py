@@ -21,7 +21,8 @@ from .._solve.model import Model
 from .._solve.moments.measure import column_magnitudes
 from .._solve.precision import products_for
 from .._solve.products import LONG_RUN
-from .._solve.route import SMALL_ORDER, require_square_fits
+from .._solve.route import SMALL_ORDER
+from .._solve.size_limits import require_square_fits
 from .._solve.source import ROWS, Block, BlockHint, Source
 from .._sources.arrays import ArraySource
 from .._sources.base import Axes

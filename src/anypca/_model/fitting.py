@@ -16,7 +16,8 @@ from .._solve.checks import require_training_shape
 from .._solve.fit import fit_source, in_parts, require_fittable
 from .._solve.model import Model
 from .._solve.moments.moments import Moments
-from .._solve.solve import solve, takes_single_pass
+from .._solve.plan import takes_single_pass
+from .._solve.solve import solve
 from .._solve.source import Block
 from .._sources import unsupported
 from .._sources.arrays import ArraySource

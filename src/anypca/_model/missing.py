@@ -17,7 +17,8 @@ from .._platform.tracing import known_false, require_scalar
 from .._solve.arithmetic import row_sums, safe_divide
 from .._solve.model import Model
 from .._solve.power_law import USUAL_DENSE, PowerLaw
-from .._solve.route import Problem, choose_route
+from .._solve.route import choose_route
+from .._solve.searches import Problem
 from .._solve.source import COLUMNS, ROWS, Block, BlockHint, Source
 from .._sources.base import BaseSource
 from .._sources.opening import with_all_ranks

@@ -17,7 +17,7 @@ from .._platform.backend import Backend
 from .._platform.context import computing_on, outside_inference_mode
 from .._platform.tracing import outside_any_trace, tracing_error
 from .._solve.checks import raise_bad_parameter
-from .._solve.route import require_streamable_width
+from .._solve.size_limits import require_streamable_width
 from .._solve.source import ROWS
 from .._sources.arrays import ArraySource
 from .._sources.base import BaseSource

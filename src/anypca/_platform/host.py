@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .backend import NUMPY, Backend, backend_of, cast, instance_of, is_tensor
+from .backend import NUMPY, Backend, backend_of, cast, instance_of, is_tensor, namespace
+from .jit import jittable
 from .namespaces import NUMPY_TYPES
 from .standard import Array, DType, Shape
 from .tracing import is_in_graph, read_scalar, tracing_error
@@ -58,6 +59,25 @@ def random_normal(backend: Backend, shape: Shape, seed: int | tuple[int, ...]) -
     """Draw normal deviates on the host, so that every backend gets the same ones."""
     draws = np.random.default_rng(seed).standard_normal(shape)
     return move(draws, backend, backend.widest_float)
+
+
+def random_block(backend: Backend, shape: tuple[int, int], seed: int) -> Array:
+    """Return uncorrelated numbers of variance 1, in less time than drawing them all would take.
+
+    They are the fractional parts of a product of two large random numbers, one for each row and one
+    for each column. float32 has too few digits for that.
+    """
+    if not backend.has_float64:
+        return random_normal(backend, shape, seed)
+    draws = np.random.default_rng(seed).uniform(2**19, 2**20, sum(shape))
+    return _fractions(move(draws, backend, backend.widest_float), shape[0])
+
+
+@jittable
+def _fractions(draws: Array, height: int) -> Array:
+    products = draws[:height][:, None] * draws[height:]
+    products -= namespace(draws).round(products)
+    return products * math.sqrt(12)
 
 
 def random_basis(backend: Backend, shape: Shape, seed: int) -> tuple[Array, Array]:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 
-from .backend import Backend, backend_of, namespace, torch_is_before
+from .backend import Backend, backend_of, is_tensor, namespace, torch_is_before
 from .host import move, to_host
 from .standard import Array, Linalg
 from .tracing import is_in_graph, is_one_of_a_batch, known_true
@@ -25,6 +28,9 @@ WORKSPACE_BYTES, LEAST_WORKSPACE, WORKSPACE_COPIES = 2**29, 2**16, 4
 # ms. The two would meet beyond the second order.
 LOOPED_ORDERS = range(33, 257)
 
+# scipy has one too, but its own BLAS's threads would compete with numpy's.
+TRIANGULAR_SOLVERS = {"cupy": "cupyx.scipy.linalg", "jax": "jax.scipy.linalg"}
+
 CHOLESKY_ROWS = 48  # From 32 to 64 it makes little difference.
 
 
@@ -36,6 +42,35 @@ class _Linalg:
 
 
 linalg: Linalg = _Linalg()
+
+
+def cholesky_unchecked(matrix: Any) -> Array:
+    """Return the lower factor without waiting for a GPU. If there is none, the result is wrong."""
+    if is_tensor(matrix):
+        with suppress(NotImplementedError):
+            return sys.modules["torch"].linalg.cholesky_ex(matrix)[0]  # type: ignore[no-any-return]
+    cupy = backend_of(matrix).library == "cupy"
+    try:
+        with sys.modules["cupyx"].errstate(linalg="ignore") if cupy else nullcontext():
+            return linalg.cholesky(matrix)
+    except ValueError:
+        return matrix * math.nan  # type: ignore[no-any-return]
+
+
+def solve_triangular(lower: Any, sides: Any) -> Array:
+    """Return `inv(lower) @ sides`. The standard has no such function, but most libraries do."""
+    if is_tensor(lower):
+        with suppress(NotImplementedError):
+            return sys.modules["torch"].linalg.solve_triangular(lower, sides, upper=False)  # type: ignore[no-any-return]
+    elif module := TRIANGULAR_SOLVERS.get(backend_of(lower).library):
+        return import_module(module).solve_triangular(lower, sides, lower=True)  # type: ignore[no-any-return]
+    # An upper triangle is inverted with no pivoting, and so in any units.
+    return linalg.inv(lower.mT).mT @ sides  # type: ignore[no-any-return]
+
+
+def loops_over_stacks(backend: Backend) -> bool:
+    """Tell whether `eigh` on this GPU takes a stack above order 32 one matrix at a time."""
+    return backend.library == "torch" and torch_is_before("2.12")
 
 
 def is_positive_definite(matrix: Array) -> bool:
@@ -54,8 +89,7 @@ def is_positive_definite(matrix: Array) -> bool:
         except ValueError:
             return False
         if own.stop < order:
-            # An upper triangle is inverted with no pivoting, and so in any units.
-            matrix[own, start:] = linalg.inv(lower.mT).mT @ rows
+            matrix[own, start:] = solve_triangular(lower, rows)
     return known_true(lower[-1, -1] > 0)  # Some libraries give NaN, and do not raise.
 
 
@@ -104,7 +138,7 @@ def _is_better_on_host(name: str, matrix: Array, backend: Backend) -> bool:
         # where it has one, is in float32, which leaves Krylov too few digits.
         return solves or name == "qr"
     long = math.prod(matrix.shape[:-2]) > 1 and matrix.shape[-1] in LOOPED_ORDERS
-    return solves and long and backend.device.type == "cuda" and torch_is_before("2.12")
+    return solves and long and backend.device.type == "cuda" and loops_over_stacks(backend)
 
 
 def _on_host(name: str, *matrices: Array) -> Any:

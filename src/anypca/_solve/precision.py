@@ -179,13 +179,17 @@ def columns_to_spare(batch: Source) -> float:
     return (float64_cost(backend) - 1 - CHECK_COST * d / n) * d
 
 
-def product_costs(backend: Backend, precision: Precision) -> tuple[float, float]:
-    """Return the costs of a thin product and of forming a matrix. Float32's are 1."""
+def product_costs(backend: Backend, precision: Precision) -> tuple[float, float, float]:
+    """Return the costs of a thin product, of forming a matrix, and of a product with that.
+
+    Float32's are 1. The matrix itself is in the widest float.
+    """
+    widest = float64_cost(backend) if backend.has_float64 else 1.0
     if precision.product_dtype == backend.xp.float32:
         thin = 3.0 if precision.in_slices else 1.0
     else:
-        thin = float64_cost(backend)
-    return thin, SLICES if precision.in_slices else thin
+        thin = widest
+    return thin, SLICES if precision.in_slices else thin, widest
 
 
 def allowed_error(variance: Number, largest: Number) -> Number:

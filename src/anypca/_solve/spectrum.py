@@ -9,6 +9,7 @@ from .._platform.backend import backend_of, cast, namespace
 from .._platform.jit import jittable
 from .._platform.standard import Array
 from .._platform.tracing import known_true
+from .._platform.vectors import record_brought
 from .arithmetic import row_maxima, safe_divide
 from .eigensolvers.contract import SolverResult
 from .eigensolvers.tail import Tail
@@ -43,7 +44,8 @@ def select_components(
     count = count_kept(values, operator.data, settings) + spare
     count = min(count, values.shape[-2], moments.weight_sums.most_rows, moments.width)
     axes = operator.axes(result.pairs.leading(count))
-    return _leading_spectrum(axes, values, result.tail, result.solver, operator.null_share())
+    tail = result.tail and record_brought(result.tail, backend_of(values))
+    return _leading_spectrum(axes, values, tail, result.solver, operator.null_share())
 
 
 @jittable

@@ -40,6 +40,7 @@ class Search(NamedTuple):
     ignore_below: float = 0.0
     # The products' rounding is measured, since sparse sums have no bound on it.
     measures_rounding: bool = False
+    filters_in_float32: bool = False
     first_check: int = 0
     steps_per_check: float = 0.0  # A check costs as much as so many steps.
 

@@ -14,8 +14,8 @@ from ..._platform.standard import Array
 from ..arithmetic import column_sums, indicator, row_sums, safe_divide
 from .eigenpairs import Eigenpairs, eigh
 
-# On pure noise, where the tail's upper edge matters most, so many nodes bring the outlier limits
-# within 2% of those from the whole spectrum.
+# On noise, power laws and planted ranks, so many nodes brought the outlier limits within 1.5% of
+# those from the whole spectrum.
 NODES = 8
 INSIDE = 1e-12  # A Beta distribution needs its moments this far inside their ranges.
 

@@ -52,14 +52,19 @@ class MomentsRequest(NamedTuple):
 
     @classmethod
     def of(
-        cls, source: Source, precision: Precision, scatter: bool, settings: Settings
+        cls,
+        source: Source,
+        precision: Precision,
+        scatter: bool,
+        settings: Settings,
+        strong: int = 0,
     ) -> MomentsRequest:
         if scatter and precision.in_slices:
-            return cls(source.dtype, scatter, settings, in_slices=True)
+            return cls(source.dtype, scatter, settings, True, strong)
         # Sparse sums are too long for float32.
         dense = source.density is None
         dtype = precision.product_dtype if dense else source.backend.widest_float
-        return cls(dtype, scatter, settings, precision.in_slices)
+        return cls(dtype, scatter, settings, precision.in_slices, strong)
 
     def is_narrow(self, like: Array) -> bool:
         """Tell whether the values will be squared in float32, in the library of this array."""

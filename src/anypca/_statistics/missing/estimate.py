@@ -20,8 +20,8 @@ from ..._solve.eigensolvers.eigenpairs import Eigenpairs, eigh
 from ..._solve.eigensolvers.tail import Tail
 from ..._solve.moments.moments import WeightSums
 from ..._solve.moments.standardise import Standardised, standardise
-from ..._solve.route import MAX_ORDER
 from ..._solve.settings import Settings
+from ..._solve.size_limits import MAX_ORDER
 from ..._solve.solve import solve
 from ..._solve.source import COLUMNS, ROWS, Block, BlockHint, Source, sum_over_blocks
 from ..._solve.spectrum import Spectrum, fix_signs

@@ -1,0 +1,132 @@
+"""The cost of each search for a few leading pairs, and the block that makes it least."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from operator import attrgetter
+from typing import NamedTuple
+
+from .._platform.standard import Array
+from .eigensolvers.contract import Search, SolverResult, pair_count
+from .eigensolvers.lanczos import lanczos
+from .eigensolvers.subspace import Filter, ridge_for, subspace_iteration
+from .operators.base import Operator
+from .power_law import PowerLaw
+from .prices import CPU, Prices
+from .settings import Settings
+
+FLATTEST = 0.18  # Sampling error alone spreads equal variances as this power would.
+# A search that was asked for by name may take so many products with all its pairs.
+PATIENT_STEPS: dict[object, int] = {lanczos: 24, subspace_iteration: 96}
+# Subspace iteration takes a block of about one of these times k, and the oversampling.
+BLOCK_RATIOS = (1.0, 1.5, 2.0)
+
+
+class Problem(NamedTuple):
+    """What the cost model needs to know of the data and the device."""
+
+    n: int
+    d: int
+    spectrum: PowerLaw
+    residual: float = 7e-5  # A search must bring each residual below this share of its variance.
+    prices: Prices = CPU
+    matrices: int = 1  # A stack has so many.
+    # These multiply the costs of a thin product, of forming the matrix, and of a product with it.
+    costs: tuple[float, float, float] = (1.0, 1.0, 2.0)
+    is_mixed: bool = False  # The products are float32, and may turn out too rough.
+    density: float | None = None
+    values_read: float = 0.0
+    is_formed: bool = False  # The covariance matrix must be formed in any case.
+    has_whole_columns: bool = True
+    is_traced: bool = False  # No value can be read, so no search could tell when to stop.
+    # The caller reshapes the tail, and so needs more of its shape than its sums can tell.
+    needs_quadrature: bool = False
+
+
+class Product(NamedTuple):
+    """What a product with the operator costs in any case, and what for each vector."""
+
+    fixed: float
+    per_vector: float
+    order: int
+    in_float32: float = 1.0  # A filter could take it in float32, for this share of the cost.
+
+
+class Solver(NamedTuple):
+    """A search, with the number of products and the cost that are expected of it."""
+
+    method: Callable[[Search, Operator, Array], SolverResult | None]
+    search: Search
+    steps: float
+    cost: float
+
+    def within(self, otherwise: float, is_patient: bool = False) -> Solver:
+        """Let it go on until it has cost about what the next route would."""
+        search = self.search
+        steps = self.steps * max(otherwise / self.cost, 1.5) ** 0.8
+        if is_patient:
+            steps = max(steps, PATIENT_STEPS[self.method] * search.n_pairs / search.block)
+        return self._replace(search=search._replace(max_steps=int(steps)))
+
+
+def priced_searches(problem: Problem, settings: Settings, k: int, product: Product) -> list[Solver]:
+    """Return the best search of each kind that applies, the cheaper first."""
+    rule, n_pairs = settings.n_components, pair_count(k, settings.n_oversamples)
+    share = rule if isinstance(rule, float) else 0.0
+    search, found = Search(k, n_pairs, n_pairs, 0, settings.tol, settings.seed, share), []
+    # Sparse sums are too long for the float32 error bound, and only Lanczos measures the error.
+    if problem.is_mixed and problem.density is not None:
+        search = search._replace(measures_rounding=True)
+    elif not problem.needs_quadrature:
+        tile, spare = problem.prices.tile, max(settings.n_oversamples, 8)
+        blocks = sorted({math.ceil((x * k + spare) / tile) * tile for x in BLOCK_RATIOS})
+        found = [[_subspace(problem, search, product, x) for x in blocks if 2 * x <= product.order]]
+    if not settings.batched:
+        blocks = [*(x for x in problem.prices.narrow_blocks if x < n_pairs), n_pairs]
+        found.append([_lanczos(problem, search, product, x) for x in blocks])
+    return sorted([min(kind, key=cost_of) for kind in found if kind], key=cost_of)
+
+
+cost_of = attrgetter("cost")
+
+
+def _lanczos(problem: Problem, search: Search, product: Product, block: int) -> Solver:
+    # Fitted to Lanczos on power laws, with k to 100 and blocks from 8 to 32, to about a fifth.
+    k, prices = search.k, problem.prices
+    digits = math.log(min(max(problem.residual, search.tol), 0.3)) / math.log(7e-5)
+    slowness = digits**0.8 / max(problem.spectrum.power, FLATTEST)
+    steps = k * (1.35 + slowness) / block + 2.3 + (1.7 + 0.45 * math.log(k or 1)) * slowness
+    size = min(steps * block, product.order)
+    step = product.fixed + product.per_vector * block + prices.lanczos_step
+    step += prices.orthogonalising * product.order * size * block + 2 * prices.eigh[0] * block
+    check = prices.of_eigh(size) + prices.lanczos_step
+    search = search._replace(
+        block=block,
+        # A check that is dear should come late, and then seldom.
+        first_check=int(steps * (0.7 + 0.25 * min(4 * check / step, 1))),
+        steps_per_check=check / step,
+    )
+    return Solver(lanczos, search, steps, steps * step + 1.7 * check)
+
+
+def _subspace(problem: Problem, search: Search, product: Product, block: int) -> Solver:
+    prices, count, power = problem.prices, problem.matrices, max(problem.spectrum.power, FLATTEST)
+    # A share's count is a guess, which the block must allow for.
+    weakest = (block / (max(search.k, 1) * (1.3 if search.share else 1))) ** power
+    # The two power steps leave residuals of about a variance over the square of that ratio.
+    excess = 1 / max(problem.residual, search.tol) / weakest**2
+    degree, stride = Filter.between(excess, weakest, block**power, ridge_for(block, 2.0**-52))
+    rounds = 1 + degree / 12
+    steps, factorisations = 2 + degree + rounds / 2, 2 + degree / stride + 2 * rounds
+    exact = product.fixed + product.per_vector * block
+    in_float32 = product.in_float32 < 1 and problem.residual > 1e-6
+    products = exact * (
+        2 + rounds + (steps - 2 - rounds) * (product.in_float32 if in_float32 else 1)
+    )
+    # Each of these is about three products with the block, and a small factorisation.
+    small = prices.orthogonalising * product.order * block**2 + prices.eigh[1] * block**2 / 4
+    cost = products + (factorisations + rounds + 2) * (count * small + 4 * prices.call)
+    cost += (steps + 10 * rounds) * prices.call + prices.of_eigh(block, count)
+    search = search._replace(n_pairs=block, block=block, filters_in_float32=in_float32)
+    return Solver(subspace_iteration, search, steps, cost)
