@@ -10,6 +10,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import repeat
 from typing import IO, Any, Literal, Protocol, Self, TypeVar, overload
 
 import numpy as np
@@ -432,7 +433,8 @@ class PCA(FittedAttributes, Transformer):
         return read_training_data(X, settings := self._settings()), settings
 
     def _fitted(self, data: Input, settings: Parameters, sample_weight: Any) -> Fit:
-        settings = self._checked_across_ranks(settings, data, sample_weight)
+        if data.source.ranks is not None:
+            settings = self._checked_across_ranks(settings, data, sample_weight)
         return fit_at_once(settings, self._feature_weight, data, sample_weight)
 
     def _checked_across_ranks(
@@ -455,7 +457,8 @@ class PCA(FittedAttributes, Transformer):
 
     def _own_parameters(self) -> dict[str, Any]:
         """Return PCA's parameters, including any that a subclass does not take."""
-        return {name: getattr(self, name, x) for name, x in DEFAULTS.items()}
+        found = map(getattr, repeat(self), DEFAULTS, DEFAULTS.values())
+        return dict(zip(DEFAULTS, found, strict=True))
 
     def _settings(self) -> Parameters:
         return settings_from(self._own_parameters())

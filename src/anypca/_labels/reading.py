@@ -63,6 +63,9 @@ def read_for_fit(
     X: Any, sample_axes: tuple[Any, ...] | None, batched: bool, masks_allowed: bool
 ) -> Input:
     """Read an input that defines a model's features."""
+    if sample_axes is None and (type(X) is np.ndarray or is_plain_tensor(X)) and X.ndim > 1:
+        source: BaseSource = in_memory(X)  # A plain array has no labels to take off.
+        return Input(source, Features(source.shape[COLUMNS:]), Samples(source.shape[:COLUMNS]))
     if sample_axes is not None and isinstance(sample_axes[0], str):
         return _by_name(X, _first_grid(X, sample_axes, batched), masks_allowed)
     if is_dataset(X):
@@ -130,8 +133,6 @@ def _by_position(X: Any, source: BaseSource, axes: Axes | None) -> Input:
         axes = Axes.in_order(0, 0, 1)
     if axes is None:
         require_two_axes(shape)
-        if type(X) is np.ndarray:
-            return Input(source, Features(shape[COLUMNS:]), Samples(shape[:COLUMNS]))
     roles = axes or Axes.in_order(0, len(shape) - 1, 1)
     flat = flattened(source, axes) if axes else source
     rows = roles.stack + roles.samples

@@ -65,7 +65,7 @@ def batch_moments(
         return _accurate(source, settings), shortcut
 
     seen = earlier.weight_sums.rows if earlier else 0
-    request = MomentsRequest(source.dtype, True, settings)
+    request = MomentsRequest(source.dtype, True, settings, is_narrow=True)
     with source.repeated_passes(request.hint(source)):
         # A long first batch tries what a few rows suggest, which saves an `eigh` if it serves.
         if shortcut.next_search == 0 and n >= LEAST_STREAM * d and backend.has_float64:

@@ -11,6 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 
 from .._labels.grid import is_data_array
+from .._platform.arrays import is_plain_tensor
 from .._platform.backend import NUMPY, Backend, backend_of, is_array
 from .._platform.context import computing_on
 from .._platform.namespaces import is_compiling
@@ -43,7 +44,8 @@ def entry_point(function: Callable[P, T]) -> Callable[P, T]:
     @wraps(function)
     def entered(*arguments: P.args, **options: P.kwargs) -> T:
         run = on_the_device
-        if is_compiling():  # The call reads values, so it is left out of the graph as a whole.
+        # The call reads values, so it is left out of a compiled graph as a whole.
+        if "torch._dynamo" in sys.modules and is_compiling():
             run = sys.modules["torch"].compiler.disable(run)
         return run(*arguments, **options)
 
@@ -79,11 +81,14 @@ def not_a_model(given: object, function: str, second: object = None) -> TypeErro
 
 def _backend_for(model: Any, data: Any) -> Backend:
     if data is not None and type(data) is not np.ndarray:
+        if is_plain_tensor(data):
+            return backend_of(data)
         data = data.data if is_data_array(data) else data
         if is_array(data) and not is_dask(data) and backend_of(data) is not NUMPY:
             return backend_of(data)
     # In `merge`, the data is another model, and either may have seen no rows.
     for each in (model, data):
-        if is_model(each) and (backend := each._state.backend) is not NUMPY:
-            return backend  # type: ignore[no-any-return]
+        state = getattr(each, "_state", None)
+        if isinstance(state, State) and (backend := state.backend) is not NUMPY:
+            return backend
     return NUMPY

@@ -139,9 +139,7 @@ class Fit:
             outside_inference_mode(),
         ):
             sqrt_feature_weights = self.features.sqrt_weights_on(backend_of(self._mean))
-            model = Model.of(
-                *solve(self.moments, self.settings, sqrt_feature_weights), self.settings
-            )
+            model = solve(self.moments, self.settings, sqrt_feature_weights).model(self.settings)
             model = _with_all_features(model, self.features)
             if self.device_marker is not None:
                 model = model.to(self.backend, self.backend.widest_float)

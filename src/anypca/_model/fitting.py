@@ -11,6 +11,7 @@ from .._labels.reading import Input, read_for_fit, read_for_model
 from .._platform.arrays import require_same_device
 from .._platform.backend import Backend
 from .._platform.context import outside_inference_mode
+from .._platform.standard import Array
 from .._platform.tracing import is_in_graph
 from .._solve.checks import require_training_shape
 from .._solve.fit import fit_source, in_parts, require_fittable
@@ -50,6 +51,15 @@ def read_training_data(X: Any, settings: Parameters) -> Input:
 def fit_at_once(settings: Parameters, feature_weight: Any, data: Input, weights: Any) -> Fit:
     """Do the work of `PCA.fit`."""
     with outside_inference_mode():
+        source: Any = data.source
+        # A plain matrix with the usual options has nothing to skip, to weight or to share.
+        is_plain = type(source) is ArraySource and data.samples.placement is None
+        if is_plain and weights is feature_weight is None and settings.take_rows_as_they_are:
+            settings.require_fittable(*source.shape)
+            source = data.features.kept_of(source).detached()
+            model, moments = _solved(source, settings, None)
+            return Fit.of(settings, data.features, moments, model, weighted=False)
+
         features = data.features.with_weights(feature_weight)
         source, features, complete = without_skipped(settings, data.weighted(weights), features)
         if source is None:
@@ -88,11 +98,19 @@ def model_of(
 
         whole = solve(constant, replace(settings, n_components=None), sqrt_feature_weights)
         block = Block(source.whole(), source.weights)
-        return Model.of(*gradients.attach(block, *whole, settings), settings), None
-    model, moments = fit_source(constant, settings, sqrt_feature_weights)
-    if moments is None or not settings.keeps_moments(model.n_samples, d):
+        return Model.of(*gradients.attach(block, *whole.on_device(), settings), settings), None
+    return _solved(constant, settings, sqrt_feature_weights)
+
+
+def _solved(
+    source: BaseSource, settings: Parameters, sqrt_feature_weights: Array | None
+) -> tuple[Model, Moments | None]:
+    model, moments = fit_source(source, settings, sqrt_feature_weights)
+    if moments is None or not settings.keeps_moments(model.n_samples, source.shape[-1]):
         return model, None
-    return model, with_square_root(constant, moments, settings)
+    if not source.backend.has_float64:
+        moments = with_square_root(source, moments, settings)
+    return model, moments
 
 
 def read_more_training_data(

@@ -55,6 +55,12 @@ class Parameters(Settings):
             if own != getattr(other, name) and name not in ("seed", *ignored)
         )
 
+    @property
+    def take_rows_as_they_are(self) -> bool:
+        """Whether no option skips, fills, weights, stacks or differentiates the rows."""
+        plain = self.missing == "raise" and self.half_life is None
+        return plain and not (self.batched or self.differentiable)
+
     def keeps_moments(self, n: int, d: int) -> bool:
         return self.missing != "impute" and super().keeps_moments(n, d)
 
@@ -63,9 +69,9 @@ class Parameters(Settings):
 
     def require_fittable(self, n: int, d: int) -> None:
         super().require_fittable(n, d)
-        k = self.n_components
-        any_count = d <= MAX_KEPT_MOMENTS_WIDTH and has_rows_for_any_count(n, d)
-        if self.missing == "impute" and not (isinstance(k, int) or any_count):
+        if self.missing != "impute" or isinstance(k := self.n_components, int):
+            return
+        if not (d <= MAX_KEPT_MOMENTS_WIDTH and has_rows_for_any_count(n, d)):
             raise ValueError(
                 f'missing="impute" needs an int n_components, unless d ≤ '
                 f"{MAX_KEPT_MOMENTS_WIDTH} and n ≥ 10 d; got {k!r} for {n}×{d} data."

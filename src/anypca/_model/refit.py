@@ -141,7 +141,7 @@ def _require_precision(moments: Moments, settings: Parameters, features: Feature
     backend = backend_of(moments.mean)
     if not (backend.has_float64 and to_host(moments.rounding_sensitivity).any()):
         return
-    precision = replace(precision_of_moments(backend), is_mixed=True)
+    precision = precision_of_moments(backend)._replace(is_mixed=True, in_float32=True)
     operator = ExplicitCovariance(
         precision, standardise(moments, settings, features.sqrt_weights_on(backend))
     )

@@ -58,7 +58,7 @@ class State:
     def backend(self) -> Backend:
         if (held := self.edited or self.rows) is not None:
             return held.backend
-        return next((backend_of(x) for x in self.overlay.values() if is_array(x)), NUMPY)
+        return next(map(backend_of, filter(is_array, self.overlay.values())), NUMPY)
 
     def require_base(self) -> Fit:
         if (base := self.base) is None:

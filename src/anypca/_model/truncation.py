@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._platform.backend import backend_of, namespace
+from .._platform.backend import backend_of, cast, namespace
 from .._platform.buffers import compact
 from .._solve.arithmetic import safe_divide
 from .._solve.eigensolvers.tail import Tail
@@ -37,7 +37,7 @@ def truncated(model: Model, count: int) -> Model:
     dropped = safe_divide(wide.deviations[..., count:, None], unit) ** 2
     tail = Tail.of(dropped, Tail(earlier, wide.tail_counts[..., None], noise * (d - k)))
 
-    fields |= noise_fields(tail, unit, (count, d), dtype)
+    fields |= {name: cast(x, dtype) for name, x in noise_fields(tail, unit, (count, d)).items()}
     if wide.noise_shares is not None:
         left = wide.noise_shares[..., None, :] * noise * (d - k)
         left = left + dropped.mT @ wide.components[..., count:, :] ** 2

@@ -22,21 +22,17 @@ NOT_PLAIN = (
 
 
 def is_plain_tensor(x: Any) -> bool:
-    if not is_tensor(x):
+    torch = sys.modules.get("torch")
+    if torch is None or type(x) not in (torch.Tensor, torch.nn.Parameter):
         return False
-    torch = sys.modules["torch"]
-    return type(x) in (torch.Tensor, torch.nn.Parameter) and _is_strided(x)
-
-
-def _is_strided(x: Any) -> bool:
-    return x.layout == sys.modules["torch"].strided and not x.is_nested
+    return x.layout == torch.strided and not x.is_nested
 
 
 def require_dense_array(X: Any) -> None:
     if type(X) is np.ndarray or is_plain_tensor(X):
         return
     if is_tensor(X):
-        dense = _is_strided(X)
+        dense = X.layout == sys.modules["torch"].strided and not X.is_nested
     else:
         dense = is_array(X) and not hasattr(X, "nnz") and not hasattr(X, "mask")
     if not dense or any(instance_of(X, *kind) for kind in NOT_PLAIN):

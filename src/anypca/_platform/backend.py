@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, TypeGuard
 
 import array_api_compat as compat
 import numpy as np
 
-from .namespaces import is_compiling
 from .namespaces import namespace as namespace
 from .standard import Array, DType, Namespace, Shape
 
@@ -36,14 +35,13 @@ class Backend:
     multiplies_views: bool = True
     # The library compiles each `jittable` function for each shape, as JAX does.
     uses_jit: bool = False
+    library: str = field(init=False)
+    has_float64: bool = field(init=False)
 
-    @property
-    def library(self) -> str:
-        return self.xp.__name__.removeprefix("array_api_compat.").removesuffix(".numpy")
-
-    @property
-    def has_float64(self) -> bool:
-        return self.widest_float != self.xp.float32
+    def __post_init__(self) -> None:
+        name = self.xp.__name__.removeprefix("array_api_compat.").removesuffix(".numpy")
+        object.__setattr__(self, "library", name)
+        object.__setattr__(self, "has_float64", self.widest_float != self.xp.float32)
 
     def __str__(self) -> str:
         return self.library + ("" if self.device is None else f" on {self.device}")
@@ -87,7 +85,7 @@ def instance_of(x: object, module: str, name: str) -> bool:
 
 
 def is_tensor(x: object) -> bool:
-    return instance_of(x, "torch", "Tensor")
+    return isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def torch_is_before(release: str) -> bool:
@@ -101,21 +99,32 @@ def _is_before(version: Any, release: str) -> bool:
 
 
 def is_array(x: object) -> TypeGuard[Array]:
-    return bool(compat.is_array_api_obj(x))
+    return type(x) is np.ndarray or bool(compat.is_array_api_obj(x))
 
 
-def backend_of(x: Array) -> Backend:
-    """Return the library and the device of an array."""
-    if (xp := namespace(x)) is NUMPY.xp:
+def backend_of(x: Any) -> Backend:
+    """Return the library and the device of an array. Every step asks, so the answers are kept."""
+    if (kind := type(x)) is np.ndarray:
         return NUMPY
-    if not is_tensor(x) or is_compiling():
+    modules = sys.modules
+    if issubclass(kind, getattr(modules.get("torch"), "Tensor", ())):
+        if "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling():
+            return _described(x, namespace(x))
+        place = x.device
+    elif (xp := namespace(x)) is NUMPY.xp:
+        return NUMPY
+    elif instance_of(x, "cupy", "ndarray"):
+        place = kind, x.device.id
+    elif instance_of(x, "jax", "Array") and not instance_of(x, "jax.core", "Tracer"):
+        place = x.sharding, x.committed, modules["jax"].config.jax_enable_x64
+    else:
         return _described(x, xp)
-    if (found := _of_tensors.get(device := x.device)) is None:  # type: ignore[attr-defined]
-        found = _of_tensors[device] = _described(x, xp)
+    if (found := _by_place.get(place)) is None:
+        found = _by_place[place] = _described(x, namespace(x))
     return found
 
 
-_of_tensors: dict[Any, Backend] = {}
+_by_place: dict[Any, Backend] = {}
 
 
 def _described(x: Array, xp: Namespace) -> Backend:
@@ -185,11 +194,13 @@ def _cupy_device(given: Any) -> Any:
     return cuda.Device(int(number))
 
 
-def cast(x: Array, dtype: DType) -> Array:
+def cast(x: Any, dtype: Any) -> Array:
     if x.dtype == dtype:
-        return x
+        return x  # type: ignore[no-any-return]
+    if type(x) is np.ndarray:
+        return x.astype(dtype)  # type: ignore[return-value]
     if is_tensor(x):
-        return x.to(dtype)  # type: ignore[attr-defined,no-any-return]
+        return x.to(dtype)  # type: ignore[no-any-return]
     xp = namespace(x)
     # On a GPU, XLA deletes a cast to float32 and back, and with it the rounding that
     # the low part of a mean makes up for. It keeps this rounding to 23 stored bits.
@@ -200,4 +211,4 @@ def cast(x: Array, dtype: DType) -> Array:
 
 def widen(x: Array) -> Array:
     """Cast x to the widest float of its device."""
-    return x if x.dtype == namespace(x).float64 else cast(x, backend_of(x).widest_float)
+    return x if x.dtype == (dtype := backend_of(x).widest_float) else cast(x, dtype)

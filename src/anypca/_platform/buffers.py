@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -12,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from .backend import NUMPY, backend_of, is_tensor, namespace
-from .standard import Array, DType
+from .backend import backend_of, is_tensor, namespace
+from .namespaces import NUMPY_TYPES
+from .standard import Array
 from .threads import fold, single_threaded_blas
 
 # numpy broadcasts over one row at a time, which is slow for short rows. Up to this
@@ -52,12 +54,14 @@ def is_contiguous(x: Any) -> bool:
     return bool(getattr(getattr(x, "flags", None), "c_contiguous", False))
 
 
-def compact(x: Array, dtype: DType, *, copy: bool = False) -> Array:
+def compact(x: Any, dtype: Any, *, copy: bool = False) -> Array:
     """Return x as a C-contiguous array that keeps no larger buffer alive."""
-    if (xp := namespace(x)) is not NUMPY.xp:
-        return xp.reshape(xp.astype(xp.reshape(x, (-1,)), dtype, copy=True), x.shape)
-    view = getattr(x, "base", None) is not None
-    return np.array(x, dtype, order="C", copy=copy or view or None)  # type: ignore[call-overload,no-any-return]
+    if isinstance(x, NUMPY_TYPES):
+        return np.array(x, dtype, order="C", copy=copy or x.base is not None or None)  # type: ignore[return-value]
+    if is_tensor(x):
+        return x.to(dtype, copy=True, memory_format=sys.modules["torch"].contiguous_format)  # type: ignore[no-any-return]
+    xp = namespace(x)
+    return xp.reshape(xp.astype(xp.reshape(x, (-1,)), dtype, copy=True), x.shape)
 
 
 def packed_copy(x: Any) -> Any:

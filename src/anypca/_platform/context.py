@@ -19,7 +19,14 @@ def computing_on(backend: Backend) -> AbstractContextManager[object]:
     This affects only the calling thread. numpy's warnings are turned off too: overflow
     and NaN are detected in the results, which is cheaper than a pass to look for them.
     """
-    return np.errstate(all="ignore") if backend is NUMPY else _computing_on(backend)
+    if backend is NUMPY or (backend.library == "torch" and not _is_autocast_on(backend)):
+        return np.errstate(all="ignore")
+    return _computing_on(backend)
+
+
+def _is_autocast_on(backend: Backend) -> bool:
+    torch, kind = sys.modules["torch"], backend.device.type
+    return bool(torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind))
 
 
 @contextmanager
@@ -27,9 +34,7 @@ def _computing_on(backend: Backend) -> Iterator[None]:
     with np.errstate(all="ignore"), ExitStack() as stack:
         library = backend.library
         if library == "torch":
-            torch, kind = sys.modules["torch"], backend.device.type
-            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-                stack.enter_context(torch.autocast(kind, enabled=False))
+            stack.enter_context(sys.modules["torch"].autocast(backend.device.type, enabled=False))
         elif library == "jax":
             jax = sys.modules["jax"]
             stack.enter_context(jax.default_matmul_precision("highest"))

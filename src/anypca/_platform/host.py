@@ -19,11 +19,13 @@ DLPACK_CPU = 1
 
 def to_host(x: Any) -> NDArray[Any]:
     """Copy an array of any library to numpy."""
-    if instance_of(x, "jax.core", "Tracer"):
-        raise tracing_error("Copying to the host")
+    if type(x) is np.ndarray:
+        return x
     if is_tensor(x):
         x = x.detach().cpu()
         return np.asarray(x.float() if x.is_floating_point() and x.itemsize < 4 else x)
+    if instance_of(x, "jax.core", "Tracer"):
+        raise tracing_error("Copying to the host")
     if instance_of(x, "cupy", "ndarray"):
         return np.asarray(x.get())
     if isinstance(x, NUMPY_TYPES) or instance_of(x, "jax", "Array"):

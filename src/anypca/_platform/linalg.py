@@ -38,7 +38,8 @@ class _Linalg:
     """Calls the library's own `linalg`, or numpy's where the device lacks one."""
 
     def __getattr__(self, name: str) -> Any:
-        return partial(_factorised, name)
+        function = vars(self)[name] = partial(_factorised, name)
+        return function
 
 
 linalg: Linalg = _Linalg()
@@ -129,7 +130,7 @@ def _failure(library: str, name: str, matrix: Array, error: Exception) -> ValueE
 
 
 def _is_better_on_host(name: str, matrix: Array, backend: Backend) -> bool:
-    if backend.library != "torch":
+    if backend.library != "torch" or (matrix.ndim == 2 and backend.device.type != "mps"):
         return False
     has_values = not (is_in_graph(matrix) or is_one_of_a_batch(matrix))
     solves = name in STACK_SOLVERS and has_values

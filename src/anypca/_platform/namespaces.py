@@ -96,6 +96,11 @@ def _torch() -> Any:
     return _replacing(
         standard,
         clip=torch.clamp,
+        # These take the standard's arguments as they are, and a wrapper would double their time.
+        **{name: getattr(torch, name) for name in ("asarray", "full", "reshape", "sign", "sum")},
+        concat=torch.cat,
+        max=torch.amax,
+        min=torch.amin,
         cumulative_sum=cumulative_sum,
         # Under vmap, old releases can batch a stable sort but not a stable argsort.
         argsort=lambda x, axis, stable: torch.sort(x, dim=axis, stable=stable).indices,

@@ -25,7 +25,9 @@ def product(left: Any, right: Any) -> Any:
     """Return `left @ right`."""
     # A small product gets no threads from BLAS, so this pays only on threads of our own.
     is_numpy = type(left) is type(right) is np.ndarray
-    if not (is_single_threaded() and is_numpy and left.ndim == right.ndim > 1):
+    if not is_numpy or (left.size + right.size) * THIN <= SMALL_PRODUCT:
+        return left @ right
+    if not (is_single_threaded() and left.ndim == right.ndim > 1):
         return left @ right
     (m, inner), n = left.shape[-2:], right.shape[-1]
     if not 1 < min(m, n) <= THIN or m * inner * n <= SMALL_PRODUCT:

@@ -85,6 +85,7 @@ class Namespace(Protocol):
     log2: Callable[[Array], Array]
     ones_like: Callable[[Array], Array]
     round: Callable[[Array], Array]
+    sign: Callable[[Array], Array]
     sin: Callable[[Array], Array]
     sqrt: Callable[[Array], Array]
     zeros_like: Callable[[Array], Array]

@@ -15,12 +15,15 @@ import numpy as np
 
 from .backend import NUMPY, Backend, cast, instance_of, is_tensor, namespace
 from .jit import jittable
+from .namespaces import NUMPY_TYPES
 from .standard import Array
 
 T = TypeVar("T")
 
 
 def stop_gradient(x: T) -> T:
+    if x is None or type(x) is np.ndarray:
+        return x
     if is_tensor(x):
         x = x.detach()  # type: ignore[attr-defined]
     elif instance_of(x, "jax.core", "Tracer"):
@@ -89,7 +92,7 @@ def count_passed(*conditions: Array) -> PassCount:
     xp = namespace(conditions[0])
     if xp is NUMPY.xp:  # On small numpy arrays, a Python loop is several times quicker.
         for held, each in enumerate(conditions):
-            if not _holds(each, if_traced=0):
+            if np.count_nonzero(each) < each.size:  # type: ignore[call-overload]
                 return held
         return len(conditions)
     count: Array = cast(xp.all(conditions[-1]), xp.int8)
@@ -103,26 +106,22 @@ def read_count(count: PassCount, if_traced: int) -> int:
     return count if isinstance(count, int) else int(read_scalar(count, if_traced))
 
 
-def known_true(condition: Array) -> bool:
+def known_true(condition: Any, if_traced: bool = False) -> bool:
     """Tell whether the condition is known to hold everywhere."""
-    return _holds(condition, if_traced=0)
-
-
-def known_false(condition: Array) -> bool:
-    """Tell whether the condition is known to be false somewhere."""
-    return not _holds(condition, if_traced=1)
-
-
-def _holds(condition: Any, if_traced: int) -> bool:
-    if type(condition) is np.bool_:
-        return bool(condition)
-    if type(condition) is np.ndarray:
+    if isinstance(condition, NUMPY_TYPES):
         return bool(np.count_nonzero(condition) == condition.size)
     return read_count(count_passed(condition), if_traced) == 1
 
 
+def known_false(condition: Array) -> bool:
+    """Tell whether the condition is known to be false somewhere."""
+    return not known_true(condition, if_traced=True)
+
+
 def is_one_of_a_batch(x: Any) -> bool:
     """Tell whether x may be one row of a batch that `vmap` maps over."""
+    if type(x) is np.ndarray:
+        return False
     if is_tensor(x):
         return bool(sys.modules["torch"]._C._functorch.is_functorch_wrapped_tensor(x))
     return instance_of(x, "jax.core", "Tracer")

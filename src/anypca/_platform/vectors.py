@@ -8,8 +8,8 @@ first compile one. So the device holds the matrices, and the host the vectors.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from collections.abc import Iterator
+from operator import methodcaller
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,7 +17,6 @@ import numpy as np
 from .backend import NUMPY, Backend, backend_of, is_tensor
 from .host import to_host
 from .namespaces import NUMPY_TYPES
-from .standard import Array
 from .tracing import is_one_of_a_batch
 
 T = TypeVar("T")
@@ -38,52 +37,54 @@ def backend_for_vectors(vector: Any) -> Backend:
     return backend if is_one_of_a_batch(vector) else NUMPY
 
 
-def brought(arrays: Sequence[Any], target: Backend) -> list[Any]:
+def brought(arrays: list[Any], target: Backend) -> list[Any]:
     """Bring arrays of one float type from a device to the host, or the other way.
 
-    They reach the host as float64. Those that are there already stay as they are, and so does anything that is no array.
+    They reach the host as float64. What is there already stays as it is, as does what is no array.
     """
+    places = []
+    for place, x in enumerate(arrays):
+        if hasattr(x, "ndim") and isinstance(x, NUMPY_TYPES) != (target is NUMPY):
+            places.append(place)
+    if not places:
+        return arrays
+    away, arrays = list(map(arrays.__getitem__, places)), arrays.copy()
+    device = backend_of(away[0]) if target is NUMPY else target
+    # Each copy waits for a GPU, so there they are joined. JAX would have to compile that.
+    if not (device.is_gpu and device.is_mutable and len(away) > 1):
+        for place in places:
+            arrays[place] = _copied(arrays[place], target)
+        return arrays
+    concat: Any = device.xp.concat if target is NUMPY else np.concat
+    joined, start = _copied(concat(list(map(methodcaller("ravel"), away))), target), 0
+    for place, x in zip(places, away, strict=True):
+        arrays[place] = joined[start : (start := start + math.prod(x.shape))].reshape(x.shape)
+    return arrays
+
+
+def _copied(x: Any, target: Backend) -> Any:
     if target is NUMPY:
-        away = [x for x in arrays if hasattr(x, "ndim") and not isinstance(x, NUMPY_TYPES)]
-    else:
-        away = [x for x in arrays if type(x) is np.ndarray]
-    if not away:
-        return list(arrays)
-    copies = dict(zip(map(id, away), _copied(away, target), strict=True))
-    return [copies.get(id(x), x) for x in arrays]
+        return to_host(x).astype(float, copy=False)
+    xp: Any = target.xp
+    return xp.asarray(x if target.has_float64 else x.astype(np.float32), device=target.device)
 
 
 def record_brought(record: T, target: Backend) -> T:
     """Do the same for the fields of a named tuple, which may hold others."""
-    return _rebuilt(record, iter(brought(_fields(record), target)))  # type: ignore[no-any-return]
+    fields = _fields(record)
+    moved = brought(fields, target)
+    return record if moved is fields else _rebuilt(record, iter(moved))
 
 
 def _fields(record: Any) -> list[Any]:
-    return [x for own in record for x in (_fields(own) if isinstance(own, tuple) else [own])]
+    fields = []
+    for x in record:
+        fields += _fields(x) if isinstance(x, tuple) else [x]
+    return fields
 
 
 def _rebuilt(record: Any, fields: Iterator[Any]) -> Any:
-    return record._make(
-        [_rebuilt(x, fields) if isinstance(x, tuple) else next(fields) for x in record]
-    )
-
-
-def _copied(arrays: list[Any], target: Backend) -> list[Array]:
-    device = backend_of(arrays[0]) if target is NUMPY else target
-    xp: Any = device.xp
-    # Each copy waits for a GPU, so there they are joined. JAX would have to compile that.
-    joins = device.is_gpu and device.is_mutable and len(arrays) > 1
-    parts = arrays
-    if joins:
-        concat = xp.concat if target is NUMPY else np.concat
-        parts = [concat([x.reshape(-1) for x in arrays])]
-    if target is NUMPY:
-        copies: list[Any] = [to_host(x).astype(float, copy=False) for x in parts]
-    else:
-        parts = parts if device.has_float64 else [x.astype(np.float32) for x in parts]
-        copies = [xp.asarray(x, device=device.device) for x in parts]
-    if not joins:
-        return copies
-    stops = accumulate([math.prod(x.shape) for x in arrays], initial=0)
-    start = next(stops)
-    return [copies[0][start : (start := next(stops))].reshape(x.shape) for x in arrays]
+    own = []
+    for x in record:
+        own.append(_rebuilt(x, fields) if isinstance(x, tuple) else next(fields))
+    return record._make(own)

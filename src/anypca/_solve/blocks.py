@@ -7,7 +7,8 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, fields, replace
-from typing import Any, Self
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, Self
 
 from .._platform import buffers, threads
 from .._platform.backend import backend_of, is_array
@@ -17,7 +18,7 @@ from .._platform.standard import Array, Shape
 from .._platform.tracing import is_in_graph, read_scalar, stop_gradient
 from .checks import require_training_shape, require_two_axes
 from .products import LONG_RUN
-from .source import FEW_VALUES, ROWS, Block, BlockHint, Source, T, spans
+from .source import FEW_VALUES, ROWS, Block, BlockHint, Source, T, sample_step, spans
 from .weights import weights_column
 
 # A block that one thread works on should fit in its cache. Libraries that thread every
@@ -42,6 +43,12 @@ class DenseSource(Source):
 
     max_workers: int = sys.maxsize
 
+    def __post_init__(self) -> None:
+        self._shape = tuple(self.storage.shape)
+
+    if not TYPE_CHECKING:  # Every step reads the shape, and this way takes no Python call.
+        shape = property(attrgetter("_shape"))
+
     @property
     def in_memory(self) -> bool:
         return True
@@ -62,15 +69,26 @@ class DenseSource(Source):
 
     def _sampled_rows(self, count: int) -> slice:
         n = self.shape[ROWS]
-        return slice(0, n, max(1, n // count if count else math.isqrt(n) // 2))
+        return slice(0, n, sample_step(n, count))
 
     def as_block(self) -> Block:
         return self._block(ROWS, slice(0, self.shape[ROWS]))
 
+    def is_one_block(self) -> bool:
+        """Tell whether all the rows in the widest float take no more memory than a block."""
+        return 8 * math.prod(self.shape) <= self._block_bytes()
+
+    def _block_bytes(self) -> int:
+        if self.backend.is_gpu:
+            return GPU_BLOCK_BYTES
+        return FUSED_BLOCK_BYTES if self.backend.uses_jit else CPU_BLOCK_BYTES
+
     def without_ignored_rows(self) -> Source:
         weights: Any = self.weights
+        if weights is None:
+            return self
         *stack, n, d = self.shape
-        if weights is None or stack or n * d <= FEW_VALUES or not self.backend.is_mutable:
+        if stack or n * d <= FEW_VALUES or not self.backend.is_mutable:
             return self
         xp: Any = self.backend.xp
         if not 0 < read_scalar(xp.count_nonzero(weights), 0) < DROPPED_BELOW * n:
@@ -89,19 +107,26 @@ class DenseSource(Source):
 
     def fold(self, kernel: Callable[[Block], T], merge: Callable[[T, T], T], hint: BlockHint) -> T:
         block_spans, workers = self._schedule(hint)
+        if len(block_spans) == 1:
+            return kernel(self._block(hint.axis, block_spans[0]))
         return threads.fold(
             lambda span: kernel(self._block(hint.axis, span)), block_spans, merge, workers
         )
 
     def map(self, kernel: Callable[[Block], Array], hint: BlockHint) -> Array:
         block_spans, workers = self._schedule(hint)
+        if len(block_spans) == 1:
+            return kernel(self._block(hint.axis, block_spans[0]))
         return buffers.join(
             lambda span: kernel(self._block(hint.axis, span)), block_spans, hint.axis, workers
         )
 
+    def may_use_threads(self) -> bool:
+        return self.backend.threads_only_in_blas and math.prod(self.shape) > FEW_VALUES
+
     def repeated_passes(self, hint: BlockHint) -> AbstractContextManager[object]:
         """Hold BLAS to one thread, since its idle threads spin and would slow ours."""
-        _, workers = self._schedule(hint)
+        workers = self._schedule(hint)[1] if self.may_use_threads() else 1
         return threads.single_threaded_blas() if workers > 1 else nullcontext()
 
     def _block(self, axis: int, span: slice) -> Block:
@@ -115,8 +140,9 @@ class DenseSource(Source):
 
     def _schedule(self, hint: BlockHint) -> tuple[list[slice], int]:
         """Return the spans of the blocks, and how many threads to share them among."""
-        size, length = math.prod(self.shape), self.shape[hint.axis]
-        few = size <= FEW_VALUES and hint.dense_width * length <= FEW_VALUES
+        size, length = math.prod(shape := self.shape), shape[hint.axis]
+        most = GPU_BLOCK_BYTES // 8 if self.backend.is_gpu else FEW_VALUES
+        few = size <= most and hint.dense_width * length * math.prod(shape[:ROWS]) <= most
         # Under autograd or tracing, each block would lengthen the graph.
         if few or is_in_graph(self.storage):
             return [slice(0, length)], 1
@@ -140,8 +166,7 @@ class DenseSource(Source):
         """Choose the number of rows or columns in a block."""
         backend, length, values = self.backend, self.shape[hint.axis], math.prod(self.shape)
         itemsize, threaded = backend.itemsize(hint.dtype), self._has_own_threads(hint)
-        size = FUSED_BLOCK_BYTES if backend.uses_jit else CPU_BLOCK_BYTES
-        size = GPU_BLOCK_BYTES if backend.is_gpu else size
+        size = self._block_bytes()
         if backend.threads_only_in_blas and hint.dense_width:
             size = THREAD_BLOCK_BYTES // 2
         elif threaded:

@@ -72,6 +72,4 @@ def solve_with_nulls(moments: Moments, settings: Settings) -> Model:
         moments = moments._replace(mean=xp.where(enough, moments.mean, 0.0))
     if (root := moments.sqrt_scatter) is not None:
         moments = moments._replace(scatter=product_over_rows(root, root))
-    return Model.of(
-        *solve(moments, replace(settings, n_components=d if k is None else k)), settings
-    )
+    return solve(moments, replace(settings, n_components=d if k is None else k)).model(settings)

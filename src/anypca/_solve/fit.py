@@ -16,11 +16,12 @@ from .._platform.tracing import is_one_of_a_batch
 from .eigensolvers.orthonormal import completed
 from .model import PER_COMPONENT, Model
 from .moments.moments import Moments
+from .ordinary import is_ordinary, solve_ordinary
 from .precision import needs_the_host
 from .route import SMALL_ORDER
 from .settings import Settings
 from .solve import solve
-from .source import FEW_VALUES, ROWS, BlockHint, Source, spans
+from .source import ROWS, BlockHint, Source, spans
 from .weights import require_two_weighted_rows
 
 S = TypeVar("S", bound=Source)
@@ -42,6 +43,10 @@ def fit_source(
     source: Source, settings: Settings, sqrt_feature_weights: Array | None = None
 ) -> tuple[Model, Moments | None]:
     """Return the model of some rows, and their moments unless they are a stack."""
+    if sqrt_feature_weights is None and is_ordinary(source, settings):
+        solution = solve_ordinary(source, settings)
+        return solution.model(settings), solution.moments
+
     backend, (*stack, n, d) = source.backend, source.shape
     traced = is_one_of_a_batch(source.storage)
     # Together, small matrices share the overhead of calls. Alone, a large one can take its own
@@ -54,21 +59,20 @@ def fit_source(
         length = max(most // (math.prod(stack[1:]) * n * d), 1)
         if length < stack[0] and not backend.uses_jit:
             return in_parts(source, settings, fit, length), None
-    if not traced and needs_the_host(backend):
+    if not (traced or backend.has_float64) and needs_the_host(backend):
         factors = None if sqrt_feature_weights is None else host_float64(sqrt_feature_weights)
         model, moments = fit_source(source.on_host(), settings, factors)
         return model.to(backend, source.dtype), moments
 
     rows = source.without_ignored_rows()
     with same_threads(rows):
-        data, spectrum = solve(rows, settings, sqrt_feature_weights)
-    return Model.of(data, spectrum, settings), None if stack else data.moments
+        solution = solve(rows, settings, sqrt_feature_weights)
+    return solution.model(settings), None if stack else solution.moments
 
 
 def same_threads(source: Source) -> AbstractContextManager[object]:
     """Set up threads once for all passes, which takes a millisecond, unless `eigh` needs BLAS's."""
-    n, d = source.shape[-2:]
-    serves = min(n, d) <= SMALL_ORDER and n * d > FEW_VALUES
+    serves = source.may_use_threads() and min(source.shape[-2:]) <= SMALL_ORDER
     return source.repeated_passes(BlockHint(ROWS, source.dtype)) if serves else nullcontext()
 
 

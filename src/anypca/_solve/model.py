@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from .._platform.backend import Backend, backend_of, cast, namespace
@@ -13,7 +14,7 @@ from .._platform.jit import jittable
 from .._platform.standard import Array, DType
 from .._platform.tracing import stop_gradient
 from . import projection
-from .arithmetic import column_sums, safe_divide, safe_sqrt
+from .arithmetic import safe_divide, safe_sqrt
 from .eigensolvers.tail import Tail
 from .moments.standardise import SPREAD_ROUNDINGS, Standardised
 from .products import matmul
@@ -71,43 +72,47 @@ class Model(NamedTuple):
         dtype = xp.float32 if moments.result_bits == 32 else xp.float64
         variances, axes, tail, solver, null_share, correlations = spectrum
         deviations = safe_sqrt(variances.mT) * data.working_unit
-        total = column_sums(variances) + tail.total
+        total = xp.sum(variances, axis=-2, keepdims=True) + tail.total
         dof = 0 * total + data.dof
         mean, mean_low = data.mean, data.mean_low
         if moments.unit is not None:
             mean, mean_low = mean * moments.unit, mean_low * moments.unit
         mean, mean_low = round_mean(mean, mean_low, dtype)
 
-        def flat(x: Array) -> Array:
-            return cast(x[..., 0, :], dtype)
-
-        fields = noise_fields(tail, data.working_unit, axes.shape, dtype)
         rounding = moments.epsilon * xp.abs(mean)
         rounding = rounding if data.scale is None else rounding / data.scale
         share = SPREAD_ROUNDINGS * moments.epsilon + null_share
-        rounding = stop_gradient(rounding + share * xp.sqrt(data.variances) * data.working_unit)
+        rows = {
+            "mean": mean,
+            "mean_low": mean_low,
+            "scale": xp.ones_like(mean) if data.scale is None else data.scale,
+            "deviations": deviations,
+            "variances": deviations * deviations,
+            "ratios": safe_divide(variances, total).mT,
+            "singular_values": deviations * xp.sqrt(dof),
+            "rounding": stop_gradient(
+                rounding + share * xp.sqrt(data.variances) * data.working_unit
+            ),
+        }
         if data.own_scale is not None:
-            fields["own_scale"] = flat(data.own_scale)
+            rows["own_scale"] = data.own_scale
+        fields = noise_fields(tail, data.working_unit, axes.shape)
+        fields["effective_rows"] = (dof + 1)[..., 0, 0]
+        fields["kish_size"] = (0 * total + moments.weight_sums.kish_size)[..., 0, 0]
+        for name, row in rows.items():
+            fields[name] = row[..., 0, :]
         if correlations is not None:
-            fields["correlations"] = cast(correlations, dtype)
-            fields["correlated_axes"] = compact(stop_gradient(axes), dtype)
+            fields |= {"correlations": correlations, "correlated_axes": stop_gradient(axes) + 0}
+        if mean.dtype != dtype:
+            fields = dict(zip(fields, map(cast, fields.values(), repeat(dtype)), strict=True))
+        own = namespace(axes)  # The components stay on their device, wherever the vectors are.
         return Model(
             moments.weight_sums.rows,
             solver,
             settings.whiten,
             settings.whiten_ridge,
             data.scale is not None,
-            components=compact(axes, dtype),
-            mean=flat(mean),
-            mean_low=flat(mean_low),
-            scale=flat(xp.ones_like(mean) if data.scale is None else data.scale),
-            deviations=flat(deviations),
-            variances=flat(deviations * deviations),
-            ratios=flat(safe_divide(variances, total).mT),
-            singular_values=flat(deviations * xp.sqrt(dof)),
-            effective_rows=cast((dof + 1)[..., 0, 0], dtype),
-            kish_size=cast((0 * total + moments.weight_sums.kish_size)[..., 0, 0], dtype),
-            rounding=flat(rounding),
+            compact(axes, own.float32 if moments.result_bits == 32 else own.float64),
             **fields,
         )
 
@@ -260,14 +265,13 @@ def round_mean(mean: Array, mean_low: Array, dtype: DType) -> tuple[Array, Array
     return rounded, (mean - rounded) + mean_low
 
 
-def noise_fields(tail: Tail, unit: Array, shape: tuple[int, ...], dtype: DType) -> dict[str, Any]:
+def noise_fields(tail: Tail, unit: Array, shape: tuple[int, ...]) -> dict[str, Any]:
     """Return the fields of `Model` that describe the discarded variance."""
     k, d = shape[-2:]
     deviation = safe_sqrt(tail.total / max(d - k, 1)) * unit
-    arrays = {
+    return {
         "noise_deviation": deviation[..., 0, 0],
-        "noise_variance": (deviation**2)[..., 0, 0],
+        "noise_variance": (deviation * deviation)[..., 0, 0],
         "tail_deviations": (safe_sqrt(tail.variances) * unit)[..., 0],
         "tail_counts": tail.counts[..., 0],
     }
-    return {name: cast(array, dtype) for name, array in arrays.items()}

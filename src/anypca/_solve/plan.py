@@ -44,12 +44,14 @@ class Attempt(NamedTuple):
         """The data is cut into blocks along this axis."""
         return COLUMNS if self.gram and not self.request.scatter else ROWS
 
-    def threads(self, source: Source) -> AbstractContextManager[object]:
+    def threads(self, source: Source | Moments) -> AbstractContextManager[object]:
         """Set up threads once for all its passes, unless its `eigh` needs BLAS's.
 
         Those spin for a tenth of a second after their work, which slows the passes that follow on
         ours. So they are woken only where they gain more than that.
         """
+        if isinstance(source, Moments) or not source.may_use_threads():
+            return nullcontext()
         order = source.shape[ROWS if self.gram else COLUMNS] * self.explicit
         if order > SMALL_ORDER * (3 if self.searches else 1):
             return nullcontext()

@@ -51,8 +51,9 @@ def guess_power_law(source: Source, settings: Settings) -> PowerLaw:
     """Fit the law to a sample, unless that would make a GPU wait or a compiler work."""
     backend, (*stack, n, d) = source.backend, source.shape
     usual = PowerLaw(USUAL_DENSE if source.density is None else USUAL_SPARSE, d)
-    can_sample = source.has_sample and source.density is None and not stack
-    if not can_sample or backend.is_gpu or backend.uses_jit or n * d * min(n, d) < WORTH_SAMPLING:
+    if stack or backend.is_gpu or backend.uses_jit or n * d * min(n, d) < WORTH_SAMPLING:
+        return usual
+    if not source.has_sample or source.density is not None:
         return usual
     rows = source.sample(SAMPLE_ROWS).dense(source.dtype)
     m = rows.shape[0]

@@ -14,7 +14,7 @@ float32 has is taken in float64, whatever that costs.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from .._platform.backend import Backend
 from .._platform.device import FLOAT32_BITS, TF32_BITS, has_fast_float64, operand_bits
@@ -51,13 +51,13 @@ WEIGHT_BITS = 40
 FLOAT64_ON_A_CPU, SLICES, SLOW_FLOAT64 = 2.0, 9.0, 32.0
 
 
-@dataclass(frozen=True)
-class Precision:
+class Precision(NamedTuple):
     """The float type of one attempt's products, and the tolerances that go with it."""
 
     product_dtype: DType
     # Mixed precision has float32 products on a device that also has float64.
     is_mixed: bool
+    in_float32: bool  # The products are float32, whether or not there is float64.
     rtol: float  # Krylov stops at a residual of rtol λ + atol σ σ₁.
     atol: float
     # One `eigh` resolves variances down to this share of the largest.
@@ -85,7 +85,10 @@ def precision_for(backend: Backend, data: DType, product_dtype: DType) -> Precis
         targets = (1e-9, 3e-14, 1e-5) if data == backend.widest_float else (7e-5, 3e-7, 1e-9)
     epsilon = backend.epsilon(backend.widest_float)
     is_mixed = product_dtype != backend.widest_float
-    return Precision(product_dtype, is_mixed, *targets, (epsilon / 8) ** 2, (8 * epsilon) ** 2)
+    floors = (epsilon / 8) ** 2, (8 * epsilon) ** 2
+    return Precision(
+        product_dtype, is_mixed, product_dtype == backend.xp.float32, *targets, *floors
+    )
 
 
 def precision_of_moments(backend: Backend) -> Precision:
@@ -97,7 +100,7 @@ def precision_of_moments(backend: Backend) -> Precision:
     if not backend.has_float64:  # Such moments keep a square root of the scatter.
         return precision
     epsilon = backend.epsilon(backend.widest_float)
-    return replace(precision, atol=epsilon, floor=0.0, scatter_only=True)
+    return precision._replace(atol=epsilon, floor=0.0, scatter_only=True)
 
 
 def float64_cost(backend: Backend) -> float:
@@ -145,24 +148,30 @@ def accurate_precision(source: Source) -> Precision:
     # A stack counts whole, since its matrices share the extra calls.
     large = math.prod(source.shape) * min(n, d) > FEW_OPERATIONS
     sliced = dense_float32 and large and prefers_slices(backend) and has_even_weights(source)
-    return replace(precision, in_slices=True) if sliced else precision
+    return precision._replace(in_slices=True) if sliced else precision
+
+
+def prefers_float64(source: Source) -> bool:
+    """Tell whether float32 products would save less time than checking them takes."""
+    backend, shape = source.backend, source.shape
+    is_small = math.prod(shape) * min(shape[-2:]) <= FEW_OPERATIONS
+    return backend.has_float64 and (is_small or float64_cost(backend) <= 1)
 
 
 def precisions(source: Source) -> list[Precision]:
     """List the precisions that are worth trying on this source, cheapest first."""
     backend, (n, d) = source.backend, source.shape[-2:]
+    if prefers_float64(source):
+        return [precision_for(backend, source.dtype, backend.widest_float)]
     accurate = accurate_precision(source)
-    if (
-        n * d * min(n, d) <= FEW_OPERATIONS
-        or float64_cost(backend) <= 1
-        or products_for(source, source.dtype) == backend.widest_float
-    ):
+    small = n * d * min(n, d) <= FEW_OPERATIONS
+    if small or products_for(source, source.dtype) == backend.widest_float:
         return [accurate]
     mixed = precision_for(backend, source.dtype, source.dtype)
     if operand_bits(backend) == FLOAT32_BITS:
         return [mixed, accurate]
     # Tensor cores also truncate as they add, which a dither does not make cancel.
-    return [replace(mixed, in_slices=True)] * accurate.in_slices + [accurate]
+    return [mixed._replace(in_slices=True)] * accurate.in_slices + [accurate]
 
 
 def columns_to_spare(batch: Source) -> float:

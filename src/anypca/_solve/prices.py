@@ -43,6 +43,7 @@ class Prices(NamedTuple):
     lanczos_step: float  # This is the overhead of a step, in calls and synchronisations.
     # Lanczos may take one of these blocks, since a narrow one needs fewer vectors in all.
     narrow_blocks: tuple[int, ...]
+    searched_from: int  # Below this order, `eigh` of one matrix costs less than any search.
     tile: int  # A product is quickest with a multiple of so many vectors.
 
     def of_eigh(self, order: float, count: int = 1) -> float:
@@ -68,6 +69,7 @@ CPU = Prices(
     orthogonalising=7.0,
     lanczos_step=1e8,
     narrow_blocks=(8, 16, 32, 64),
+    searched_from=100,
     tile=8,
 )
 # A compiler takes about a second for each step of Lanczos, since the basis has a new shape in each.
@@ -87,6 +89,7 @@ GPU = Prices(
     orthogonalising=10.0,
     lanczos_step=1.5e11,
     narrow_blocks=(),
+    searched_from=200,
     tile=32,
 )
 # Of the cubic term of a GPU's `eigh`, this much is arithmetic, which slow float64 makes dearer.

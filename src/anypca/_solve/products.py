@@ -8,12 +8,11 @@ which is how a CPU's BLAS works. The products here hold every other device to th
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
-from functools import reduce
-from operator import add
+from collections.abc import Iterable
+from typing import Any
 
 from .._platform import panels
-from .._platform.backend import backend_of, cast, is_array, namespace, widen
+from .._platform.backend import NUMPY, backend_of, cast, namespace, widen
 from .._platform.device import FLOAT32_BITS, TF32_BITS, operand_bits
 from .._platform.standard import Array, DType
 from .._platform.tracing import stop_gradient
@@ -25,8 +24,10 @@ from .arithmetic import column_sums
 # vector, and up to 1,024 for fewer than THIN.
 LONG_RUN, SHORT_RUN, THIN = 4096, 512, 64
 
-# Where the library has no syrk, a symmetric product wider than this is split in two.
-PANEL = 256
+# Where the library has no syrk, a symmetric product is taken in panels of at least this width. With
+# p of them, it takes (1 + 1 / p) / 2 of the work. A further panel costs a GPU about 5e9 operations'
+# time in launches, so the best p there is near the root of n d² over that.
+PANEL, MAX_PANELS, GPU_PANEL_COST = 192, 12, 5e9
 
 # Runs are multiplied as one stack. A GPU's blocks are large, so there the partial sums
 # are held to this many values.
@@ -40,10 +41,10 @@ SLICE_BITS, SLICED_RUN = 8, 1024
 def matmul(left: Array, right: Array) -> Array:
     """Return `left @ right`, as accurately as a CPU would."""
     # A sparse block is no array, and its rounding is measured.
-    if not (is_array(left) and is_array(right)):
+    if not (hasattr(left, "dtype") and hasattr(right, "dtype")):
         return left @ right
     if left.dtype != (backend := backend_of(left)).xp.float32:
-        return panels.product(left, right)  # type: ignore[no-any-return]
+        return panels.product(left, right) if backend is NUMPY else left @ right
     # A GPU's kernel may keep one accumulator for a whole sum.
     longest = SHORT_RUN if backend.is_gpu else left.shape[-1]
     if operand_bits(backend) == FLOAT32_BITS:
@@ -72,30 +73,33 @@ def matmul_in_runs(left: Array, right: Array, longest: int) -> Array:
 
 def _total(stacks: Iterable[Array], dtype: DType) -> Array:
     """Add up stacks of partial sums, (..., runs, height, width), in this type."""
-    sums = (
-        cast(x[..., 0, :, :], dtype)
-        if x.shape[-3] == 1
-        else namespace(x).sum(x, axis=-3, dtype=dtype)
-        for x in stacks
-    )
-    return reduce(add, sums)
+    total: Any = None
+    for x in stacks:
+        is_single = x.shape[-3] == 1
+        own = (
+            cast(x[..., 0, :, :], dtype) if is_single else namespace(x).sum(x, axis=-3, dtype=dtype)
+        )
+        total = own if total is None else total + own
+    return total  # type: ignore[no-any-return]
 
 
-def runs_of(x: Array, longest: int, size: int) -> Iterator[Array]:
+def runs_of(x: Array, longest: int, size: int) -> list[Array]:
     """Cut rows into stacks (..., runs, height, width). A run makes `size` values."""
-    height = x.shape[-2]
-    at_once = max(VALUES_AT_ONCE // max(size, 1), 1) if backend_of(x).is_gpu else height
-    least = max(math.ceil(height / longest), 1)
-    # Equal runs leave no remainder, which would take a product of its own.
-    count = next((i for i in range(least, 2 * least) if height % i == 0), None)
-    run, start = longest if count is None else height // count, 0
+    backend, (*stack, height, width) = backend_of(x), x.shape
+    at_once = max(VALUES_AT_ONCE // max(size, 1), 1) if backend.is_gpu else height
+    least, run = max(math.ceil(height / longest), 1), longest
+    for count in range(least, 2 * least):
+        if height % count == 0:  # Equal runs leave no remainder, which takes a product of its own.
+            run = height // count
+            break
+    stacks, start = [], 0
     while True:
         run = min(run, height - start)
         count = min(at_once, (height - start) // run) if run else 1
         stop = start + count * run
-        yield namespace(x).reshape(x[..., start:stop, :], (*x.shape[:-2], count, run, x.shape[-1]))
+        stacks.append(backend.xp.reshape(x[..., start:stop, :], (*stack, count, run, width)))
         if (start := stop) == height:
-            return
+            return stacks
 
 
 def product_over_rows(left: Array, right: Array, longest: int = LONG_RUN) -> Array:
@@ -103,34 +107,54 @@ def product_over_rows(left: Array, right: Array, longest: int = LONG_RUN) -> Arr
 
     If it takes more than one run, the result is in the widest float.
     """
-    xp, widths = namespace(left), (left.shape[-1], right.shape[-1])
-    if min(widths) < THIN and not (right is left and panels.suits_strips(left)):
-        longest = SHORT_RUN
-    if left.shape[-2] <= (longest if left.dtype == xp.float32 else LONG_RUN):
+    backend, (*stack, height, width) = backend_of(left), left.shape
+    if right is left and width >= 2 * PANEL and (count := _panel_count(left)) > 1:
+        return _square_in_panels(left, count, longest)
+    narrow = left.dtype == backend.xp.float32
+    # A GPU adds up a product with one vector in a tree, which in float64 needs no runs.
+    if not narrow and (height <= LONG_RUN or (width == 1 and backend.is_gpu)):
         return _product(left, right)
-    backend, size = backend_of(left), math.prod((*left.shape[:-2], *widths))
-    if backend.is_gpu and left.dtype == xp.float32:  # `matmul` cuts each run again.
+    thin = min(width, right.shape[-1]) < THIN and not (right is left and panels.suits_strips(left))
+    longest = SHORT_RUN if thin else longest
+    if height <= longest:
+        return _product(left, right)
+    size = math.prod((*stack, width, right.shape[-1]))
+    if backend.is_gpu and narrow:  # `matmul` cuts each run again.
         size *= math.ceil(longest / SHORT_RUN)
     # BLAS notices that a product is symmetric only if both sides are one buffer.
-    runs = zip(runs_of(left, longest, size), runs_of(right, longest, size), strict=True)
-    products = (_product(a, a if right is left else b) for a, b in runs)
-    return _total(products, backend.widest_float)
+    lefts = runs_of(left, longest, size)
+    rights = lefts if right is left else runs_of(right, longest, size)
+    return _total(map(_product, lefts, rights), backend.widest_float)
 
 
 def _product(left: Array, right: Array) -> Array:
-    """Return `left.mT @ right`, at about half the cost if both are the same array."""
-    if right is left and panels.suits_strips(left):
+    if right is left and left.shape[-1] > panels.THIN and panels.suits_strips(left):
         return panels.square(left)  # type: ignore[no-any-return]
-    width = left.shape[-1]
-    backend = backend_of(left)
-    if right is not left or width <= PANEL or backend.has_syrk or backend.is_gpu:
-        return matmul(left.mT, right)
-    # Multiply the upper block triangle only.
-    first, second = left[..., : width // 2], left[..., width // 2 :]
-    xp, corner = namespace(left), matmul(first.mT, second)
-    top = xp.concat([_product(first, first), corner], axis=-1)
-    bottom = xp.concat([corner.mT, _product(second, second)], axis=-1)
-    return xp.concat([top, bottom], axis=-2)
+    return matmul(left.mT, right)
+
+
+def _panel_count(rows: Array) -> int:
+    backend, d = backend_of(rows), rows.shape[-1]
+    if backend.has_syrk:
+        return 1
+    # Copying a panel's operands costs a GPU about as much as a product with 400 columns.
+    count = min(d // (PANEL if backend.multiplies_views else 800), MAX_PANELS)
+    if backend.is_gpu:
+        return min(count, int(math.sqrt(math.prod(rows.shape) * d / GPU_PANEL_COST)))
+    return count
+
+
+def _square_in_panels(rows: Array, count: int, longest: int) -> Array:
+    """Return `rows.mT @ rows` from its upper block triangle."""
+    xp, d = namespace(rows), rows.shape[-1]
+    width = 64 * math.ceil(d / count / 64)  # Products are quickest in whole tiles.
+    edges = [(start, min(start + width, d)) for start in range(0, d, width)]
+    upper = [product_over_rows(rows[..., a:b], rows[..., a:], longest) for a, b in edges]
+    whole = []
+    for i, (a, b) in enumerate(edges):
+        mirrored = [upper[j][..., a - j * width : b - j * width].mT for j in range(i)]
+        whole.append(xp.concat([*mirrored, upper[i]], axis=-1))
+    return xp.concat(whole, axis=-2)
 
 
 def symmetric_product(a: Array, b: Array) -> Array:

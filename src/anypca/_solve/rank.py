@@ -41,10 +41,11 @@ def is_reported(variances: Array, settings: Settings) -> Array:
 
 def count_kept(variances: Array, data: Standardised, settings: Settings) -> int:
     """Apply `n_components` to the variances, which are sorted largest first."""
-    rule = settings.n_components
+    if isinstance(rule := settings.n_components, int):
+        return rule
     most = min(data.moments.weight_sums.most_rows, data.moments.width)
-    if rule is None or isinstance(rule, int):
-        return most if rule is None else rule
+    if rule is None:
+        return most
 
     def read(scalar: Array) -> int:
         return int(require_scalar(scalar, f"n_components={rule!r}"))

@@ -69,6 +69,8 @@ def choose_route(problem: Problem, settings: Settings) -> Route:
     # A share's count is a guess, so it is no way past the limit.
     k = spectrum.count_for(rule) if isinstance(rule, float) and fits else rule
     applies = solver in ("auto", "krylov") and not settings.differentiable
+    is_small = order < problem.prices.searched_from and problem.matrices == 1
+    applies = applies and not (is_small and solver == "auto")
     applies = applies and not (problem.is_traced if fits else settings.batched)
     if not (applies and isinstance(k, int) and 4 * pair_count(k, settings.n_oversamples) <= order):
         if not fits:

@@ -1,32 +1,55 @@
-"""The solver's main loop, and the plan of attempts that it works through.
+"""The steps of `ordinary`, for any data and by any route: centre, multiply, solve, sort.
 
-The cheapest attempt comes first, usually with float32 products. Its result is checked
-against the promised accuracy, and more precision is paid for only if the check fails.
+The cheapest attempt comes first. On ordinary data its result is clearly accurate, and that is the
+end. Otherwise the result is checked in full, and more precision is paid for only if that fails.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import nullcontext
 from dataclasses import replace
+from typing import NamedTuple
 
+from .._platform.backend import NUMPY, backend_of
 from .._platform.standard import Array
+from .._platform.vectors import brought, record_brought
 from .arithmetic import row_sums
-from .eigensolvers.accuracy import Verdict, check_accuracy
+from .blocks import DenseSource
+from .eigensolvers.accuracy import Verdict, check_accuracy, count_if_clearly_accurate
 from .eigensolvers.contract import SolverResult
-from .eigensolvers.dense import refine, solve_by_eigh
+from .eigensolvers.dense import refine, within_rank
+from .eigensolvers.eigenpairs import Eigenpairs, eigh
 from .eigensolvers.weak_pairs import remeasure_weak_pairs
-from .moments.measure import measure_moments
+from .model import N_SCALAR_FIELDS, Model
+from .moments.measure import moments_for_solving
 from .moments.moments import Moments
 from .moments.standardise import Standardised, standardise
+from .operators import operator_for
 from .operators.base import Operator
-from .operators.covariance import Covariance, ExplicitCovariance
-from .operators.gram import Gram
 from .plan import Attempt, plan
+from .rank import count_kept
 from .settings import Settings
 from .size_limits import MAX_ORDER
 from .source import Source
-from .spectrum import Spectrum, select_components
+from .spectrum import Spectrum, leading_spectrum, variances_of
+
+
+class Solution(NamedTuple):
+    """What `solve` found. The components are on the data's device, and the vectors may not be."""
+
+    data: Standardised
+    spectrum: Spectrum
+    moments: Moments  # These are all on the device.
+
+    def model(self, settings: Settings) -> Model:
+        model = Model.of(self.data, self.spectrum, settings)
+        if type(model.mean) is type(model.components):
+            return model
+        arrays = brought(list(model[N_SCALAR_FIELDS:]), backend_of(model.components))
+        return Model._make([*model[:N_SCALAR_FIELDS], *arrays])
+
+    def on_device(self) -> tuple[Standardised, Spectrum]:
+        return record_brought(self, backend_of(self.spectrum.axes))[:2]
 
 
 def solve(
@@ -34,49 +57,58 @@ def solve(
     settings: Settings,
     sqrt_feature_weights: Array | None = None,
     spare: int = 0,
-) -> tuple[Standardised, Spectrum]:
+    known: tuple[Moments | None, Eigenpairs | None] = (None, None),
+) -> Solution:
     """Find the components of some rows, or of the moments that a stream kept of them.
 
-    Up to `spare` further components are kept too, which are not held to the accuracy.
+    Up to `spare` further components are kept too, which are not held to the accuracy. `known` is
+    what `solve_ordinary` found before it gave up: the moments, and perhaps their eigenpairs.
     """
-    failed_precision = None
+    too_coarse, (measured, pairs) = None, known
     for attempt in plan(source, settings, spare):
-        if attempt.precision is failed_precision:
+        if (precision := attempt.precision) is too_coarse:
             continue
-
-        with nullcontext() if isinstance(source, Moments) else attempt.threads(source):
+        with attempt.threads(source):
             # Step 1: measure the columns, and work out how to centre and scale them.
-            moments = (
-                source
-                if isinstance(source, Moments)
-                else measure_moments(source, attempt.request, attempt.axis)
+            moments, backend = moments_for_solving(
+                measured or source, attempt.request, attempt.axis
             )
-            settings.require_fittable(moments.weight_sums.most_rows, moments.width)
+            if not isinstance(source, DenseSource):  # Only now may its rows have been counted.
+                settings.require_fittable(moments.weight_sums.most_rows, moments.width)
+            if sqrt_feature_weights is not None:
+                (sqrt_feature_weights,) = brought([sqrt_feature_weights], backend_of(moments.mean))
             data = standardise(moments, settings, sqrt_feature_weights)
+            on_device = data if backend is NUMPY else record_brought(data, backend)
 
             # Step 2: set up the covariance or the Gram matrix.
-            operator = _operator(source, attempt, data)
+            operator = operator_for(source, on_device, precision, attempt.gram, attempt.explicit)
 
-            for result in _results(attempt, operator):
-                # Step 3: find its eigenpairs, and check them.
-                # Krylov has no whole spectrum to take a share of, so it counts by itself.
+            # Step 3: find its eigenpairs, and check them.
+            for result in _results(attempt, operator, pairs):
+                # A search has no whole spectrum to take a share of, so it counts by itself.
                 asked = replace(settings, n_components=result.kept) if result.kept else settings
-                match check_accuracy(operator, result, asked):
-                    case Verdict.ACCURATE:
-                        pass
-                    case Verdict.NEEDS_FLOAT64:
-                        repaired = remeasure_weak_pairs(operator, result, asked)
-                        if repaired is None:
-                            failed_precision = attempt.precision
-                            break  # Start again, with float64 products.
-                        result = repaired
-                    case Verdict.NOT_CONVERGED:
-                        continue  # The next solver is slower and surer.
-                    case Verdict.NEEDS_REFINEMENT:
-                        result = refine(operator, result, asked)
+                variances = variances_of(result.pairs.values, result.tail, data)
+                k = 0  # Spare components may be null, which only the full check finds out.
+                if result.converged and not spare:
+                    k = count_if_clearly_accurate(variances, data, precision, asked)
+                if not k:
+                    verdict, result = _checked(operator, result, asked)
+                    if verdict is Verdict.NEEDS_FLOAT64:
+                        too_coarse = precision
+                        break
+                    if verdict is Verdict.NOT_CONVERGED:
+                        continue
+                    variances = variances_of(result.pairs.values, result.tail, data)
+                    k = count_kept(variances.values, data, asked)
 
-                # Step 4: keep the leading components. Step 5 is `Model.project`.
-                return data, select_components(operator, result, asked, spare)
+                # Step 4: keep the leading ones, and fix their signs. Step 5 is `Model.project`.
+                if spare:
+                    k = min(k + spare, moments.weight_sums.most_rows, moments.width)
+                axes = operator.axes(result.pairs.leading(min(k, variances.values.shape[-2])))
+                spectrum = leading_spectrum(
+                    variances, axes, result.solver, operator.null_share(data)
+                )
+                return Solution(data, spectrum, on_device.moments)
 
     raise ValueError(
         "The Krylov route did not converge to full accuracy, and a dense route is past "
@@ -85,18 +117,28 @@ def solve(
     )
 
 
-def _operator(source: Source | Moments, attempt: Attempt, data: Standardised) -> Operator:
-    if isinstance(source, Moments) or attempt.precision.scatter_only:
-        return ExplicitCovariance(attempt.precision, data)
-    if attempt.gram:
-        return Gram(source, attempt.explicit, attempt.precision, data)
-    return Covariance(source, attempt.precision, data)
-
-
-def _results(attempt: Attempt, operator: Operator) -> Iterator[SolverResult]:
+def _results(
+    attempt: Attempt, operator: Operator, known: Eigenpairs | None
+) -> Iterator[SolverResult]:
     """Run the attempt's solvers one after another. Each is slower and surer than the last."""
     for solver in attempt.searches:
         if result := solver.method(solver.search, operator, row_sums(operator.diagonal())):
             yield result
     if attempt.explicit:
-        yield solve_by_eigh(operator)
+        yield SolverResult(known or eigh(operator.matrix), operator.name)
+
+
+def _checked(
+    operator: Operator, result: SolverResult, settings: Settings
+) -> tuple[Verdict, SolverResult]:
+    """Check a result in full, and mend it where that costs less than a new attempt."""
+    if result.is_whole:
+        result = replace(result, pairs=within_rank(result.pairs, operator.data.rank))
+    verdict = check_accuracy(operator, result, settings)
+    if verdict is Verdict.NEEDS_REFINEMENT:
+        return Verdict.ACCURATE, refine(operator, result, settings)
+    if verdict is Verdict.NEEDS_FLOAT64 and (
+        mended := remeasure_weak_pairs(operator, result, settings)
+    ):
+        return Verdict.ACCURATE, mended
+    return verdict, result

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from .._platform.backend import Backend, backend_of, cast, namespace, widen
 from .._platform.buffers import subtract_row
-from .._platform.host import host_float64, to_host
+from .._platform.host import host_float64, move, to_host
 from .._platform.standard import Array, DType, Shape
 from .._platform.tracing import known_false, require_scalar, stop_gradient
 from .arithmetic import column_maxima, column_sums
@@ -60,11 +60,14 @@ class Block(NamedTuple):
         if unit is not None:
             scaled = self.dense(unit.dtype) / self.own_columns(unit)
             return cast(scaled - self.own_columns(origin), origin.dtype)
-        backend = backend_of(origin)
+        values = self.values
         # A GPU widens as it subtracts, which saves it two passes.
-        as_stored = backend.is_gpu and self.values.dtype == backend.xp.float32
-        values = self.dense(self.values.dtype if as_stored else origin.dtype)
-        return subtract_row(values, self.own_columns(origin), overwrite=values is not self.values)
+        if values.dtype != origin.dtype or self.weights is not None:
+            backend = backend_of(origin)
+            as_stored = backend.is_gpu and values.dtype == backend.xp.float32
+            values = self.dense(values.dtype if as_stored else origin.dtype)
+        origin = origin if origin.shape[-1] == values.shape[-1] else self.own_columns(origin)
+        return subtract_row(values, origin, overwrite=values is not self.values)
 
     def magnitudes(self, dtype: DType, allow_nan: bool = False) -> Array:
         """Return each column's largest magnitude.
@@ -164,11 +167,12 @@ class Source(ABC):
         """Whether `sample` works, which it does for a slab."""
         return False
 
-    def epsilons(self) -> Array:
-        """Return the machine epsilon of each column's storage type, (1, d)."""
+    def epsilons(self, backend: Backend | None = None) -> Array:
+        """Return the machine epsilon of each column's storage type, (1, d), here or elsewhere."""
+        backend = backend or self.backend
         if self.stored_epsilons is not None:
-            return self.stored_epsilons
-        return self.backend.full((1, self.shape[COLUMNS]), self.backend.epsilon(self.dtype))
+            return move(self.stored_epsilons, backend, backend.widest_float)
+        return backend.full((1, self.shape[COLUMNS]), self.backend.epsilon(self.dtype))
 
     def weight_sums(self) -> WeightSums:
         return WeightSums.of(self.weights, self.shape[ROWS])
@@ -225,6 +229,10 @@ class Source(ABC):
         """Return about `count` evenly spaced rows, or by default 2√n."""
         raise NotImplementedError("Only a part in memory has a sample.")
 
+    def may_use_threads(self) -> bool:
+        """Tell whether `repeated_passes` could have anything to set up."""
+        return math.prod(self.shape) > FEW_VALUES
+
     def repeated_passes(self, hint: BlockHint) -> AbstractContextManager[object]:
         """Set up the threads for several folds, with only small products in between."""
         return nullcontext()
@@ -253,7 +261,7 @@ def sum_over_blocks(
     source: Source, kernel: Callable[[Block], list[Array]], hint: BlockHint
 ) -> list[Array]:
     """Sum each of the kernel's arrays over all blocks, in the widest float."""
-    return [widen(each) for each in source.fold(kernel, add_in_place, hint)]
+    return list(map(widen, source.fold(kernel, add_in_place, hint)))
 
 
 def add_in_place(totals: list[Array], terms: list[Array]) -> list[Array]:
@@ -261,6 +269,11 @@ def add_in_place(totals: list[Array], terms: list[Array]) -> list[Array]:
         totals[index] = widen(totals[index])
         totals[index] += term
     return totals
+
+
+def sample_step(n: int, count: int = 0) -> int:
+    """Return the distance between about `count` evenly spaced rows, or by default 2√n."""
+    return max(1, n // count if count else math.isqrt(n) // 2)
 
 
 def spans(length: int, step: int) -> list[slice]:

@@ -6,16 +6,15 @@ import math
 from typing import NamedTuple
 
 from .._platform.backend import backend_of, cast, namespace
+from .._platform.host import move
 from .._platform.jit import jittable
 from .._platform.standard import Array
 from .._platform.tracing import known_true
-from .._platform.vectors import record_brought
-from .arithmetic import row_maxima, safe_divide
-from .eigensolvers.contract import SolverResult
-from .eigensolvers.tail import Tail
-from .operators.base import Operator
-from .rank import count_kept
-from .settings import Settings
+from .._platform.vectors import brought
+from .arithmetic import safe_divide
+from .eigensolvers.dense import zeroed_beyond
+from .eigensolvers.tail import Tail, Variances
+from .moments.standardise import Standardised
 
 # Two entries of a component tie if float32 rounding could swap them. The margin is the
 # same for every float type, and grows as the component's variance nears its
@@ -36,50 +35,56 @@ class Spectrum(NamedTuple):
     correlations: Array | None = None
 
 
-def select_components(
-    operator: Operator, result: SolverResult, settings: Settings, spare: int
-) -> Spectrum:
-    """Keep as many components as `n_components` asks for, and `spare` more."""
-    moments, values = operator.data.moments, result.pairs.values
-    count = count_kept(values, operator.data, settings) + spare
-    count = min(count, values.shape[-2], moments.weight_sums.most_rows, moments.width)
-    axes = operator.axes(result.pairs.leading(count))
-    tail = result.tail and record_brought(result.tail, backend_of(values))
-    return _leading_spectrum(axes, values, tail, result.solver, operator.null_share())
+def variances_of(values: Array, tail: Tail | None, data: Standardised) -> Variances:
+    """Bring a solver's variances beside the data's vectors, with 0 for those beyond its rank."""
+    values, *beyond = brought([values, *(tail or ())], backend_of(data.rank))
+    return Variances(zeroed_beyond(values, data.rank), Tail(*beyond) if beyond else None)
 
 
 @jittable
-def _leading_spectrum(
-    axes: Array, values: Array, beyond: Tail | None, solver: str, null_share: Array | float
+def leading_spectrum(
+    variances: Variances, axes: Array, solver: str, null_share: Array | float
 ) -> Spectrum:
-    count = axes.shape[-2]
+    """Keep the variances of these axes, and leave the others to the tail."""
+    (values, beyond), count = variances, axes.shape[-2]
     tail = Tail.of(values[..., count:, :], beyond)
     return Spectrum(values[..., :count, :], fix_signs(axes, values), tail, solver, null_share)
 
 
 def fix_signs(axes: Array, variances: Array) -> Array:
-    """Flip axes in place, so that each one's largest entry is positive."""
-    if axes.shape[-2]:
-        axes *= 1 - 2 * cast(_leads_negative(axes, variances), axes.dtype)
+    """Flip axes, perhaps in place, so that each one's largest entry is positive.
+
+    If several entries tie for the largest magnitude, the first decides.
+    """
+    if not axes.shape[-2]:
+        return axes
+    backend, extremes = backend_of(variances), _extremes(axes)
+    xp, (above, below) = backend.xp, brought(extremes, backend)
+    largest, other = xp.maximum(above, -below), xp.minimum(above, -below)
+    # Skip the two shortcuts if the vectors are on a GPU, where each would have to wait for it.
+    if backend.is_gpu or not known_true(other < largest * (1 - MAX_TIE)):
+        sensitivity = _sensitivity(variances)[..., : axes.shape[-2], :]
+        margin = TIE_PER_SENSITIVITY * sensitivity * largest**2
+        least = largest * (1 - xp.clip(margin + MIN_TIE, max=MAX_TIE))
+        if backend.is_gpu or not known_true(other < least):
+            return _signed_by_first(axes, move(least, backend_of(axes), axes.dtype))
+    axes *= namespace(axes).sign(extremes[0] + extremes[1])
     return axes
 
 
-def _leads_negative(axes: Array, variances: Array) -> Array:
-    """Tell whether the first entry that ties for the largest magnitude is negative."""
+@jittable
+def _extremes(axes: Array) -> list[Array]:
     xp = namespace(axes)
-    above, below = row_maxima(axes), -xp.min(axes, axis=-1, keepdims=True)
-    largest, other = xp.maximum(above, below), xp.minimum(above, below)
-    # On a GPU, skip the two shortcuts: each forces a host synchronisation.
-    on_cpu = not backend_of(axes).is_gpu
-    if on_cpu and known_true(other < largest * (1 - MAX_TIE)):
-        return below > above
-    sensitivity = _sensitivity(variances)[..., : axes.shape[-2], :]
-    margin = TIE_PER_SENSITIVITY * cast(sensitivity, axes.dtype) * largest**2
-    least = largest * (1 - xp.clip(margin + MIN_TIE, max=MAX_TIE))
-    if on_cpu and known_true(other < least):
-        return below > above
+    return [xp.max(axes, axis=-1, keepdims=True), xp.min(axes, axis=-1, keepdims=True)]
+
+
+@jittable
+def _signed_by_first(axes: Array, least: Array) -> Array:
+    """Make each axis positive in its first entry that has at least this magnitude."""
+    xp = namespace(axes)
     first = xp.argmax(cast(xp.abs(axes) >= least, xp.int8), axis=-1, keepdims=True)
-    return xp.take_along_axis(axes, first, axis=-1) < 0
+    axes *= xp.sign(xp.take_along_axis(axes, first, axis=-1))
+    return axes
 
 
 def _sensitivity(variances: Array) -> Array:

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from enum import Enum
 
-from ..._platform.backend import backend_of
+from ..._platform.backend import backend_of, namespace
 from ..._platform.jit import jittable
 from ..._platform.standard import Array
-from ..._platform.tracing import PassCount, count_passed, read_count
+from ..._platform.tracing import PassCount, count_passed, known_true, read_count
 from ..arithmetic import column_sums, indicator, row_sums
 from ..moments.standardise import Standardised
-from ..operators.base import Operator, storage_rounding_bound
+from ..operators.base import Operator, moments_rounding_bound, storage_rounding_bound
 from ..precision import PRODUCT_ERROR, Precision, allowed_error
-from ..rank import is_reported
+from ..rank import count_kept, is_reported
 from ..settings import Settings
 from .contract import SolverResult
 from .dense import eigh_failure, is_finite, sensitivity_of, too_rough_below
 from .eigenpairs import Eigenpairs
+from .tail import Variances
 
 
 class Verdict(Enum):
@@ -26,6 +27,37 @@ class Verdict(Enum):
     NEEDS_FLOAT64 = "float32 products were too imprecise for one of them"
     NOT_CONVERGED = "a search missed the promised residuals, or found values that may be rounding"
     NEEDS_REFINEMENT = "one may be too small for a single eigh, or may be null"
+
+
+def count_if_clearly_accurate(
+    variances: Variances, data: Standardised, precision: Precision, settings: Settings
+) -> int:
+    """Return k if the variances alone show that they need no further check, and otherwise 0.
+
+    After float64 products, it is enough that the kept variances and the mean of the others are well
+    above what one `eigh` resolves, and above the rounding of the data.
+    """
+    if precision.in_float32:
+        return 0
+    values, is_rule = variances.values, isinstance(settings.n_components, str)
+    # A rule for k examines every variance.
+    k = values.shape[-2] if is_rule else count_kept(values, data, settings)
+    if not (0 < k <= values.shape[-2] and known_true(_are_clear(variances, data, precision, k))):
+        return 0
+    return count_kept(values, data, settings) if is_rule else k
+
+
+@jittable
+def _are_clear(variances: Variances, data: Standardised, precision: Precision, k: int) -> Array:
+    (values, beyond), xp = variances, namespace(data.rank)
+    rounding = (
+        moments_rounding_bound(data) if precision.scatter_only else storage_rounding_bound(data)
+    )
+    resolved = precision.refine_below * values[..., :1, :]
+    rest = xp.sum(values[..., k:, :], axis=-2, keepdims=True) + (beyond.total if beyond else 0.0)
+    # Any nulls stay among the rest, so their rounding must not show in its sum.
+    of_rest = (rest > (data.rank - k) * resolved + rounding / precision.rtol) | (data.rank == k)
+    return (values[..., k - 1 : k, :] > resolved + rounding) & of_rest
 
 
 def check_accuracy(operator: Operator, result: SolverResult, settings: Settings) -> Verdict:

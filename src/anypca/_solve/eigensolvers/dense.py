@@ -21,15 +21,18 @@ from .graded import graded_pairs
 
 
 def solve_by_eigh(operator: Operator) -> SolverResult:
-    return SolverResult(_possible_pairs(operator.matrix, operator.data.rank), operator.name)
+    return SolverResult(within_rank(eigh(operator.matrix), operator.data.rank), operator.name)
 
 
 @jittable
-def _possible_pairs(matrix: Array, rank: Array) -> Eigenpairs:
-    """Call `eigh`, and set the eigenvalues beyond the data's rank to 0."""
-    backend, (values, vectors) = backend_of(matrix), eigh(matrix)
-    possible = backend.index_column(matrix.shape[-1]) < rank
-    return Eigenpairs(backend.xp.where(possible, values, 0.0), vectors)
+def within_rank(pairs: Eigenpairs, rank: Array) -> Eigenpairs:
+    """Set the eigenvalues beyond the data's rank to 0."""
+    return Eigenpairs(zeroed_beyond(pairs.values, rank), pairs.vectors)
+
+
+def zeroed_beyond(values: Array, rank: Array) -> Array:
+    backend = backend_of(values)
+    return backend.xp.where(backend.index_column(values.shape[-2]) < rank, values, 0.0)
 
 
 @jittable
@@ -48,9 +51,7 @@ def eigh_failure(pairs: Eigenpairs) -> ValueError:
 
 def sensitivity_of(operator: Operator) -> Array | None:
     """Return the rounding sensitivity, or None if the products were in float64."""
-    float32 = namespace(operator.data.mean).float32
-    narrow = operator.precision.is_mixed or operator.precision.product_dtype == float32
-    return operator.rounding_sensitivity() if narrow else None
+    return operator.rounding_sensitivity() if operator.precision.in_float32 else None
 
 
 @jittable

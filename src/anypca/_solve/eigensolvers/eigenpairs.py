@@ -23,7 +23,6 @@ class Eigenpairs(NamedTuple):
     values: Array
     vectors: Array
 
-    @jittable
     def leading(self, count: int) -> Eigenpairs:
         return Eigenpairs(self.values[..., :count, :], self.vectors[..., :count, :])
 
@@ -35,7 +34,8 @@ class Eigenpairs(NamedTuple):
         xp = namespace(self.values)
         order = xp.argsort(-self.values, axis=-2, stable=True)
         if order.ndim == 2:
-            return Eigenpairs(*(xp.take(part, order[:, 0], axis=0) for part in self))
+            order = order[:, 0]
+            return Eigenpairs(xp.take(self[0], order, axis=0), xp.take(self[1], order, axis=0))
         return Eigenpairs(*(xp.take_along_axis(part, order, axis=-2) for part in self))
 
 

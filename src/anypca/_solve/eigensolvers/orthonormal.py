@@ -22,6 +22,8 @@ def completed(axes: Array, variances: Array) -> Array:
     """Orthonormalise, and give the null components random directions, as the data gives none."""
     backend, (*stack, count, d) = backend_of(axes), axes.shape
     xp = backend.xp
+    if count == 0:
+        return axes
     first = int(read_scalar(xp.min(xp.count_nonzero(variances, axis=-2)), 0))
     if first == count:
         return orthonormal(axes, variances)

@@ -41,6 +41,13 @@ class Tail(NamedTuple):
         )
 
 
+class Variances(NamedTuple):
+    """The whole spectrum: the values that a solver found, and any tail beyond them."""
+
+    values: Array
+    beyond: Tail | None
+
+
 def tail_from_sums(count: int, total: Array, squares: Array, top: Array) -> Tail:
     """Estimate `count` variances between 0 and `top`, from their sum and their sum of squares.
 

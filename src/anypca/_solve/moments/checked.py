@@ -58,9 +58,7 @@ def checked_moments(
         return None
     widened = partial(move, backend=wide, dtype=wide.widest_float)
     sums, low_rank_bound = _sums(slab, request, weight_sums, directions, widened)
-    request = request._replace(product_dtype=wide.xp.float32)
-    bits, epsilons = 8 * slab.backend.itemsize(slab.dtype), widened(slab.epsilons())
-    moments, _ = moments_from_sums(sums, weight_sums, bits, epsilons, None, request)
+    moments, _ = moments_from_sums(sums, slab, weight_sums, None, request)
 
     sound = in_range(moments.magnitudes(), request)
     if not known_true(sound):  # Only a column of zeros may have no size.

@@ -14,8 +14,9 @@ from typing import NamedTuple
 from ..._platform.backend import Backend, backend_of, cast, namespace, widen
 from ..._platform.standard import Array
 from ..arithmetic import diagonal, indicator, row_sums, safe_divide, safe_sqrt
-from ..precision import FLOAT32_EPSILON, REPEATED_ERROR, Precision
-from ..source import FEW_VALUES, Source
+from ..precision import FEW_OPERATIONS, FLOAT32_EPSILON, REPEATED_ERROR, Precision
+from ..prices import GPU
+from ..source import Source
 
 # The largest offset is this share of a column's spread. It adds 0.4% to the squares.
 OFFSET_SHARE = 1 / 16
@@ -56,8 +57,14 @@ def dithers_float64(source: Source, precision: Precision | None = None) -> bool:
     backend, (*stack, n, d) = source.backend, source.shape
     if precision and (precision.is_mixed or precision.in_slices):
         return False
-    large = backend.has_float64 and not stack and source.density is None and n * d > FEW_VALUES
-    return large and source.has_sample and not (backend.is_gpu or backend.uses_jit)
+    if stack or backend.uses_jit or not backend.has_float64:
+        return False
+    # Another pass over less data would cost no more than the dither. On a GPU its launches pay only
+    # beside a large `eigh`, and for float64 rows, whose small variances often need refining.
+    large = n * d * min(n, d) > FEW_OPERATIONS
+    if backend.is_gpu:
+        large = large and min(n, d) >= GPU.searched_from and source.dtype == backend.widest_float
+    return large and source.has_sample and source.density is None
 
 
 def dither_pattern(backend: Backend, count: int) -> Array:

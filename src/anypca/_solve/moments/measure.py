@@ -9,13 +9,15 @@ from __future__ import annotations
 
 import math
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ..._platform.backend import backend_of, cast, namespace, widen
+from ..._platform.backend import NUMPY, Backend, backend_of, cast, namespace, widen
 from ..._platform.jit import jittable
 from ..._platform.standard import Array, DType
 from ..._platform.tracing import PassCount, count_passed, known_true, read_count
+from ..._platform.vectors import backend_for_vectors, brought, record_brought
 from ..arithmetic import column_sums, diagonal, power_of_two, row_sums, two_sum
+from ..blocks import DenseSource
 from ..precision import Precision, float64_cost, prefers_slices
 from ..products import matmul
 from ..settings import Settings
@@ -48,6 +50,7 @@ class MomentsRequest(NamedTuple):
     settings: Settings
     # The matrix, be it this scatter or a later Gram matrix, is formed from float32 slices.
     in_slices: bool = False
+    is_narrow: bool = False  # The values are squared in float32, be it here or later.
     strong: int = 0  # The plan expects float32 to need a split of so many directions.
 
     @classmethod
@@ -60,21 +63,38 @@ class MomentsRequest(NamedTuple):
         strong: int = 0,
     ) -> MomentsRequest:
         if scatter and precision.in_slices:
-            return cls(source.dtype, scatter, settings, True, strong)
+            return cls(source.dtype, scatter, settings, True, True, strong)
         # Sparse sums are too long for float32.
         dense = source.density is None
         dtype = precision.product_dtype if dense else source.backend.widest_float
-        return cls(dtype, scatter, settings, precision.in_slices, strong)
-
-    def is_narrow(self, like: Array) -> bool:
-        """Tell whether the values will be squared in float32, in the library of this array."""
-        return self.in_slices or self.product_dtype == namespace(like).float32
+        is_narrow = precision.in_slices or dtype == source.backend.xp.float32
+        return cls(dtype, scatter, settings, precision.in_slices, is_narrow, strong)
 
     def hint(self, source: Source, axis: int = ROWS) -> BlockHint:
         *stack, n, d = source.shape
         min_lines = ROWS_PER_COLUMN * d if self.scatter else min(32, n // 16)
         size = math.prod(stack) * d * (d if self.scatter else 1)
         return BlockHint(axis, self.product_dtype, min_lines, size)
+
+
+def moments_for_solving(
+    source: Source | Moments, request: MomentsRequest, axis: int
+) -> tuple[Moments, Backend]:
+    """Return the moments and their device. Their vectors are on the host if that is quicker."""
+    if isinstance(source, Moments):
+        moments, backend = (
+            source,
+            backend_of(source.mean if source.scatter is None else source.scatter),
+        )
+    elif isinstance(source, DenseSource):  # This is one slab, so there is nothing to merge.
+        moments, backend = _measure_slab(request, source, may_use_host=True), source.backend
+    else:
+        moments = measure_moments(source, request, axis)
+        backend = backend_of(moments.mean)
+    if backend_of(moments.mean) is NUMPY or backend_for_vectors(moments.mean) is not NUMPY:
+        return moments, backend
+    vectors = record_brought(moments._replace(scatter=None), NUMPY)
+    return vectors._replace(scatter=moments.scatter), backend
 
 
 def measure_moments(source: Source, request: MomentsRequest, axis: int = ROWS) -> Moments:
@@ -106,14 +126,29 @@ def _magnitudes(dtype: DType, allow_nan: bool, block: Block) -> Array:
     return block.magnitudes(dtype, allow_nan)
 
 
-def _measure_slab(request: MomentsRequest, slab: Source) -> Moments:
+def _measure_slab(request: MomentsRequest, slab: Source, may_use_host: bool = False) -> Moments:
     """Measure one slab, and repeat that if the first pass fails its checks."""
     slab = slab.without_ignored_rows()
-    backend, d, epsilons = slab.backend, slab.shape[-1], slab.epsilons()
-    weight_sums, bits = slab.weight_sums(), 8 * backend.itemsize(slab.dtype)
-    if weight_sums.rows == 0:
-        zeros = backend.full((1, d), 0.0)
-        return Moments(weight_sums, bits, zeros, zeros, zeros, zeros, epsilons)
+    backend, d = slab.backend, slab.shape[-1]
+    if (weight_sums := slab.weight_sums()).rows == 0:
+        zeros, bits = backend.full((1, d), 0.0), 8 * backend.itemsize(slab.dtype)
+        return Moments(weight_sums, bits, zeros, zeros, zeros, zeros, slab.epsilons())
+
+    sample, hint = slab.sample(), request.hint(slab)
+    with slab.repeated_passes(hint):
+        sums = _cheapest_sums(slab, sample, weight_sums, request, hint)
+    moments, checks = moments_from_sums(sums, slab, weight_sums, None, request, may_use_host)
+    if (passed := read_count(checks, if_traced=0)) < 2:
+        return measured_again(slab, request, moments, sums.origin, passed)
+    return moments
+
+
+def measured_again(
+    slab: Source, request: MomentsRequest, moments: Moments, origin: Array, passed: int
+) -> Moments:
+    """Mend moments about this origin, which passed only so many of their two checks."""
+    moments, hint = record_brought(moments, slab.backend), request.hint(slab)
+    weight_sums = moments.weight_sums
 
     def about(origin: Array, unit: Array | None) -> Moments:
         origin = cast(origin, request.product_dtype)
@@ -121,26 +156,22 @@ def _measure_slab(request: MomentsRequest, slab: Source) -> Moments:
             sums = sliced_sums(slab, hint, weight_sums, origin, unit)
         else:
             sums = plain_sums(slab, hint, weight_sums, origin, unit, request.scatter)
-        return moments_from_sums(sums, weight_sums, bits, epsilons, unit, request)[0]
+        return moments_from_sums(sums, slab, weight_sums, unit, request)[0]
 
-    sample, hint = slab.sample(), request.hint(slab)
-    with slab.repeated_passes(hint):
-        sums = _cheapest_sums(slab, sample, weight_sums, request, hint)
-    moments, checks = moments_from_sums(sums, weight_sums, bits, epsilons, None, request)
-    # The count is 1 if the squares are in range, and 2 if the guess was near as well.
-    held = read_count(checks, if_traced=0)
-    if held == 0:
+    if passed == 0:
         sizes = column_magnitudes(slab)
         # Weights can put a column's mean square far below its largest value's square.
-        weighted = moments.magnitudes() if request.is_narrow(sizes) else sizes
+        weighted = moments.magnitudes() if request.is_narrow else sizes
         if not known_true((in_range(sizes, request) & in_range(weighted, request)) | (sizes == 0)):
             # Dividing each column by a power of two brings its squares into range.
             unit = power_of_two(sizes)
-            moments = about(rough_mean(sample, weight_sums, unit, request.product_dtype), unit)
-        held = 2 * known_true(is_near(moments, sums.origin))
-    if held < 2:  # The guess was far off, so centre on the mean that was just measured.
-        moments = about(moments.mean, moments.unit)
-    return moments
+            moments = about(
+                rough_mean(slab.sample(), weight_sums, unit, request.product_dtype), unit
+            )
+        if known_true(is_near(moments, origin)):
+            return moments
+    # The guess was far off, so centre on the mean that was just measured.
+    return about(moments.mean, moments.unit)
 
 
 def _cheapest_sums(
@@ -186,33 +217,56 @@ def rough_mean(sample: Block, weight_sums: WeightSums, unit: Array | None, dtype
     return first + matmul(shares, sample.shifted(first, unit))
 
 
-@jittable
 def moments_from_sums(
     sums: Sums,
+    slab: Source,
+    weight_sums: WeightSums,
+    unit: Array | None,
+    request: MomentsRequest,
+    may_use_host: bool = False,
+) -> tuple[Moments, PassCount]:
+    """Also count two checks: the squares are in range, and the origin was near the mean."""
+    vectors, scatter = _averaged(sums, weight_sums, request.scatter)
+    backend = (backend_for_vectors if may_use_host else backend_of)(vectors[0])
+    bits, epsilons = 8 * slab.backend.itemsize(slab.dtype), slab.epsilons(backend)
+    return _moments_of(
+        brought(vectors, backend), scatter, weight_sums, bits, epsilons, unit, request
+    )
+
+
+@jittable
+def _averaged(sums: Sums, weight_sums: WeightSums, scatter: bool) -> tuple[list[Any], Array | None]:
+    """Turn sums about an origin into averages about the mean. It may overwrite them.
+
+    With m = E[x - origin], the scatter is E[(x - origin)(x - origin)ᵀ] - m mᵀ. Before it come four
+    rows: the origin, m, the scatter's diagonal, and any rounding sensitivity.
+    """
+    origin, offset, second, sensitivity = sums
+    xp = namespace(offset)
+    offset /= weight_sums.rows
+    second /= weight_sums.rows
+    second -= (offset.mT if scatter else offset) * offset
+    squares = xp.abs(diagonal(second) if scatter else second)
+    if sensitivity is not None:
+        sensitivity = sensitivity / weight_sums.rows
+    if origin.dtype == xp.float32:
+        origin, sensitivity = widen(origin), squares if sensitivity is None else sensitivity
+    return [origin, offset, squares, sensitivity], second if scatter else None
+
+
+@jittable
+def _moments_of(
+    vectors: list[Any],
+    scatter: Array | None,
     weight_sums: WeightSums,
     bits: int,
     epsilons: Array,
     unit: Array | None,
     request: MomentsRequest,
 ) -> tuple[Moments, PassCount]:
-    """Turn the sums about an origin into moments about the mean.
-
-    With m = E[x - origin], the scatter is E[(x - origin)(x - origin)ᵀ] - m mᵀ. Also
-    counts two checks: the squares are in range, and m² is no larger than the variance.
-    """
-    origin, offset, second, sensitivity = sums
-    xp = namespace(offset)
-    offset /= weight_sums.rows
-    second /= weight_sums.rows
-    excess = offset * offset
-    second -= offset.mT * offset if request.scatter else excess
-    squares = xp.abs(diagonal(second) if request.scatter else second)
-    if sensitivity is not None:
-        sensitivity = sensitivity / weight_sums.rows
-    else:
-        sensitivity = squares if origin.dtype == xp.float32 else 0 * squares
-    mean, mean_low = two_sum(widen(origin), offset)
-    scatter = second if request.scatter else None
+    origin, offset, squares, sensitivity = vectors
+    xp, (mean, mean_low) = namespace(offset), two_sum(origin, offset)
+    sensitivity = 0 * squares if sensitivity is None else sensitivity
     moments = Moments(
         weight_sums, bits, mean, mean_low, squares, sensitivity, epsilons, unit, scatter
     )
@@ -223,7 +277,7 @@ def moments_from_sums(
         # A size of 0 may be an underflow. Unscaled, that matters only if all columns
         # are 0, but the moments from slices must serve any later scaling.
         sound = sound | ((sizes == 0) & (row_sums(sizes) > 0))
-    return moments, count_passed(sound, excess <= squares)
+    return moments, count_passed(sound, offset * offset <= squares)
 
 
 def is_near(moments: Moments, origin: Array) -> Array:
@@ -233,5 +287,5 @@ def is_near(moments: Moments, origin: Array) -> Array:
 
 def in_range(sizes: Array, request: MomentsRequest) -> Array:
     """Tell whether even the last digit of each column can be squared and summed."""
-    limit = 1e12 if request.is_narrow(sizes) else 1e135
+    limit = 1e12 if request.is_narrow else 1e135
     return (sizes < limit) & (sizes > 1 / limit)

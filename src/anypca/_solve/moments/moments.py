@@ -92,12 +92,14 @@ class WeightSums(NamedTuple):
     @property
     def kish_size(self) -> float | Array:
         """Kish's effective sample size, W² / Σw², which no unit of the weights changes."""
-        size: Any = self.total / self.heaviest
-        return size * (self.total / (self.heaviest + self.other_squares))  # type: ignore[no-any-return]
+        total: Any = self.total
+        return total / self.heaviest * (total / (self.heaviest + self.other_squares))  # type: ignore[no-any-return]
 
     @property
     def dof(self) -> float | Array:
         """The degrees of freedom: the divisor, in rows. Without weights it is n - 1."""
+        if type(self.others) is float and (self.heaviest, self.other_squares) == (1, self.others):
+            return self.others  # All the weights are 1.
         # W - Σw² / W equals Σᵢ≠ⱼ wᵢwⱼ / W, in which nothing cancels.
         pairs: Any = self.others * (self.others / self.total)
         pairs += (2 * self.others - self.other_squares) * (self.heaviest / self.total)

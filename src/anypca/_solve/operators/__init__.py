@@ -1,4 +1,27 @@
 """The covariance or the Gram matrix, formed or known only through its products.
 
 `base` is the interface that the eigensolvers see, and `covariance` and `gram` implement it.
+`whole` has their quicker forms for data that fits in one block.
 """
+
+from __future__ import annotations
+
+from ..moments.moments import Moments
+from ..moments.standardise import Standardised
+from ..precision import Precision
+from ..source import Source
+from .base import Operator
+from .covariance import Covariance, ExplicitCovariance
+from .gram import Gram
+from .whole import WholeCovariance, WholeGram, can_take_whole
+
+
+def operator_for(
+    source: Source | Moments, data: Standardised, precision: Precision, gram: bool, explicit: bool
+) -> Operator:
+    if isinstance(source, Moments) or precision.scatter_only:
+        return ExplicitCovariance(precision, data)
+    whole = (gram or not explicit) and can_take_whole(source, precision)
+    if gram:
+        return (WholeGram if whole else Gram)(source, explicit, precision, data)
+    return (WholeCovariance if whole else Covariance)(source, precision, data)

@@ -14,7 +14,7 @@ from ..._platform.standard import Array
 from ..arithmetic import row_sums
 from ..eigensolvers.eigenpairs import Eigenpairs
 from ..moments.standardise import Standardised
-from ..precision import Precision
+from ..precision import PRODUCT_ERROR, Precision
 
 # A block needs this many lines of data for each vector, for its product to outweigh the
 # cost of adding it to the total.
@@ -85,8 +85,11 @@ class Operator(LinearOperator, Protocol):
         `largest` is λ₁ or a lower bound, such as the 1 of A's widest column.
         """
 
-    def null_share(self) -> Array | float:
-        """Return the share of each column's deviation that may be null, beyond storage rounding."""
+    def null_share(self, data: Standardised) -> Array | float:
+        """Return the share of each column's deviation that may be null, beyond storage rounding.
+
+        It is given beside this copy of the operator's data.
+        """
 
     def rounding_bound(self) -> Array:
         """Bound `rounding_along` for all vectors, without a pass over the data."""
@@ -114,3 +117,10 @@ def storage_rounding_bound(data: Standardised) -> Array:
     """Bound `rounding_variance` for any unit vector: neither norm exceeds ‖s‖₂."""
     sqrt_n: float = data.moments.weight_sums.rows**0.5
     return row_sums((data.rounding * (1 + 1 / sqrt_n)) ** 2 + NULL_DEVIATION**2 * data.variances)
+
+
+@jittable
+def moments_rounding_bound(data: Standardised) -> Array:
+    """Add the rounding of any float32 products, which stays where there is no second pass."""
+    sensitivity = data.moments.rounding_sensitivity * data.factor * data.factor
+    return storage_rounding_bound(data) + PRODUCT_ERROR * row_sums(sensitivity)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 
 from ..._platform.backend import cast, namespace
 from ..._platform.buffers import compact, subtract_row
@@ -17,16 +17,26 @@ from ..moments.standardise import Standardised
 from ..precision import FLOAT32_EPSILON, PRODUCT_ERROR, REPEATED_ERROR, SCATTERED_ERROR, Precision
 from ..products import matmul, product_over_rows
 from ..source import ROWS, Block, BlockHint, Source, sum_over_blocks
-from .base import LINES_PER_VECTOR, NULL_DEVIATION, rounding_variance, storage_rounding_bound
+from .base import (
+    LINES_PER_VECTOR,
+    NULL_DEVIATION,
+    moments_rounding_bound,
+    rounding_variance,
+    storage_rounding_bound,
+)
 
 
 class ExplicitCovariance:
     """The covariance matrix from the moments, for rows that cannot be read again."""
 
-    name, explicit, is_dithered_float64 = "covariance_eigh", True, False
+    name, explicit = "covariance_eigh", True
 
     def __init__(self, precision: Precision, data: Standardised) -> None:
         self.precision, self.data, self.order = precision, data, data.moments.width
+
+    @property
+    def is_dithered_float64(self) -> bool:
+        return False
 
     @cached_property
     def matrix(self) -> Array:
@@ -61,12 +71,10 @@ class ExplicitCovariance:
         return xp.maximum(self._storage_rounding_along(vectors, largest), FLOAT32_EPSILON * error)
 
     def rounding_bound(self) -> Array:
-        data, sensitivity = self.data, row_sums(self.rounding_sensitivity())
-        error = PRODUCT_ERROR * sensitivity
-        return storage_rounding_bound(data) + error
+        return moments_rounding_bound(self.data)
 
-    def null_share(self) -> Array | float:
-        moments = self.data.moments
+    def null_share(self, data: Standardised) -> Array | float:
+        moments = data.moments
         products = PRODUCT_ERROR * safe_divide(moments.rounding_sensitivity, moments.squares)
         return namespace(products).sqrt(NULL_BELOW + products)
 
@@ -90,8 +98,11 @@ class Covariance(ExplicitCovariance):
     def __init__(self, source: Source, precision: Precision, data: Standardised) -> None:
         super().__init__(precision, data)
         self.source, self.explicit = source, data.moments.scatter is not None
-        self._origin = cache(data.origin)
-        self.is_dithered_float64 = self.explicit and dithers_float64(source, precision)
+        self._origins: dict[DType, tuple[Array, Array]] = {}
+
+    @property
+    def is_dithered_float64(self) -> bool:
+        return self.explicit and dithers_float64(self.source, self.precision)
 
     def rounding_sensitivity(self) -> Array:
         return super().rounding_sensitivity() if self.explicit else self.diagonal()
@@ -127,7 +138,7 @@ class Covariance(ExplicitCovariance):
     def rounding_bound(self) -> Array:
         return storage_rounding_bound(self.data)
 
-    def null_share(self) -> Array | float:
+    def null_share(self, data: Standardised) -> Array | float:
         return NULL_DEVIATION
 
     def _pass(self, vectors: Array, dtype: DType, inner: bool) -> list[Array]:
@@ -136,7 +147,9 @@ class Covariance(ExplicitCovariance):
         Returns the weighted means that give SᵀA, the mean of S and, if `inner`, SᵀS.
         """
         data, count = self.data, vectors.shape[-2]
-        origin, offset = self._origin(dtype)
+        if dtype not in self._origins:
+            self._origins[dtype] = data.origin(dtype)
+        origin, offset = self._origins[dtype]
         axes, along = _for_shifted_rows(vectors, data.factor, offset, dtype)
         weight_sums = data.moments.weight_sums
         kernel = partial(_products, origin, data.moments.unit, weight_sums, axes, along, inner)

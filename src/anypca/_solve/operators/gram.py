@@ -59,19 +59,24 @@ class Gram:
     ) -> None:
         self.source, self.explicit = source, explicit
         self.precision, self.data, self.order = precision, data, source.shape[ROWS]
-        self.in_slices, backend = explicit and precision.in_slices, source.backend
-        self.is_dithered_float64 = explicit and dithers_float64(source, precision)
-        weight_sums = data.moments.weight_sums
-        weights = source.weights
-        shares = backend.full((1, self.order), 1 / self.order)
-        # These square roots make a unit vector. Projecting it out centres the rows.
-        self.sqrt_weights = safe_sqrt(shares if weights is None else weights.mT / weight_sums.total)
+        self.in_slices = explicit and precision.in_slices
         self.uniform = data.scale is None and data.moments.unit is None
-        # `gains` scales each row by its weight, and by any factor that all columns
-        # share.
-        self.gains = (
-            self.sqrt_weights * row_maxima(data.factor) if self.uniform else self.sqrt_weights
-        )
+
+    @property
+    def is_dithered_float64(self) -> bool:
+        return self.explicit and dithers_float64(self.source, self.precision)
+
+    @cached_property
+    def sqrt_weights(self) -> Array:
+        """These make a unit vector. Projecting it out centres the rows."""
+        if (weights := self.source.weights) is None:
+            return self.source.backend.full((1, self.order), self.order**-0.5)
+        return safe_sqrt(weights.mT / self.data.moments.weight_sums.total)
+
+    @cached_property
+    def gains(self) -> Array:
+        """These scale each row by its weight, and by any factor that all columns share."""
+        return self.sqrt_weights * (row_maxima(self.data.factor) if self.uniform else 1.0)
 
     @cached_property
     def matrix(self) -> Array:
@@ -127,7 +132,7 @@ class Gram:
         aligned, reach = (safe_divide(x, safe_sqrt(lengths)) for x in sums)
         return rounding_variance(typical, aligned, reach, data.moments.weight_sums.rows, largest)
 
-    def null_share(self) -> Array | float:
+    def null_share(self, data: Standardised) -> Array | float:
         return NULL_DEVIATION
 
     def rounding_bound(self) -> Array:
@@ -142,8 +147,6 @@ class Gram:
         kernel = partial(_mixed, self._reader(dtype), mixes)
         hint = BlockHint(COLUMNS, dtype, 2 * count, count * self.data.moments.width)
         axes = self.source.map(kernel, hint)
-        if count == 0:
-            return axes
         return completed(axes, pairs.values)
 
     def _dtype_of_axes(self, variances: Array) -> DType:

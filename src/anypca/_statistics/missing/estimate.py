@@ -78,9 +78,9 @@ def estimate(
             pairs = float(columns.weight_sums.kish_size) * columns.observed_fraction**2
             pairs = max(pairs, d + 1.0) - 1
             fewer = moments._replace(weight_sums=WeightSums(n, 1.0, pairs, pairs))
-            count = solve(fewer, settings, sqrt_feature_weights)[1].axes.shape[-2]
+            count = solve(fewer, settings, sqrt_feature_weights).spectrum.axes.shape[-2]
             settings = replace(settings, n_components=count)
-        data, spectrum = solve(moments, settings, sqrt_feature_weights)
+        data, spectrum = solve(moments, settings, sqrt_feature_weights).on_device()
         return data, _without_floor(data, spectrum, full.FLOOR), 1.0
     if d * p * p > MAX_ORDER**2:
         raise ValueError(
@@ -101,7 +101,8 @@ def estimate(
         filler = filler._replace(all_scores=source.map(filler.scores, posterior.hint()))
     # The spare axes let the kept ones rotate when the conditional covariance is added.
     # They need not have converged.
-    plain, spectrum = solve(view(filler.fill), settings_for_filled_data(settings), spare=SPARE_AXES)
+    filled = solve(view(filler.fill), settings_for_filled_data(settings), spare=SPARE_AXES)
+    plain, spectrum = filled.on_device()
     # That fit has applied Bessel's correction, which `factor` holds too.
     unit = plain.working_unit**2 / (1 + 1 / data.dof)
     axes = widen(spectrum.axes)
