@@ -32,12 +32,12 @@ def exported(monkeypatch):
 
 @pytest.mark.parametrize("shape", [(400, 300), (300, 400)])
 @pytest.mark.parametrize("solver", ["auto", "krylov"])
-def test_no_array_visits_the_host(exported, shape, solver):
+def test_only_the_numbers_that_steer_a_search_visit_the_host(exported, shape, solver):
     X = Library("array_api_strict", "device1").array(datasets.decaying(*shape), "f4")
     pca = PCA(4, scale=True, svd_solver=solver)
     pca.inverse_transform(pca.fit_transform(X, sample_weight=X[:, 0]))
     pca.score(X)
-    assert exported == []
+    assert all(width == 1 and height <= 32 for height, width in exported)
 
 
 @pytest.mark.parametrize("shape", [(1500, 100), (100, 1500)])

@@ -44,7 +44,7 @@ def test_an_estimated_tail_has_the_count_and_the_sums_of_the_true_one(values):
 
 @pytest.mark.usefixtures("only_subspace_iteration")
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("shape", [(550, 500), (500, 550)])
+@pytest.mark.parametrize("shape", [(800, 750), (750, 800), (500, 450), (450, 500)])
 @pytest.mark.parametrize("options", [{}, {"scale": True}, {"center": False}])
 def test_on_the_data_itself(monkeypatch, shape, dtype, options):
     monkeypatch.setattr(route, "_forming_cost", lambda *_: 1e15)
@@ -53,7 +53,8 @@ def test_on_the_data_itself(monkeypatch, shape, dtype, options):
     pca = PCA(6, svd_solver="krylov", **options)
     pca.fit(source := counting_source(X), sample_weight=weights)
     assert pca.solver_ == "krylov"
-    assert len(source.floats) > 3  # A formed matrix would take two passes at most.
+    # A formed matrix would take two passes at most. One block of float64 is shifted only once.
+    assert len(source.floats) > 3 or (dtype == np.float64 and source.is_one_block())
     assert_accurate(pca, X, weights)
 
 

@@ -33,21 +33,17 @@ def entry_point(function: Callable[P, T]) -> Callable[P, T]:
     """
     model_name, data_name = (*function.__code__.co_varnames, "")[:2]
 
-    def on_the_device(*arguments: P.args, **options: P.kwargs) -> T:
+    @wraps(function)
+    def entered(*arguments: P.args, **options: P.kwargs) -> T:
+        # The call reads values, so it is left out of a compiled graph as a whole.
+        if "torch._dynamo" in sys.modules and is_compiling():
+            return sys.modules["torch"].compiler.disable(entered)(*arguments, **options)  # type: ignore[no-any-return]
         model = arguments[0] if arguments else options.get(model_name)
         data = arguments[1] if len(arguments) > 1 else options.get(data_name)
         if not is_model(model) and (arguments or model_name in options):
             raise not_a_model(model, function.__name__, data)
         with computing_on(_backend_for(model, data)):
             return function(*arguments, **options)
-
-    @wraps(function)
-    def entered(*arguments: P.args, **options: P.kwargs) -> T:
-        run = on_the_device
-        # The call reads values, so it is left out of a compiled graph as a whole.
-        if "torch._dynamo" in sys.modules and is_compiling():
-            run = sys.modules["torch"].compiler.disable(run)
-        return run(*arguments, **options)
 
     return entered
 

@@ -10,7 +10,7 @@ from .._labels.features import Features
 from .._platform.arrays import require_same_device
 from .._platform.backend import Backend, backend_of, cast
 from .._platform.buffers import compact
-from .._platform.context import computing_on, outside_inference_mode
+from .._platform.context import computing_on, outside_inference_mode, own_copy
 from .._platform.standard import Array
 from .._platform.tracing import is_in_graph, outside_any_trace, stop_gradient
 from .._solve.arithmetic import row_sums
@@ -69,13 +69,11 @@ class Fit:
         model: Model,
         weighted: bool,
     ) -> Fit:
+        # Moments are kept apart from their model only in numpy, for a device without float64.
+        is_apart = moments and type(moments.mean) is not type(model.mean)
+        marker = marker_for(moments, backend_of(model.mean)) if is_apart else None
         return cls(
-            settings,
-            features,
-            moments,
-            [_with_all_features(model, features)],
-            marker_for(moments, backend_of(model.mean)),
-            weighted,
+            settings, features, moments, [_with_all_features(model, features)], marker, weighted
         )
 
     @property
@@ -84,7 +82,9 @@ class Fit:
 
     @property
     def backend(self) -> Backend:
-        return backend_of(self._mean if self.device_marker is None else self.device_marker)
+        if self.device_marker is not None:
+            return backend_of(self.device_marker)
+        return backend_of((self.moments or self.solved[0]).mean)
 
     @property
     def width(self) -> int:
@@ -152,8 +152,11 @@ class Fit:
 
     def __getstate__(self) -> dict[str, Any]:
         """Detach a differentiable fit from its graph, for a pickle or a deep copy."""
-        solved = [model.map(stop_gradient) for model in self.solved]
-        return {**vars(self), "solved": solved, "cache": {}}
+        solved, moments = [model.map(stop_gradient) for model in self.solved], self.moments
+        if self.backend.is_gpu:  # Arrays that came there in one copy would each pickle all of it.
+            solved = [model.map(own_copy) for model in solved]
+            moments = moments and moments.map(own_copy)
+        return {**vars(self), "solved": solved, "moments": moments, "cache": {}}
 
     def with_whitening(self, whiten: object, ridge: object) -> Fit:
         """Change the whitening.

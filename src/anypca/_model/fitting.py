@@ -106,9 +106,7 @@ def _solved(
     source: BaseSource, settings: Parameters, sqrt_feature_weights: Array | None
 ) -> tuple[Model, Moments | None]:
     model, moments = fit_source(source, settings, sqrt_feature_weights)
-    if moments is None or not settings.keeps_moments(model.n_samples, source.shape[-1]):
-        return model, None
-    if not source.backend.has_float64:
+    if moments and not source.backend.has_float64:
         moments = with_square_root(source, moments, settings)
     return model, moments
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import copy
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from numbers import Real
 from typing import Any, Literal, TypeAlias, TypeVar, get_args
 
@@ -101,31 +101,29 @@ def _remembered(names: tuple[str, ...], *values: Any) -> Parameters:
 
 
 def _checked(given: Mapping[str, Any]) -> Parameters:
-    flags = {x: checked_flag(x, given[x]) for x in ("center", "scale", "batched", "differentiable")}
-    checked_flag("copy", given["copy"])
-    power = given["iterated_power"]
-    if not is_count(given["n_oversamples"], least=1):
-        raise_bad_parameter("n_oversamples", given["n_oversamples"], "an int of at least 1")
-    if not (is_count(power) or (isinstance(power, str) and power == "auto")):
-        raise_bad_parameter("iterated_power", power, "'auto' or an int of at least 0")
-    name = "power_iteration_normalizer"
-    one_of(name, given[name], NORMALIZERS)
-    solver = one_of("svd_solver", given["svd_solver"], SOLVERS)
+    """Check each parameter that is not at its default."""
+    fields = {}
+    for name, (default, check, field) in CHECKS.items():
+        if not (type(given[name]) is type(default) and given[name] == default):
+            fields[field] = check(name, given[name])
+    fields.pop(None, None)
+    return consistent(Parameters(_n_components(given["n_components"]), **fields))
 
-    settings = Parameters(
-        n_components=_n_components(given["n_components"]),
-        missing=one_of("missing", given["missing"], MISSING),
-        whiten=checked_whiten(given["whiten"]),
-        whiten_ridge=checked_size("whiten_ridge", given["whiten_ridge"]),
-        sample_axes=_sample_axes(given["sample_axes"]),
-        half_life=_half_life(given["half_life"]),
-        svd_solver=SYNONYMS.get(solver, solver),
-        tol=checked_size("tol", given["tol"]),
-        n_oversamples=int(given["n_oversamples"]),
-        seed=seed_from(given["random_state"]),
-        **flags,
-    )
-    return consistent(settings)
+
+def _solver(name: str, given: object) -> str:
+    solver: str = one_of(name, given, SOLVERS)
+    return SYNONYMS.get(solver, solver)
+
+
+def _oversamples(name: str, given: Any) -> int:
+    if not is_count(given, least=1):
+        raise_bad_parameter(name, given, "an int of at least 1")
+    return int(given)
+
+
+def _iterated_power(name: str, given: Any) -> None:
+    if not (is_count(given) or (isinstance(given, str) and given == "auto")):
+        raise_bad_parameter(name, given, "'auto' or an int of at least 0")
 
 
 def consistent(settings: Parameters) -> Parameters:
@@ -191,6 +189,27 @@ def seed_from(given: Any) -> int:
         needed = "None, an int of at least 0 or a numpy generator"
         raise_bad_parameter("random_state", given, needed)
     return int.from_bytes(copy.deepcopy(given).bytes(4))
+
+
+# Each parameter has its default, its check, and the field of `Parameters` that it sets, if any.
+CHECKS: dict[str, tuple[Any, Callable[[str, Any], Any], Any]] = {
+    "center": (True, checked_flag, "center"),
+    "scale": (False, checked_flag, "scale"),
+    "batched": (False, checked_flag, "batched"),
+    "differentiable": (False, checked_flag, "differentiable"),
+    "copy": (True, checked_flag, None),
+    "n_oversamples": (10, _oversamples, "n_oversamples"),
+    "iterated_power": ("auto", _iterated_power, None),
+    "power_iteration_normalizer": ("auto", partial(one_of, known=NORMALIZERS), None),
+    "svd_solver": ("auto", _solver, "svd_solver"),
+    "missing": ("raise", partial(one_of, known=MISSING), "missing"),
+    "whiten": (False, lambda _, x: checked_whiten(x), "whiten"),
+    "whiten_ridge": (0.0, checked_size, "whiten_ridge"),
+    "sample_axes": (None, lambda _, x: _sample_axes(x), "sample_axes"),
+    "half_life": (None, lambda _, x: _half_life(x), "half_life"),
+    "tol": (0.0, checked_size, "tol"),
+    "random_state": (None, lambda _, x: seed_from(x), "seed"),
+}
 
 
 def require_streamable(settings: Parameters) -> None:

@@ -52,7 +52,7 @@ class State:
 
     @property
     def base(self) -> Fit | None:
-        return self.edited or self.fit
+        return self.edited or (self.rows if isinstance(self.rows, Fit) else self.fit)
 
     @property
     def backend(self) -> Backend:

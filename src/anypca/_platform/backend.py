@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import repeat
+from operator import methodcaller
 from typing import Any, TypeGuard
 
 import array_api_compat as compat
@@ -35,6 +38,7 @@ class Backend:
     multiplies_views: bool = True
     # The library compiles each `jittable` function for each shape, as JAX does.
     uses_jit: bool = False
+    sorts_eigenvalues: bool = False  # They come in rising order, which the standard leaves open.
     library: str = field(init=False)
     has_float64: bool = field(init=False)
 
@@ -77,6 +81,9 @@ NUMPY = Backend(
     has_syrk=True,
     is_mutable=True,
 )
+
+
+HOST = NUMPY  # The solver, which names no library, knows it by this name.
 
 
 def instance_of(x: object, module: str, name: str) -> bool:
@@ -146,6 +153,7 @@ def _described(x: Array, xp: Namespace) -> Backend:
         is_mutable=cupy or is_tensor(x),
         multiplies_views=not cupy,
         uses_jit=uses_jit,
+        sorts_eigenvalues=cupy or uses_jit or is_tensor(x),
     )
 
 
@@ -207,6 +215,12 @@ def cast(x: Any, dtype: Any) -> Array:
     if instance_of(x, "jax.core", "Tracer") and (x.dtype, dtype) == (xp.float64, xp.float32):
         x = sys.modules["jax"].lax.reduce_precision(x, 11, 23)
     return xp.astype(x, dtype)
+
+
+def cast_all(arrays: Collection[Any], dtype: DType) -> Iterator[Array]:
+    if set(map(type, arrays)) == {np.ndarray}:
+        return map(methodcaller("astype", dtype, copy=False), arrays)
+    return map(cast, arrays, repeat(dtype))
 
 
 def widen(x: Array) -> Array:

@@ -38,6 +38,16 @@ def subtract_row(block: Any, row: Any, *, overwrite: bool = False) -> Array:
     return np.subtract(block, row, block if overwrite else None).reshape(shape)  # type: ignore[no-any-return]
 
 
+def shifted_beside_ones(block: Any, row: Any) -> Array:
+    """Return `block - row` with ones after it, up to an even width. The library must take `out`."""
+    backend, (*leading, width) = backend_of(row), block.shape
+    xp: Any = backend.xp
+    result = xp.empty((*leading, width + 2 - width % 2), dtype=row.dtype, device=backend.device)
+    result[..., width:] = 1
+    sys.modules[backend.library].subtract(block, row, out=result[..., :width])
+    return result  # type: ignore[no-any-return]
+
+
 def add_to_diagonal(matrix: Any, amount: float) -> Array:
     """Return `matrix + amount * I`. It may reuse the matrix's memory."""
     if is_tensor(matrix):

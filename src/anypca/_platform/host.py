@@ -71,8 +71,9 @@ def random_block(backend: Backend, shape: tuple[int, int], seed: int) -> Array:
     """
     if not backend.has_float64:
         return random_normal(backend, shape, seed)
-    draws = np.random.default_rng(seed).uniform(2**19, 2**20, sum(shape))
-    return _fractions(move(draws, backend, backend.widest_float), shape[0])
+    draws: Any = np.random.default_rng(seed).uniform(2**19, 2**20, sum(shape))
+    draws = backend.xp.asarray(draws, dtype=backend.widest_float, device=backend.device)
+    return _fractions(draws, shape[0])
 
 
 @jittable

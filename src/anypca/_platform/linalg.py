@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from .backend import Backend, backend_of, is_tensor, namespace, torch_is_before
+from .backend import Backend, backend_of, namespace, torch_is_before
 from .host import move, to_host
 from .standard import Array, Linalg
 from .tracing import is_in_graph, is_one_of_a_batch, known_true
@@ -28,7 +28,8 @@ WORKSPACE_BYTES, LEAST_WORKSPACE, WORKSPACE_COPIES = 2**29, 2**16, 4
 # ms. The two would meet beyond the second order.
 LOOPED_ORDERS = range(33, 257)
 
-# scipy has one too, but its own BLAS's threads would compete with numpy's.
+# The standard has no triangular solve. scipy has one too, but its own BLAS's threads would
+# compete with numpy's.
 TRIANGULAR_SOLVERS = {"cupy": "cupyx.scipy.linalg", "jax": "jax.scipy.linalg"}
 
 CHOLESKY_ROWS = 48  # From 32 to 64 it makes little difference.
@@ -45,28 +46,33 @@ class _Linalg:
 linalg: Linalg = _Linalg()
 
 
-def cholesky_unchecked(matrix: Any) -> Array:
-    """Return the lower factor without waiting for a GPU. If there is none, the result is wrong."""
-    if is_tensor(matrix):
+def cholesky_solved(matrix: Any, *sides: Any) -> list[Array]:
+    """Return `inv(L) @ x` for each of the sides, where L is the matrix's lower Cholesky factor.
+
+    This does not wait for a GPU to say whether there is a factor. If not, the results are wrong.
+    """
+    backend = backend_of(matrix)
+    if backend.library == "torch":
         with suppress(NotImplementedError):
-            return sys.modules["torch"].linalg.cholesky_ex(matrix)[0]  # type: ignore[no-any-return]
-    cupy = backend_of(matrix).library == "cupy"
+            own = sys.modules["torch"].linalg
+            return list(
+                map(partial(own.solve_triangular, own.cholesky_ex(matrix)[0], upper=False), sides)
+            )
+    is_cupy = backend.library == "cupy"
     try:
-        with sys.modules["cupyx"].errstate(linalg="ignore") if cupy else nullcontext():
-            return linalg.cholesky(matrix)
+        with sys.modules["cupyx"].errstate(linalg="ignore") if is_cupy else nullcontext():
+            lower = linalg.cholesky(matrix)
     except ValueError:
-        return matrix * math.nan  # type: ignore[no-any-return]
+        return [x * math.nan for x in sides]
+    if module := TRIANGULAR_SOLVERS.get(backend.library):
+        return [import_module(module).solve_triangular(lower, x, lower=True) for x in sides]
+    inverse = _inverse_of_lower(lower)
+    return [inverse @ x for x in sides]
 
 
-def solve_triangular(lower: Any, sides: Any) -> Array:
-    """Return `inv(lower) @ sides`. The standard has no such function, but most libraries do."""
-    if is_tensor(lower):
-        with suppress(NotImplementedError):
-            return sys.modules["torch"].linalg.solve_triangular(lower, sides, upper=False)  # type: ignore[no-any-return]
-    elif module := TRIANGULAR_SOLVERS.get(backend_of(lower).library):
-        return import_module(module).solve_triangular(lower, sides, lower=True)  # type: ignore[no-any-return]
-    # An upper triangle is inverted with no pivoting, and so in any units.
-    return linalg.inv(lower.mT).mT @ sides  # type: ignore[no-any-return]
+def _inverse_of_lower(lower: Array) -> Array:
+    """An upper triangle is inverted with no pivoting, and so in any units."""
+    return linalg.inv(lower.mT).mT
 
 
 def loops_over_stacks(backend: Backend) -> bool:
@@ -90,7 +96,7 @@ def is_positive_definite(matrix: Array) -> bool:
         except ValueError:
             return False
         if own.stop < order:
-            matrix[own, start:] = solve_triangular(lower, rows)
+            matrix[own, start:] = _inverse_of_lower(lower) @ rows
     return known_true(lower[-1, -1] > 0)  # Some libraries give NaN, and do not raise.
 
 
@@ -102,7 +108,7 @@ def _factorised(name: str, *matrices: Array) -> Any:
     own = getattr(getattr(backend.xp, "linalg", None), name, None)
     if own is None or (backend.is_gpu and _is_better_on_host(name, first, backend)):
         return _on_host(name, *matrices)
-    if backend.is_gpu and name in STACK_SOLVERS:
+    if count > 1 and backend.is_gpu and name in STACK_SOLVERS:
         values = LEAST_WORKSPACE + WORKSPACE_COPIES * math.prod(first.shape[-2:])
         most = max(WORKSPACE_BYTES // (values * backend.itemsize(first.dtype)), 1)
         if count > most:

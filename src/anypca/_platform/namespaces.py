@@ -65,6 +65,9 @@ def _numpy() -> Any:
         **{name: partial(f.reduce, axis=None) for name, f in reductions.items()},
         astype=lambda x, dtype, copy=True: x.astype(dtype, copy=copy),
         reshape=lambda x, shape: x.reshape(shape),
+        mean=lambda x, axis=None, **options: (
+            np.add.reduce(x, axis, **options) / (x.size if axis is None else x.shape[axis])
+        ),
         take=np.ndarray.take,
         full=full,
         clip=clip,
@@ -97,7 +100,10 @@ def _torch() -> Any:
         standard,
         clip=torch.clamp,
         # These take the standard's arguments as they are, and a wrapper would double their time.
-        **{name: getattr(torch, name) for name in ("asarray", "full", "reshape", "sign", "sum")},
+        **{
+            name: getattr(torch, name)
+            for name in ("asarray", "copysign", "full", "mean", "reshape", "sign", "sum")
+        },
         concat=torch.cat,
         max=torch.amax,
         min=torch.amin,

@@ -76,7 +76,6 @@ class Namespace(Protocol):
     bool: DType
 
     abs: Callable[[Array], Array]
-    flip: Callable[[Array], Array]
     exp: Callable[[Array], Array]
     floor: Callable[[Array], Array]
     isfinite: Callable[[Array], Array]
@@ -89,6 +88,7 @@ class Namespace(Protocol):
     sin: Callable[[Array], Array]
     sqrt: Callable[[Array], Array]
     zeros_like: Callable[[Array], Array]
+    copysign: Callable[[Array, Array], Array]
     maximum: Callable[[Array, Array], Array]
     minimum: Callable[[Array, Array], Array]
     where: Callable[[Array, Operand, Operand], Array]
@@ -117,6 +117,7 @@ class Namespace(Protocol):
     ) -> Array: ...
     def empty(self, shape: Shape, *, dtype: DType, device: object) -> Array: ...
     def eye(self, order: int, /, *, dtype: DType, device: object) -> Array: ...
+    def flip(self, x: Array, /, *, axis: int = ...) -> Array: ...
     def full(self, shape: Shape, x: float, *, dtype: DType, device: object) -> Array: ...
     def sum(
         self,

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from .backend import NUMPY, Backend, cast, instance_of, is_tensor, namespace
+from .backend import Backend, cast, instance_of, is_tensor, namespace
 from .jit import jittable
 from .namespaces import NUMPY_TYPES
 from .standard import Array
@@ -83,18 +83,24 @@ def python_float(x: Array) -> float:
 PassCount: TypeAlias = "int | Array"
 
 
-@jittable
 def count_passed(*conditions: Array) -> PassCount:
     """Count the leading conditions that hold everywhere, without leaving the device.
 
     Several checks can then be read in one host synchronisation, with `read_count`.
     """
-    xp = namespace(conditions[0])
-    if xp is NUMPY.xp:  # On small numpy arrays, a Python loop is several times quicker.
+    if isinstance(
+        conditions[0], NUMPY_TYPES
+    ):  # On small numpy arrays, a Python loop is several times quicker.
         for held, each in enumerate(conditions):
-            if np.count_nonzero(each) < each.size:  # type: ignore[call-overload]
+            if np.count_nonzero(each) < each.size:
                 return held
         return len(conditions)
+    return _counted(*conditions)
+
+
+@jittable
+def _counted(*conditions: Array) -> Array:
+    xp = namespace(conditions[0])
     count: Array = cast(xp.all(conditions[-1]), xp.int8)
     for condition in conditions[-2::-1]:
         count = xp.where(xp.all(condition), count + 1, 0)

@@ -9,12 +9,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from operator import methodcaller
+from operator import attrgetter, methodcaller
 from typing import Any, TypeVar
 
 import numpy as np
 
-from .backend import NUMPY, Backend, backend_of, is_tensor
+from .backend import NUMPY, Backend, backend_of, cast
 from .host import to_host
 from .namespaces import NUMPY_TYPES
 from .tracing import is_one_of_a_batch
@@ -31,16 +31,16 @@ def backend_for_vectors(vector: Any) -> Backend:
     Without float64 they stay, so that each is rounded as the matrices that it meets are.
     """
     backend = backend_of(vector)
-    has_slow_calls = backend.is_gpu or backend.uses_jit or is_tensor(vector)
+    has_slow_calls = backend.is_gpu or backend.uses_jit or backend.library == "torch"
     if not (has_slow_calls and backend.has_float64) or math.prod(vector.shape) > MAX_LENGTH:
         return backend
     return backend if is_one_of_a_batch(vector) else NUMPY
 
 
 def brought(arrays: list[Any], target: Backend) -> list[Any]:
-    """Bring arrays of one float type from a device to the host, or the other way.
+    """Bring float arrays from a device to the host, where they become float64, or the other way.
 
-    They reach the host as float64. What is there already stays as it is, as does what is no array.
+    What is there already stays as it is, as does what is no array.
     """
     places = []
     for place, x in enumerate(arrays):
@@ -55,11 +55,26 @@ def brought(arrays: list[Any], target: Backend) -> list[Any]:
         for place in places:
             arrays[place] = _copied(arrays[place], target)
         return arrays
+
     concat: Any = device.xp.concat if target is NUMPY else np.concat
-    joined, start = _copied(concat(list(map(methodcaller("ravel"), away))), target), 0
+    joined = narrow = _copied(concat(list(map(methodcaller("ravel"), away))), target)
+    if target is not NUMPY and np.float32 in map(attrgetter("dtype"), away):
+        narrow = cast(joined, target.xp.float32)
+    stop = 0
     for place, x in zip(places, away, strict=True):
-        arrays[place] = joined[start : (start := start + math.prod(x.shape))].reshape(x.shape)
+        start, stop = stop, stop + math.prod(x.shape)
+        own = narrow if x.itemsize == 4 else joined
+        arrays[place] = own[start] if x.ndim == 0 else own[start:stop]
+        if x.ndim > 1:
+            arrays[place] = arrays[place].reshape(x.shape)
     return arrays
+
+
+def as_factor(x: Any, target: Backend) -> Any:
+    """Prepare a host's array to multiply those of a device. One number needs no copy."""
+    if x.size == 1 and not target.uses_jit:  # JAX would compile anew for each number.
+        return x.item()
+    return x if target is NUMPY else _copied(x, target)
 
 
 def _copied(x: Any, target: Backend) -> Any:

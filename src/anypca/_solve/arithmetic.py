@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TypeVar
 
-from .._platform.backend import backend_of, cast, namespace
+from .._platform.backend import HOST, backend_of, cast, namespace
 from .._platform.standard import Array
 from .._platform.tracing import is_in_graph, stop_gradient
 
@@ -13,7 +13,7 @@ from .._platform.tracing import is_in_graph, stop_gradient
 def safe_divide(numerator: Array, denominator: Array) -> Array:
     """Return the quotient, or 0 where the denominator is not positive."""
     xp, positive = namespace(denominator), denominator > 0
-    if not is_in_graph(denominator):
+    if xp is HOST.xp or not is_in_graph(denominator):
         return numerator / xp.where(positive, denominator, math.inf)
     # The derivative squares the denominator, which could overflow, so scale it to 1.
     size = xp.where(positive, stop_gradient(denominator), math.inf)
@@ -23,7 +23,7 @@ def safe_divide(numerator: Array, denominator: Array) -> Array:
 def safe_sqrt(x: Array) -> Array:
     """Return the square root. Where x is not positive, it and its gradient are 0."""
     xp = namespace(x)
-    if not is_in_graph(x):
+    if xp is HOST.xp or not is_in_graph(x):
         return xp.sqrt(xp.clip(x, min=0.0))
     vanishes = x <= 0
     return xp.where(vanishes, 0.0, xp.sqrt(xp.where(vanishes, 1.0, x)))
@@ -47,7 +47,8 @@ def row_maxima(x: Array) -> Array:
 
 def indicator(condition: Array) -> Array:
     """Return 1 where the condition holds and 0 elsewhere, in the widest float."""
-    return namespace(condition).astype(condition, backend_of(condition).widest_float)
+    backend = backend_of(condition)
+    return backend.xp.astype(condition, backend.widest_float)
 
 
 def diagonal(matrix: Array) -> Array:

@@ -13,6 +13,7 @@ from .._platform.backend import backend_of, cast
 from .._platform.host import host_float64
 from .._platform.standard import Array
 from .._platform.tracing import is_one_of_a_batch
+from .blocks import DenseSource
 from .eigensolvers.orthonormal import completed
 from .model import PER_COMPONENT, Model
 from .moments.moments import Moments
@@ -42,10 +43,14 @@ def require_fittable(source: Source, settings: Settings) -> None:
 def fit_source(
     source: Source, settings: Settings, sqrt_feature_weights: Array | None = None
 ) -> tuple[Model, Moments | None]:
-    """Return the model of some rows, and their moments unless they are a stack."""
-    if sqrt_feature_weights is None and is_ordinary(source, settings):
-        solution = solve_ordinary(source, settings)
-        return solution.model(settings), solution.moments
+    """Return the model of some rows, and their moments if a stream could go on from them."""
+    if (
+        sqrt_feature_weights is None
+        and isinstance(source, DenseSource)
+        and is_ordinary(source, settings)
+    ):
+        keeps_moments = settings.keeps_moments(*source.shape)
+        return solve_ordinary(source, settings).finished(settings, keeps_moments)
 
     backend, (*stack, n, d) = source.backend, source.shape
     traced = is_one_of_a_batch(source.storage)
@@ -67,7 +72,8 @@ def fit_source(
     rows = source.without_ignored_rows()
     with same_threads(rows):
         solution = solve(rows, settings, sqrt_feature_weights)
-    return solution.model(settings), None if stack else solution.moments
+    keeps_moments = not stack and settings.keeps_moments(solution.moments.weight_sums.most_rows, d)
+    return solution.finished(settings, keeps_moments)
 
 
 def same_threads(source: Source) -> AbstractContextManager[object]:

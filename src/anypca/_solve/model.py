@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import repeat
 from typing import Any, NamedTuple
 
-from .._platform.backend import Backend, backend_of, cast, namespace
+from .._platform.backend import Backend, backend_of, cast, cast_all, namespace
 from .._platform.buffers import compact, subtract_row
 from .._platform.host import move
 from .._platform.jit import jittable
@@ -104,7 +103,7 @@ class Model(NamedTuple):
         if correlations is not None:
             fields |= {"correlations": correlations, "correlated_axes": stop_gradient(axes) + 0}
         if mean.dtype != dtype:
-            fields = dict(zip(fields, map(cast, fields.values(), repeat(dtype)), strict=True))
+            fields = dict(zip(fields, cast_all(fields.values(), dtype), strict=True))
         own = namespace(axes)  # The components stay on their device, wherever the vectors are.
         return Model(
             moments.weight_sums.rows,

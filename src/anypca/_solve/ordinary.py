@@ -1,4 +1,4 @@
-"""PCA as the textbook has it, for a plain matrix that is tall and not large. Start here.
+"""PCA as the textbook has it, for a plain, tall matrix and float64 products. Start here.
 
 Two guards ask whether the data is ordinary. If one fails, `solve` goes on from the products that
 were taken here. It follows the same steps, for any data and by any route.
@@ -6,74 +6,94 @@ were taken here. It follows the same steps, for any data and by any route.
 
 from __future__ import annotations
 
-from .._platform.backend import NUMPY, backend_of
 from .._platform.jit import jittable
-from .._platform.standard import Array
+from .._platform.standard import Array, DType
 from .._platform.tracing import is_one_of_a_batch, read_count
-from .._platform.vectors import record_brought
 from .blocks import DenseSource
 from .eigensolvers.accuracy import count_if_clearly_accurate
+from .eigensolvers.contract import SolverResult
 from .eigensolvers.eigenpairs import eigh
-from .moments.measure import MomentsRequest, measured_again, moments_from_sums, rough_mean
+from .moments.measure import (
+    MomentsRequest,
+    first_sums,
+    measured_again,
+    moments_from_sums,
+    rough_mean,
+)
 from .moments.moments import WeightSums
-from .moments.scatter import Sums
+from .moments.scatter import Sums, sums_about
 from .moments.standardise import standardise
-from .operators.base import NULL_DEVIATION
-from .precision import precision_for, prefers_float64
-from .prices import CPU, GPU
-from .products import product_over_rows
+from .operators.base import NULL_DEVIATION, FormedMatrix
+from .plan import Attempt, searches_on_matrix
+from .precision import GPU_DITHERS_FROM, precision_for, prefers_float64
 from .settings import Settings
-from .solve import Solution, solve
-from .source import Block, Source, sample_step
-from .spectrum import leading_spectrum, variances_of
+from .solve import Begun, Solution, solve
+from .source import Block, sample_step
+from .spectrum import leading_spectrum, signed_by_largest, variances_of, with_ties_settled
+
+# Up to this width, a GPU forms the covariance in the time of the dozen passes of a search.
+ALWAYS_FORMED = 3000
 
 
-def is_ordinary(source: Source, settings: Settings) -> bool:
-    """Tell whether the best route is sure to be one float64 product and `eigh`."""
-    backend, (*stack, n, d) = source.backend, source.shape
+def is_ordinary(source: DenseSource, settings: Settings) -> bool:
+    """Tell whether the best route is sure to begin with a plain float64 covariance matrix."""
+    *stack, n, d = source.shape
+    if stack or d > min(n, ALWAYS_FORMED) or settings.svd_solver == "gram_eigh":
+        return False
+    if source.density is not None or source.weights is not None:
+        return False
+    # All the variances of wide float64 rows seldom come out of one `eigh`, and want a dither.
     if (
-        stack
-        or d > n
-        or source.weights is not None
-        or settings.svd_solver in ("gram_eigh", "krylov")
+        d >= GPU_DITHERS_FROM
+        and source.dtype == source.backend.widest_float
+        and not settings.n_components
     ):
         return False
-    if not (isinstance(source, DenseSource) and source.density is None and source.is_one_block()):
-        return False
-    is_narrow = d < (GPU if backend.is_gpu else CPU).searched_from
-    return is_narrow and prefers_float64(source) and not is_one_of_a_batch(source.storage)
+    return prefers_float64(source) and not is_one_of_a_batch(source.storage)
 
 
-def solve_ordinary(source: Source, settings: Settings) -> Solution:
-    backend, weight_sums = source.backend, WeightSums.of(None, source.shape[0])
-    request = MomentsRequest(backend.widest_float, True, settings)
+def solve_ordinary(source: DenseSource, settings: Settings) -> Solution:
+    backend, (n, d) = source.backend, source.shape
     precision = precision_for(backend, source.dtype, backend.widest_float)
+    weight_sums, request = (
+        WeightSums.of(None, n),
+        MomentsRequest(backend.widest_float, True, settings),
+    )
 
-    # Steps 1 and 2: centre the rows, and multiply them.
-    sums = _centred_sums(source.storage, weight_sums)
+    # Steps 1 and 2: centre the rows and multiply them, a block at a time if they are many.
+    if source.is_one_block():
+        sums = _centred_sums(source.storage, weight_sums, backend.widest_float)
+    else:
+        sums = first_sums(source, weight_sums, request)
+    searches = searches_on_matrix(backend, n, d, precision, settings)  # A GPU is busy meanwhile.
     moments, checks = moments_from_sums(sums, source, weight_sums, None, request, may_use_host=True)
     if (passed := read_count(checks, if_traced=0)) < 2:  # The units are extreme, or a value is NaN.
         moments = measured_again(source, request, moments, sums.origin, passed)
-        return solve(source, settings, known=(moments, None))
+        return solve(
+            source, settings, begun=Begun(Attempt(precision, request, searches=searches), moments)
+        )
     data = standardise(moments, settings)
-    on_device = data if backend is NUMPY else record_brought(data, backend)
+    matrix = data.covariance()
 
-    # Step 3: find the eigenpairs of the covariance matrix.
-    pairs = eigh(on_device.covariance())
-    variances = variances_of(pairs.values, None, data)
-    if not (k := count_if_clearly_accurate(variances, data, precision, settings)):
-        return solve(source, settings, known=(moments, pairs))  # A variance is tiny, or null.
+    # Step 3: find its eigenpairs, or only the leading ones if that is quicker.
+    result = None
+    for search in searches:
+        result = result or search.run(FormedMatrix(matrix, precision))
+    result = result or SolverResult(eigh(matrix, is_scaled=True), "covariance_eigh")
 
-    # Step 4: keep the leading ones, and fix their signs. Step 5 is `Model.project`.
-    spectrum = leading_spectrum(variances, pairs.vectors[:k, :], "covariance_eigh", NULL_DEVIATION)
-    return Solution(data, spectrum, on_device.moments)
+    # Step 4: fix their signs, and keep the leading ones. Step 5 is `Model.project`.
+    axes, *extremes = signed_by_largest(result.pairs.vectors)
+    variances, extremes = variances_of(result, data, *extremes)
+    if not (k := count_if_clearly_accurate(result, variances, data, precision, settings)):
+        return solve(source, settings, begun=Begun(Attempt(precision, request), moments, result))
+    axes = with_ties_settled(variances.values, axes[:k, :], *extremes)
+    spectrum = leading_spectrum(variances, axes, result.solver, NULL_DEVIATION)
+    return Solution(data, spectrum, moments)
 
 
 @jittable
-def _centred_sums(X: Array, weight_sums: WeightSums) -> Sums:
+def _centred_sums(X: Array, weight_sums: WeightSums, dtype: DType) -> Sums:
     """Shift the rows by the mean of a sample, which is near enough to keep all their digits."""
-    backend, n = backend_of(X), X.shape[0]
-    sample = Block(X[:: sample_step(n), :], None)
-    origin = rough_mean(sample, weight_sums, None, backend.widest_float)
-    rows, ones = Block(X, None).shifted(origin), backend.full((n, 1), 1.0)
-    return Sums(origin, product_over_rows(ones, rows), product_over_rows(rows, rows))
+    sample = Block(X[:: sample_step(X.shape[0]), :], None)
+    origin = rough_mean(sample, weight_sums, None, dtype)
+    return Sums(origin, *sums_about(origin, Block(X, None)))

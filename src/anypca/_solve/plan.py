@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
-from .._platform.backend import backend_of
+from .._platform.backend import Backend, backend_of
 from .._platform.tracing import is_one_of_a_batch
 from .eigensolvers.deflation import solve_by_deflation
 from .moments.measure import MomentsRequest
@@ -20,7 +20,7 @@ from .precision import (
     precisions,
     product_costs,
 )
-from .prices import prices_on
+from .prices import CPU, GPU, prices_on
 from .route import SMALL_ORDER, Route, choose_route
 from .searches import Problem, Solver
 from .settings import Settings
@@ -66,8 +66,11 @@ def plan(source: Source | Moments, settings: Settings, spare: int = 0) -> Iterat
         return
 
     spectrum, options = guess_power_law(source, settings), precisions(source)
-    problems = [_problem(source, settings, x, spectrum, spare) for x in options]
-    routes = [choose_route(x, settings) for x in problems]
+    routes = []
+    for precision in options:
+        routes.append(
+            choose_route(_problem(source, settings, precision, spectrum, spare), settings)
+        )
     for precision, route in zip(options, routes, strict=True):
         if spectrum.is_measured and route.cost > routes[-1].cost:
             continue
@@ -99,14 +102,15 @@ def _problem(
     source: Source, settings: Settings, precision: Precision, spectrum: PowerLaw, spare: int = 0
 ) -> Problem:
     backend, (*stack, n, d) = source.backend, source.shape
+    costs = product_costs(backend, precision)
     return Problem(
         n,
         d,
         spectrum,
         precision.rtol,
-        prices_on(backend),
+        prices_on(backend, costs[2]),
         math.prod(stack),
-        product_costs(backend, precision),
+        costs,
         precision.is_mixed,
         source.density,
         source.values_read,
@@ -125,15 +129,22 @@ def _from_moments(source: Source | Moments, settings: Settings) -> Attempt:
     else:
         backend, (*stack, n, d) = source.backend, source.shape
     precision = precision_of_moments(backend)
-    facts = (
-        precision.rtol,
-        prices_on(backend),
-        math.prod(stack),
-        product_costs(backend, precision),
-    )
-    route = choose_route(Problem(n, d, PowerLaw(USUAL_DENSE, d), *facts, is_formed=True), settings)
     request = MomentsRequest(backend.widest_float, scatter=True, settings=settings)
-    return Attempt(precision, request, searches=route.on_matrix)
+    searches = searches_on_matrix(backend, n, d, precision, settings, math.prod(stack))
+    return Attempt(precision, request, searches=searches)
+
+
+def searches_on_matrix(
+    backend: Backend, n: int, d: int, precision: Precision, settings: Settings, matrices: int = 1
+) -> tuple[Solver, ...]:
+    """Return the searches that should beat `eigh` on covariance matrices that are formed anyway."""
+    is_small = d < (GPU if backend.is_gpu else CPU).searched_from and matrices == 1
+    if settings.n_components is None or (is_small and settings.svd_solver != "krylov"):
+        return ()
+    costs = product_costs(backend, precision)
+    facts = (precision.rtol, prices_on(backend, costs[2]), matrices, costs)
+    problem = Problem(n, d, PowerLaw(USUAL_DENSE, d), *facts, is_formed=True)
+    return choose_route(problem, settings).on_matrix
 
 
 def _from_rows(
@@ -147,6 +158,8 @@ def _from_rows(
 ) -> Attempt:
     """Plan to solve with rows that can be read again."""
     gram = route.gram if explicit else route.on_data_gram
+    if searches and source.backend.is_gpu:  # A search seldom hands over to `eigh`.
+        precision = precision._replace(is_dithered=False)
     scatter = (explicit and not gram) or settings.keeps_moments(*source.shape[-2:])
     request = MomentsRequest.of(source, precision, scatter, settings, route.strong)
     return Attempt(precision, request, gram, explicit, searches)

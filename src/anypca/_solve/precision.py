@@ -38,6 +38,9 @@ ALLOWED_SHARE = 8e-5
 
 # Up to this many operations, float32 saves less time than checking its result takes.
 FEW_OPERATIONS = 2**23
+GPU_DITHERS_FROM = (
+    400  # From this order, the `eigh` that a dither may save costs ten times as much.
+)
 # This is the same for a batch of a stream, whose check is of all directions.
 WORTH_CHECKING = 2**27
 CHECK_COST = 2.0  # That check takes about this times d³ operations, as measured.
@@ -69,6 +72,8 @@ class Precision(NamedTuple):
     scatter_only: bool = False
     # A matrix is formed from exact products of slices, whatever `product_dtype` is.
     in_slices: bool = False
+    # A float64 matrix is dithered, so that it can refine its small variances without a pass.
+    is_dithered: bool = False
 
     def allowed_error(self, variance: Array, largest: Array) -> Array:
         """Return four fifths of the error that is promised in a variance of this data's type."""
@@ -142,13 +147,21 @@ def has_even_weights(source: Source) -> bool:
 
 def accurate_precision(source: Source) -> Precision:
     """Choose the precision whose matrix needs no check of its rounding."""
-    backend, (*_, n, d) = source.backend, source.shape
+    backend, (*stack, n, d) = source.backend, source.shape
     precision = precision_for(backend, source.dtype, backend.widest_float)
     dense_float32 = source.dtype != backend.widest_float and source.density is None
     # A stack counts whole, since its matrices share the extra calls.
     large = math.prod(source.shape) * min(n, d) > FEW_OPERATIONS
     sliced = dense_float32 and large and prefers_slices(backend) and has_even_weights(source)
-    return precision._replace(in_slices=True) if sliced else precision
+    if sliced:
+        return precision._replace(in_slices=True)
+    # Another pass over less data would cost no more than the dither.
+    dithers = large and not stack and backend.has_float64 and not backend.uses_jit
+    dithers = dithers and source.has_sample and source.density is None
+    # On a GPU it pays only beside a large `eigh`, and for float64 rows, which need refining sooner.
+    if backend.is_gpu:
+        dithers = dithers and min(n, d) >= GPU_DITHERS_FROM and source.dtype == backend.widest_float
+    return precision._replace(is_dithered=True) if dithers else precision
 
 
 def prefers_float64(source: Source) -> bool:
@@ -161,11 +174,10 @@ def prefers_float64(source: Source) -> bool:
 def precisions(source: Source) -> list[Precision]:
     """List the precisions that are worth trying on this source, cheapest first."""
     backend, (n, d) = source.backend, source.shape[-2:]
-    if prefers_float64(source):
-        return [precision_for(backend, source.dtype, backend.widest_float)]
     accurate = accurate_precision(source)
-    small = n * d * min(n, d) <= FEW_OPERATIONS
-    if small or products_for(source, source.dtype) == backend.widest_float:
+    if n * d * min(n, d) <= FEW_OPERATIONS or source.dtype == backend.widest_float:
+        return [accurate]
+    if float64_cost(backend) <= 1 or products_for(source, source.dtype) == backend.widest_float:
         return [accurate]
     mixed = precision_for(backend, source.dtype, source.dtype)
     if operand_bits(backend) == FLOAT32_BITS:

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from .._platform.backend import Backend
 from .._platform.linalg import loops_over_stacks
-from .precision import float64_cost
 
 # These are for each stored value of a sparse matrix: for any pass, and for each of its vectors.
 SPARSE_PASS, SPARSE_PRODUCT = 400.0, 32.0
@@ -96,12 +95,12 @@ GPU = Prices(
 EIGH_ARITHMETIC = 4.0
 
 
-def prices_on(backend: Backend) -> Prices:
+def prices_on(backend: Backend, float64_cost: float) -> Prices:
+    """`float64_cost` is that of a product in the widest float, as a multiple of float32's."""
     if not backend.is_gpu:
         return COMPILED if backend.uses_jit else CPU
-    slower = float64_cost(backend) - 1 if backend.has_float64 else 0.0
     return GPU._replace(
-        eigh=(*GPU.eigh[:2], GPU.eigh[2] + slower * EIGH_ARITHMETIC),
+        eigh=(*GPU.eigh[:2], GPU.eigh[2] + (float64_cost - 1) * EIGH_ARITHMETIC),
         looped_above=32 if loops_over_stacks(backend) else math.inf,
-        orthogonalising=GPU.orthogonalising + 3 * slower,
+        orthogonalising=GPU.orthogonalising + 3 * (float64_cost - 1),
     )

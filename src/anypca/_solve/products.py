@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from .._platform import panels
-from .._platform.backend import NUMPY, backend_of, cast, namespace, widen
+from .._platform.backend import HOST, backend_of, cast, namespace, widen
 from .._platform.device import FLOAT32_BITS, TF32_BITS, operand_bits
 from .._platform.standard import Array, DType
 from .._platform.tracing import stop_gradient
@@ -31,7 +31,7 @@ PANEL, MAX_PANELS, GPU_PANEL_COST = 192, 12, 5e9
 
 # Runs are multiplied as one stack. A GPU's blocks are large, so there the partial sums
 # are held to this many values.
-VALUES_AT_ONCE = 2**26
+VALUES_AT_ONCE, ROWS_PER_PARTIAL_SUM = 2**26, 64
 
 # A later slice has whole numbers up to 2⁷, so 2¹⁰ of their products add up to at most
 # 2²⁴, and float32 holds every whole number up to there.
@@ -44,7 +44,7 @@ def matmul(left: Array, right: Array) -> Array:
     if not (hasattr(left, "dtype") and hasattr(right, "dtype")):
         return left @ right
     if left.dtype != (backend := backend_of(left)).xp.float32:
-        return panels.product(left, right) if backend is NUMPY else left @ right
+        return panels.product(left, right) if backend is HOST else left @ right
     # A GPU's kernel may keep one accumulator for a whole sum.
     longest = SHORT_RUN if backend.is_gpu else left.shape[-1]
     if operand_bits(backend) == FLOAT32_BITS:
@@ -113,9 +113,12 @@ def product_over_rows(left: Array, right: Array, longest: int = LONG_RUN) -> Arr
     narrow = left.dtype == backend.xp.float32
     # A GPU adds up a product with one vector in a tree, which in float64 needs no runs.
     if not narrow and (height <= LONG_RUN or (width == 1 and backend.is_gpu)):
-        return _product(left, right)
-    thin = min(width, right.shape[-1]) < THIN and not (right is left and panels.suits_strips(left))
-    longest = SHORT_RUN if thin else longest
+        return _product(left, right) if backend is HOST else left.mT @ right
+    if backend.is_gpu and not narrow:
+        # Many runs keep all of a GPU busy, and these still leave few partial sums to add.
+        longest = min(max(ROWS_PER_PARTIAL_SUM * width, SHORT_RUN), longest)
+    elif min(width, right.shape[-1]) < THIN:
+        longest = longest if right is left and panels.suits_strips(left) else SHORT_RUN
     if height <= longest:
         return _product(left, right)
     size = math.prod((*stack, width, right.shape[-1]))
@@ -127,7 +130,8 @@ def product_over_rows(left: Array, right: Array, longest: int = LONG_RUN) -> Arr
     return _total(map(_product, lefts, rights), backend.widest_float)
 
 
-def _product(left: Array, right: Array) -> Array:
+def _product(left: Any, right: Array) -> Array:
+    """Return `left.mT @ right` for one run of rows, or for a stack of runs."""
     if right is left and left.shape[-1] > panels.THIN and panels.suits_strips(left):
         return panels.square(left)  # type: ignore[no-any-return]
     return matmul(left.mT, right)

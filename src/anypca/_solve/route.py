@@ -23,6 +23,7 @@ from .size_limits import MAX_ORDER, too_large
 SMALL_ORDER = 400  # Up to here, BLAS's threads do not help `eigh`.
 MIN_SEARCHED = 4 * pair_count(0, 0)  # A search needs an order of four times its pairs.
 LAST_RESORT_STEPS = 2000  # So many full blocks are allowed when no dense route could take over.
+FEWEST_PASSES = 6  # A search on the data costs at least as much as so many bare passes.
 # A smaller matrix stays in the cache, so that a float32 copy of it would save nothing.
 WORTH_FLOAT32 = 400
 
@@ -54,7 +55,9 @@ def choose_route(problem: Problem, settings: Settings) -> Route:
     if order < MIN_SEARCHED and not spectrum.is_measured:  # There is nothing to choose.
         return Route(gram, True, 0.0, 0)
     fits, dense = order <= MAX_ORDER, problem.prices.of_eigh(order, problem.matrices)
-    forming = _forming_cost(problem, gram)
+    one_pass = _product_with_data(problem, gram).fixed
+    # The Gram route takes two more passes, for the mean and for the components.
+    forming = _forming_cost(problem, gram) + (3 if gram else 1) * one_pass
 
     room = math.inf
     if problem.is_mixed and spectrum.is_measured:
@@ -77,34 +80,39 @@ def choose_route(problem: Problem, settings: Settings) -> Route:
             raise ValueError(too_large(n, d, order, settings))
         return Route(gram, fits, forming + dense, strong)
 
-    on_data, on_data_gram = _searches_on_data(problem, settings, k, gram), gram
-    if not on_data:  # A stack takes only subspace iteration, and no block of that fits the order.
-        return Route(gram, fits, forming + dense, strong)
-    first = on_data[0]
-    # Blocks of rows are quicker to read, which can make up for longer vectors while those are few.
-    if gram and fits and spectrum.is_measured and 16 * first.steps * first.search.block < n:
-        by_rows = _searches_on_data(problem, settings, k, False)
-        if by_rows[0].cost < first.cost:
-            on_data, on_data_gram, first = by_rows, False, by_rows[0]
-    cost_on_data = first.cost if room > 1 else math.inf
-    if not fits:
-        return Route(gram, False, cost_on_data, strong, _last_resorts(on_data), gram)
-
     named = solver == "krylov"
+    if not fits:
+        on_data = _searches_on_data(problem, settings, k, gram)
+        cost = on_data[0].cost if room > 1 else math.inf
+        return Route(gram, False, cost, strong, _last_resorts(on_data), gram)
+
+    formed: tuple[Solver, ...] = ()
     on_matrix = priced_searches(problem, settings, k, _product_with_matrix(problem, order))
-    otherwise = forming + (on_matrix[0].cost if named else min(on_matrix[0].cost, dense))
-    formed = _affordable(on_matrix, dense, named) if named or on_matrix[0].cost < dense else ()
-    if problem.is_formed or cost_on_data >= otherwise:
-        return Route(gram, True, otherwise, strong, on_matrix=formed)
-    free = _affordable(on_data, min(otherwise, 4 * first.cost + dense), named)
-    return Route(gram, True, cost_on_data, strong, free, on_data_gram, formed)
+    if on_matrix and (named or on_matrix[0].cost < dense):
+        formed = _affordable(on_matrix, dense, named)
+    route = Route(
+        gram, True, forming + (formed[0].cost if formed else dense), strong, (), gram, formed
+    )
+    if problem.is_formed or room <= 1 or not on_matrix or route.cost < FEWEST_PASSES * one_pass:
+        return route
+
+    on_data = _searches_on_data(problem, settings, k, gram)
+    # Blocks of rows are quicker to read, which can make up for longer vectors while those are few.
+    if gram and spectrum.is_measured and 16 * on_data[0].steps * on_data[0].search.block < n:
+        by_rows = _searches_on_data(problem, settings, k, False)
+        on_data, gram = (by_rows, False) if by_rows[0].cost < on_data[0].cost else (on_data, gram)
+    if (cost := on_data[0].cost) >= route.cost:
+        return route
+    searches = _affordable(on_data, min(route.cost, 4 * cost + dense), named)
+    return route._replace(cost=cost, on_data=searches, on_data_gram=gram)
 
 
 def _affordable(searches: list[Solver], otherwise: float, named: bool) -> tuple[Solver, ...]:
     """Take the cheapest search. If a search was asked for by name, Lanczos may follow it."""
     first, *others = searches
-    others = [x for x in others if named and x.method is lanczos]
-    return tuple([x.within(otherwise, named) for x in (first, *others)])
+    if named and others and others[0].method is lanczos:
+        return first.within(otherwise, named), others[0].within(otherwise, named)
+    return (first.within(otherwise, named),)
 
 
 def _last_resorts(searches: list[Solver]) -> tuple[Solver, ...]:
@@ -148,11 +156,9 @@ def _product_with_matrix(problem: Problem, order: int) -> Product:
 
 
 def _forming_cost(problem: Problem, gram: bool) -> float:
-    """The Gram route takes two more passes, for the mean and for the components."""
     (n, d, *_), density = problem, problem.density
     factor = problem.costs[1] if density is None else min(DENSE_STRIPS, SPARSE_SQUARE * density**2)
-    passes = (3 if gram else 1) * _product_with_data(problem, gram).fixed
-    return factor * problem.matrices * n * d * (n if gram else d) + passes
+    return factor * problem.matrices * n * d * (n if gram else d)
 
 
 def _searches_on_data(problem: Problem, settings: Settings, k: int, gram: bool) -> list[Solver]:

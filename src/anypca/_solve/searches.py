@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._platform.standard import Array
+from .arithmetic import row_sums
 from .eigensolvers.contract import Search, SolverResult, pair_count
 from .eigensolvers.lanczos import lanczos
-from .eigensolvers.subspace import Filter, ridge_for, subspace_iteration
-from .operators.base import Operator
+from .eigensolvers.subspace import degree_for, growth_at, subspace_iteration
+from .operators.base import FormedMatrix, Operator
 from .power_law import PowerLaw
 from .prices import CPU, Prices
 from .settings import Settings
@@ -56,15 +58,21 @@ class Product(NamedTuple):
 class Solver(NamedTuple):
     """A search, with the number of products and the cost that are expected of it."""
 
-    method: Callable[[Search, Operator, Array], SolverResult | None]
+    method: Callable[[Search, Any, Array], SolverResult | None]
     search: Search
     steps: float
     cost: float
+    step_cost: float = 0.0  # Each further product costs this. Those of Lanczos cost ever more.
+
+    def run(self, operator: Operator | FormedMatrix) -> SolverResult | None:
+        return self.method(self.search, operator, row_sums(operator.diagonal()))
 
     def within(self, otherwise: float, is_patient: bool = False) -> Solver:
         """Let it go on until it has cost about what the next route would."""
         search = self.search
         steps = self.steps * max(otherwise / self.cost, 1.5) ** 0.8
+        if self.step_cost:
+            steps = max(otherwise / self.step_cost, 1.5 * self.steps)
         if is_patient:
             steps = max(steps, PATIENT_STEPS[self.method] * search.n_pairs / search.block)
         return self._replace(search=search._replace(max_steps=int(steps)))
@@ -72,20 +80,31 @@ class Solver(NamedTuple):
 
 def priced_searches(problem: Problem, settings: Settings, k: int, product: Product) -> list[Solver]:
     """Return the best search of each kind that applies, the cheaper first."""
-    rule, n_pairs = settings.n_components, pair_count(k, settings.n_oversamples)
+    rule, n_pairs, prices = (
+        settings.n_components,
+        pair_count(k, settings.n_oversamples),
+        problem.prices,
+    )
     share = rule if isinstance(rule, float) else 0.0
     search, found = Search(k, n_pairs, n_pairs, 0, settings.tol, settings.seed, share), []
     # Sparse sums are too long for the float32 error bound, and only Lanczos measures the error.
     if problem.is_mixed and problem.density is not None:
         search = search._replace(measures_rounding=True)
     elif not problem.needs_quadrature:
-        tile, spare = problem.prices.tile, max(settings.n_oversamples, 8)
-        blocks = sorted({math.ceil((x * k + spare) / tile) * tile for x in BLOCK_RATIOS})
-        found = [[_subspace(problem, search, product, x) for x in blocks if 2 * x <= product.order]]
+        blocks = set()
+        for ratio in BLOCK_RATIOS:
+            block = (
+                math.ceil((ratio * k + max(settings.n_oversamples, 8)) / prices.tile) * prices.tile
+            )
+            blocks.add(block if 2 * block <= product.order else 0)
+        priced = partial(_subspace, problem, search, product)
+        found += sorted(map(priced, sorted(blocks - {0})), key=cost_of)[:1]
     if not settings.batched:
-        blocks = [*(x for x in problem.prices.narrow_blocks if x < n_pairs), n_pairs]
-        found.append([_lanczos(problem, search, product, x) for x in blocks])
-    return sorted([min(kind, key=cost_of) for kind in found if kind], key=cost_of)
+        priced = partial(_lanczos, problem, search, product)
+        found.append(
+            min(map(priced, [*filter(n_pairs.__gt__, prices.narrow_blocks), n_pairs]), key=cost_of)
+        )
+    return sorted(found, key=cost_of)
 
 
 cost_of = attrgetter("cost")
@@ -116,17 +135,22 @@ def _subspace(problem: Problem, search: Search, product: Product, block: int) ->
     weakest = (block / (max(search.k, 1) * (1.3 if search.share else 1))) ** power
     # The two power steps leave residuals of about a variance over the square of that ratio.
     excess = 1 / max(problem.residual, search.tol) / weakest**2
-    degree, stride = Filter.between(excess, weakest, block**power, ridge_for(block, 2.0**-52))
-    rounds = 1 + degree / 12
-    steps, factorisations = 2 + degree + rounds / 2, 2 + degree / stride + 2 * rounds
-    exact = product.fixed + product.per_vector * block
+    degree = degree_for(excess, weakest)
+    rounds = 1 + degree / 15
+    stops = degree * growth_at(block**power) / 30
+    exact = product.fixed + product.per_vector * block + prices.call
     in_float32 = product.in_float32 < 1 and problem.residual > 1e-6
-    products = exact * (
-        2 + rounds + (steps - 2 - rounds) * (product.in_float32 if in_float32 else 1)
-    )
-    # Each of these is about three products with the block, and a small factorisation.
+    step = (exact - prices.call) * (product.in_float32 if in_float32 else 1) + 1.5 * prices.call
+    # A factorisation, and the check of a round, are each about three products with the block.
     small = prices.orthogonalising * product.order * block**2 + prices.eigh[1] * block**2 / 4
-    cost = products + (factorisations + rounds + 2) * (count * small + 4 * prices.call)
-    cost += (steps + 10 * rounds) * prices.call + prices.of_eigh(block, count)
+    small = count * small + 4 * prices.call + prices.eigh[0] * block / 10
+    check = exact + 3 * small + 3 * prices.call
+    cost = (
+        (1 + degree) * step
+        + (2 + stops) * small
+        + rounds * check
+        + exact
+        + prices.of_eigh(block, count)
+    )
     search = search._replace(n_pairs=block, block=block, filters_in_float32=in_float32)
-    return Solver(subspace_iteration, search, steps, cost)
+    return Solver(subspace_iteration, search, 2 + degree + rounds, cost, step + small / 4)

@@ -10,17 +10,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from .._platform.backend import NUMPY, backend_of
+from .._platform.backend import HOST, backend_of
 from .._platform.standard import Array
 from .._platform.vectors import brought, record_brought
-from .arithmetic import row_sums
 from .blocks import DenseSource
 from .eigensolvers.accuracy import Verdict, check_accuracy, count_if_clearly_accurate
 from .eigensolvers.contract import SolverResult
 from .eigensolvers.dense import refine, within_rank
-from .eigensolvers.eigenpairs import Eigenpairs, eigh
+from .eigensolvers.eigenpairs import eigh
 from .eigensolvers.weak_pairs import remeasure_weak_pairs
-from .model import N_SCALAR_FIELDS, Model
+from .model import Model
 from .moments.measure import moments_for_solving
 from .moments.moments import Moments
 from .moments.standardise import Standardised, standardise
@@ -31,7 +30,7 @@ from .rank import count_kept
 from .settings import Settings
 from .size_limits import MAX_ORDER
 from .source import Source
-from .spectrum import Spectrum, leading_spectrum, variances_of
+from .spectrum import Spectrum, fix_signs, leading_spectrum, variances_of
 
 
 class Solution(NamedTuple):
@@ -39,17 +38,30 @@ class Solution(NamedTuple):
 
     data: Standardised
     spectrum: Spectrum
-    moments: Moments  # These are all on the device.
+    moments: Moments
+
+    def finished(self, settings: Settings, keeps_moments: bool) -> tuple[Model, Moments | None]:
+        """Return the model and perhaps the moments, with all their arrays on the device."""
+        model = Model.of(self.data, self.spectrum, settings)
+        moments = self.moments if keeps_moments else None
+        if type(model.mean) is type(model.components):
+            return model, moments
+        arrays = brought([*model, *(moments or ())], backend_of(model.components))
+        return Model._make(arrays[: len(model)]), moments and Moments._make(arrays[len(model) :])
 
     def model(self, settings: Settings) -> Model:
-        model = Model.of(self.data, self.spectrum, settings)
-        if type(model.mean) is type(model.components):
-            return model
-        arrays = brought(list(model[N_SCALAR_FIELDS:]), backend_of(model.components))
-        return Model._make([*model[:N_SCALAR_FIELDS], *arrays])
+        return self.finished(settings, keeps_moments=False)[0]
 
     def on_device(self) -> tuple[Standardised, Spectrum]:
         return record_brought(self, backend_of(self.spectrum.axes))[:2]
+
+
+class Begun(NamedTuple):
+    """The attempt that `solve_ordinary` left unfinished, with what it had found."""
+
+    attempt: Attempt
+    moments: Moments
+    result: SolverResult | None = None
 
 
 def solve(
@@ -57,57 +69,52 @@ def solve(
     settings: Settings,
     sqrt_feature_weights: Array | None = None,
     spare: int = 0,
-    known: tuple[Moments | None, Eigenpairs | None] = (None, None),
+    begun: Begun | None = None,
 ) -> Solution:
     """Find the components of some rows, or of the moments that a stream kept of them.
 
-    Up to `spare` further components are kept too, which are not held to the accuracy. `known` is
-    what `solve_ordinary` found before it gave up: the moments, and perhaps their eigenpairs.
+    Up to `spare` further components are kept too, which are not held to the accuracy.
     """
-    too_coarse, (measured, pairs) = None, known
-    for attempt in plan(source, settings, spare):
-        if (precision := attempt.precision) is too_coarse:
+    float32_failed = False
+    for attempt in [begun.attempt] if begun else plan(source, settings, spare):
+        if (precision := attempt.precision).is_mixed and float32_failed:
             continue
         with attempt.threads(source):
             # Step 1: measure the columns, and work out how to centre and scale them.
             moments, backend = moments_for_solving(
-                measured or source, attempt.request, attempt.axis
+                begun.moments if begun else source, attempt.request, attempt.axis
             )
             if not isinstance(source, DenseSource):  # Only now may its rows have been counted.
                 settings.require_fittable(moments.weight_sums.most_rows, moments.width)
             if sqrt_feature_weights is not None:
                 (sqrt_feature_weights,) = brought([sqrt_feature_weights], backend_of(moments.mean))
             data = standardise(moments, settings, sqrt_feature_weights)
-            on_device = data if backend is NUMPY else record_brought(data, backend)
+            on_device = data if backend is HOST else record_brought(data, backend)
 
             # Step 2: set up the covariance or the Gram matrix.
             operator = operator_for(source, on_device, precision, attempt.gram, attempt.explicit)
 
             # Step 3: find its eigenpairs, and check them.
-            for result in _results(attempt, operator, pairs):
-                # A search has no whole spectrum to take a share of, so it counts by itself.
-                asked = replace(settings, n_components=result.kept) if result.kept else settings
-                variances = variances_of(result.pairs.values, result.tail, data)
-                k = 0  # Spare components may be null, which only the full check finds out.
-                if result.converged and not spare:
-                    k = count_if_clearly_accurate(variances, data, precision, asked)
-                if not k:
+            for result in _results(attempt, operator, begun.result if begun else None):
+                variances, _ = variances_of(result, data)
+                k = count_if_clearly_accurate(result, variances, data, precision, settings)
+                if spare or not k:  # Only the full check finds the nulls among spare components.
+                    asked = replace(settings, n_components=result.kept) if result.kept else settings
                     verdict, result = _checked(operator, result, asked)
                     if verdict is Verdict.NEEDS_FLOAT64:
-                        too_coarse = precision
+                        float32_failed = True
                         break
                     if verdict is Verdict.NOT_CONVERGED:
                         continue
-                    variances = variances_of(result.pairs.values, result.tail, data)
+                    variances, _ = variances_of(result, data)
                     k = count_kept(variances.values, data, asked)
 
                 # Step 4: keep the leading ones, and fix their signs. Step 5 is `Model.project`.
                 if spare:
                     k = min(k + spare, moments.weight_sums.most_rows, moments.width)
                 axes = operator.axes(result.pairs.leading(min(k, variances.values.shape[-2])))
-                spectrum = leading_spectrum(
-                    variances, axes, result.solver, operator.null_share(data)
-                )
+                axes, null_share = fix_signs(variances.values, axes), operator.null_share(data)
+                spectrum = leading_spectrum(variances, axes, result.solver, null_share)
                 return Solution(data, spectrum, on_device.moments)
 
     raise ValueError(
@@ -118,14 +125,16 @@ def solve(
 
 
 def _results(
-    attempt: Attempt, operator: Operator, known: Eigenpairs | None
+    attempt: Attempt, operator: Operator, earlier: SolverResult | None
 ) -> Iterator[SolverResult]:
     """Run the attempt's solvers one after another. Each is slower and surer than the last."""
-    for solver in attempt.searches:
-        if result := solver.method(solver.search, operator, row_sums(operator.diagonal())):
+    if earlier:
+        yield earlier
+    for search in attempt.searches:
+        if result := search.run(operator):
             yield result
     if attempt.explicit:
-        yield SolverResult(known or eigh(operator.matrix), operator.name)
+        yield SolverResult(eigh(operator.matrix), operator.name)
 
 
 def _checked(

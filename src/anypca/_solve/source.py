@@ -65,7 +65,8 @@ class Block(NamedTuple):
         if values.dtype != origin.dtype or self.weights is not None:
             backend = backend_of(origin)
             as_stored = backend.is_gpu and values.dtype == backend.xp.float32
-            values = self.dense(values.dtype if as_stored else origin.dtype)
+            if not as_stored or self.weights is not None:
+                values = self.dense(values.dtype if as_stored else origin.dtype)
         origin = origin if origin.shape[-1] == values.shape[-1] else self.own_columns(origin)
         return subtract_row(values, origin, overwrite=values is not self.values)
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from .._platform.backend import backend_of, cast, namespace
+from .._platform.backend import HOST, backend_of, cast, namespace
 from .._platform.host import move
 from .._platform.jit import jittable
 from .._platform.standard import Array
 from .._platform.tracing import known_true
 from .._platform.vectors import brought
 from .arithmetic import safe_divide
+from .eigensolvers.contract import SolverResult
 from .eigensolvers.dense import zeroed_beyond
 from .eigensolvers.tail import Tail, Variances
 from .moments.standardise import Standardised
@@ -35,10 +36,19 @@ class Spectrum(NamedTuple):
     correlations: Array | None = None
 
 
-def variances_of(values: Array, tail: Tail | None, data: Standardised) -> Variances:
-    """Bring a solver's variances beside the data's vectors, with 0 for those beyond its rank."""
-    values, *beyond = brought([values, *(tail or ())], backend_of(data.rank))
-    return Variances(zeroed_beyond(values, data.rank), Tail(*beyond) if beyond else None)
+def variances_of(
+    result: SolverResult, data: Standardised, *others: Array
+) -> tuple[Variances, list[Array]]:
+    """Bring a solver's variances beside the data's vectors, with 0 for those beyond its rank.
+
+    Any other arrays come along in the same copy.
+    """
+    backend, values, tail = backend_of(data.rank), result.pairs.values, result.tail or ()
+    if backend is HOST and result.values_read is not None:
+        values = result.values_read
+    values, *rest = brought([values, *tail, *others], backend)
+    beyond = Tail(*rest[: len(tail)]) if tail else None
+    return Variances(zeroed_beyond(values, data.rank), beyond), rest[len(tail) :]
 
 
 @jittable
@@ -48,34 +58,40 @@ def leading_spectrum(
     """Keep the variances of these axes, and leave the others to the tail."""
     (values, beyond), count = variances, axes.shape[-2]
     tail = Tail.of(values[..., count:, :], beyond)
-    return Spectrum(values[..., :count, :], fix_signs(axes, values), tail, solver, null_share)
-
-
-def fix_signs(axes: Array, variances: Array) -> Array:
-    """Flip axes, perhaps in place, so that each one's largest entry is positive.
-
-    If several entries tie for the largest magnitude, the first decides.
-    """
-    if not axes.shape[-2]:
-        return axes
-    backend, extremes = backend_of(variances), _extremes(axes)
-    xp, (above, below) = backend.xp, brought(extremes, backend)
-    largest, other = xp.maximum(above, -below), xp.minimum(above, -below)
-    # Skip the two shortcuts if the vectors are on a GPU, where each would have to wait for it.
-    if backend.is_gpu or not known_true(other < largest * (1 - MAX_TIE)):
-        sensitivity = _sensitivity(variances)[..., : axes.shape[-2], :]
-        margin = TIE_PER_SENSITIVITY * sensitivity * largest**2
-        least = largest * (1 - xp.clip(margin + MIN_TIE, max=MAX_TIE))
-        if backend.is_gpu or not known_true(other < least):
-            return _signed_by_first(axes, move(least, backend_of(axes), axes.dtype))
-    axes *= namespace(axes).sign(extremes[0] + extremes[1])
-    return axes
+    return Spectrum(values[..., :count, :], axes, tail, solver, null_share)
 
 
 @jittable
-def _extremes(axes: Array) -> list[Array]:
+def fix_signs(variances: Array, axes: Array) -> Array:
+    """Flip axes, perhaps in place, so that each one's largest entry is positive."""
+    if not axes.shape[-2]:
+        return axes
+    axes, *extremes = signed_by_largest(axes)
+    return with_ties_settled(variances, axes, *brought(extremes, backend_of(variances)))
+
+
+@jittable
+def signed_by_largest(axes: Array) -> tuple[Array, Array, Array]:
+    """Flip axes, perhaps in place, with no regard to ties. Also return their old extremes."""
     xp = namespace(axes)
-    return [xp.max(axes, axis=-1, keepdims=True), xp.min(axes, axis=-1, keepdims=True)]
+    above, below = xp.max(axes, axis=-1, keepdims=True), xp.min(axes, axis=-1, keepdims=True)
+    axes *= xp.copysign(xp.ones_like(above), above + below)
+    return axes, above, below
+
+
+def with_ties_settled(variances: Array, axes: Array, above: Array, below: Array) -> Array:
+    """Where entries of both signs tie for the largest magnitude, let the first decide."""
+    backend, k = backend_of(variances), axes.shape[-2]
+    xp, above, below = backend.xp, above[..., :k, :], -below[..., :k, :]
+    largest, other = xp.maximum(above, below), xp.minimum(above, below)
+    # Skip the two shortcuts if the vectors are on a GPU, where each would have to wait for it.
+    if not backend.is_gpu and known_true(other < largest * (1 - MAX_TIE)):
+        return axes
+    margin = TIE_PER_SENSITIVITY * _sensitivity(variances)[..., :k, :] * largest**2
+    least = largest * (1 - xp.clip(margin + MIN_TIE, max=MAX_TIE))
+    if not backend.is_gpu and known_true(other < least):
+        return axes
+    return _signed_by_first(axes, move(least, backend_of(axes), axes.dtype))
 
 
 @jittable

@@ -30,18 +30,22 @@ class Verdict(Enum):
 
 
 def count_if_clearly_accurate(
-    variances: Variances, data: Standardised, precision: Precision, settings: Settings
+    result: SolverResult,
+    variances: Variances,
+    data: Standardised,
+    precision: Precision,
+    settings: Settings,
 ) -> int:
     """Return k if the variances alone show that they need no further check, and otherwise 0.
 
     After float64 products, it is enough that the kept variances and the mean of the others are well
     above what one `eigh` resolves, and above the rounding of the data.
     """
-    if precision.in_float32:
+    if precision.in_float32 or not result.converged:
         return 0
     values, is_rule = variances.values, isinstance(settings.n_components, str)
     # A rule for k examines every variance.
-    k = values.shape[-2] if is_rule else count_kept(values, data, settings)
+    k = values.shape[-2] if is_rule else result.kept or count_kept(values, data, settings)
     if not (0 < k <= values.shape[-2] and known_true(_are_clear(variances, data, precision, k))):
         return 0
     return count_kept(values, data, settings) if is_rule else k
@@ -167,16 +171,16 @@ def _check_above_rounding(
     """Make those checks, given the rounding `along` each vector or None for a bound."""
     backend, (values, vectors) = backend_of(trace), pairs.leading(max(k, 1))
     xp, epsilon = backend.xp, backend.epsilon(backend.widest_float)
-    tail, error = trace - column_sums(values[:k, :]), 8 * epsilon * trace
+    tail, error = trace - column_sums(values[..., :k, :]), 8 * epsilon * trace
     # Above `min_tail`, that error is within the relative or the absolute tolerance.
-    largest_tail = (data.moments.width - k) * values[:1, :]
+    largest_tail = (data.moments.width - k) * values[..., :1, :]
     min_tail = xp.minimum(error / precision.rtol, (error / precision.atol / 2) ** 2 / largest_tail)
     rounding = row_sums(data.rounding**2)
     if along is None:
         along = storage_rounding_bound(data)
     else:
-        rounding = xp.clip(rounding - column_sums(along[:k, :]), min=0.0)
+        rounding = xp.clip(rounding - column_sums(along[..., :k, :]), min=0.0)
     along = along + too_rough_below(vectors, sensitivity)
     # A Ritz value below `error` may be nothing but the rounding of the products.
-    not_null = values > xp.maximum(along + precision.floor * values[:1, :], error)
+    not_null = values > xp.maximum(along + precision.floor * values[..., :1, :], error)
     return count_passed(not_null & (tail > min_tail + rounding))

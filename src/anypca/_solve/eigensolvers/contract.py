@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..._platform.backend import backend_of, namespace
+from ..._platform.buffers import add_to_diagonal
 from ..._platform.jit import jittable
 from ..._platform.standard import Array
 from ..precision import Precision
@@ -55,6 +56,7 @@ class SolverResult:
     converged: bool = True
     kept: int = 0  # If a search was for a share, so many of its pairs make that up.
     is_refined: bool = False  # A search has measured its nulls and its tail on the data.
+    values_read: Array | None = None  # A search may already have its values on the host.
 
     def __post_init__(self) -> None:
         count, order = self.pairs.vectors.shape[-2:]
@@ -98,6 +100,6 @@ def allowed_residuals(
 def overlap_excess(vectors: Array, k: int) -> Array:
     """Return how many times the allowed error the k leading vectors are from orthonormal."""
     backend, leading = backend_of(vectors), vectors[..., : max(k, 1), :]
-    errors = backend.xp.abs(leading @ leading.mT - backend.identity(max(k, 1)))
+    errors = backend.xp.abs(add_to_diagonal(leading @ leading.mT, -1.0))
     allowed = MAX_OVERLAP * backend.epsilon(vectors.dtype)
     return backend.xp.max(errors, axis=(-2, -1), keepdims=True) / allowed

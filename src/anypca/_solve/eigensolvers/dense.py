@@ -75,7 +75,7 @@ def refine(operator: Operator, result: SolverResult, settings: Settings) -> Solv
     """
     pairs, start, precision = result.pairs, 0, operator.precision
     floor, arguments = precision.floor, (precision, settings)
-    if operator.is_dithered_float64:
+    if precision.is_dithered:
         pairs, start = _refined_on_matrix(operator, pairs, settings)
         pairs = _solve_again_from(operator, pairs, start) if 0 < start < operator.order else pairs
     while start < operator.order:

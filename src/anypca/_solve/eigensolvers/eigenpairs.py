@@ -40,13 +40,23 @@ class Eigenpairs(NamedTuple):
 
 
 @jittable
-def eigh(matrix: Array) -> Eigenpairs:
-    """Call the library's `eigh`, and put the result in the form of `Eigenpairs`."""
+def eigh(matrix: Array, is_scaled: bool = False) -> Eigenpairs:
+    """Call the library's `eigh`, and put the result in the form of `Eigenpairs`.
+
+    `is_scaled` says that the largest entry is 1, and that the matrix may be overwritten.
+    """
     backend = backend_of(matrix)
     if not (backend.is_gpu and matrix.shape[-1]):
         values, vectors = linalg.eigh(matrix)
         return Eigenpairs(values[..., None], vectors.mT).sorted()
-    xp, least = backend.xp, SMALLEST_NORMAL[backend.itemsize(matrix.dtype)]
-    size = xp.clip(xp.max(xp.abs(matrix), axis=(-2, -1), keepdims=True), min=least)
-    values, vectors = linalg.eigh(add_to_diagonal(matrix / size, GPU_SHIFT))
-    return Eigenpairs((values[..., None] - GPU_SHIFT) * size, vectors.mT).sorted()
+    xp, size = backend.xp, None
+    if not is_scaled:
+        least = SMALLEST_NORMAL[backend.itemsize(matrix.dtype)]
+        size = xp.clip(xp.max(xp.abs(matrix), axis=(-2, -1), keepdims=True), min=least)
+        matrix = matrix / size
+    values, vectors = linalg.eigh(add_to_diagonal(matrix, GPU_SHIFT))
+    values = values[..., None] - GPU_SHIFT
+    values = values if size is None else values * size
+    if not backend.sorts_eigenvalues:
+        return Eigenpairs(values, vectors.mT).sorted()
+    return Eigenpairs(xp.flip(values, axis=-2), xp.flip(vectors.mT, axis=-2))

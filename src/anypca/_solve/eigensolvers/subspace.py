@@ -11,16 +11,17 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
-from ..._platform.backend import NUMPY, backend_of, cast, namespace, widen
-from ..._platform.host import move, random_block
+from ..._platform.backend import HOST, backend_of, cast, namespace, widen
+from ..._platform.buffers import add_to_diagonal
+from ..._platform.host import random_block
 from ..._platform.jit import jittable
-from ..._platform.linalg import cholesky_unchecked, solve_triangular
+from ..._platform.linalg import cholesky_solved
 from ..._platform.standard import Array
 from ..._platform.tracing import is_one_of_a_batch
-from ..._platform.vectors import brought
+from ..._platform.vectors import as_factor, brought
 from ..operators.base import Operator
+from ..precision import FLOAT32_EPSILON
 from ..products import matmul
 from ..rank import share_to_exceed
 from .contract import Search, SolverResult, allowed_residuals, overlap_excess
@@ -32,10 +33,15 @@ Multiply = Callable[[Array], Array]
 # The products of b rows that nearly coincide can be indefinite by a few b ε. So their off-diagonal
 # part is shrunk by this many b ε, which keeps Cholesky from failing.
 RIDGE = 16.0
+# The squared condition number of the rows is held to this over the ridge, as it is only estimated.
+CONDITION_MARGIN = 1e-3
+# The last quotient of the block is still below its eigenvalue, by about this share of its residual.
+LAG = 0.5
+MAX_GROWTH = 5  # A filter has at most this many times the products so far, which its cut rests on.
 # The residuals of the Ritz pairs are up to about this many times those of the block's own rows.
 MIXING = 2.0
 # A filter aims this far below the limit, since one more product costs less than another check.
-OVERSHOOT = 8.0
+OVERSHOOT = 2.0
 # The first quotients are too low, and so is the degree that they predict. They are trusted, and a
 # search may give up, only from this many products on.
 TRUSTED_FROM = 9
@@ -46,52 +52,54 @@ def subspace_iteration(search: Search, operator: Operator, trace: Array) -> Solv
     """Filter until the residuals converge, or until that would take too many products."""
     if is_one_of_a_batch(trace):  # No value can be read, so it could not tell when to stop.
         return None
-    backend, order, block = backend_of(trace), operator.order, search.block
-    ridge = ridge_for(block, backend.epsilon(backend.widest_float))
-    shrink = 1 - ridge + ridge * backend.identity(block)
+    backend, host, block = backend_of(trace), HOST.xp, search.block
+    ridge = RIDGE * block * backend.epsilon(backend.widest_float)
+    shrink = add_to_diagonal(backend.full((block, block), 1 - ridge), ridge)
     rough = _in_float32(operator) if search.filters_in_float32 else None
 
     # Two power steps come first. Their slight shift keeps the rows independent at any rank.
-    start = random_block(backend, (block, order), search.seed)
+    start = random_block(backend, (block, operator.order), search.seed)
     shift, probed = ridge * trace, operator.times(start)
-    basis = _orthonormal(probed + shift * start, shrink)
-    basis = _orthonormal((rough or operator.times)(basis) + shift * basis, shrink)
+    (basis,) = _orthonormal(shrink, probed + shift * start)
+    (basis,) = _orthonormal(shrink, (rough or operator.times)(basis) + shift * basis)
 
-    products, earlier = 3, math.inf
+    products, earlier, sorting = 3, math.inf, None
     while True:
         image = operator.times(basis)
         inner, *measured = _examined(basis, image)
-        quotients, outside, total = brought([*measured, trace], NUMPY)
-        quotients = -NUMPY.xp.sort(-quotients, axis=-2)
-        if search.share:
-            search = search._replace(k=_count_for_share(quotients, total, search))
-        excess = MIXING * _excess(outside, quotients, total, operator, search)
-        if (worst := float(NUMPY.xp.max(excess))) < 1:
+        quotients, outside, total = brought([*measured, trace], HOST)
+        quotients, outside = -host.sort(-quotients, axis=-2), host.sqrt(outside)
+        search, excess = _excess(MIXING * outside, quotients, total, operator, search)
+        if (worst := float(host.max(excess))) < 1:
             pairs, *measured = _rayleigh_ritz(basis, image, inner, start, probed, search.k)
-            values, residuals, overlap, typical = brought([pairs.values, *measured], NUMPY)
-            if search.share:
-                search = search._replace(k=_count_for_share(values, total, search))
-            excess = NUMPY.xp.maximum(_excess(residuals, values, total, operator, search), overlap)
-            if (worst := float(NUMPY.xp.max(excess))) < 1:
+            values, residuals, overlap, typical = brought([pairs.values, *measured], HOST)
+            search, excess = _excess(host.sqrt(residuals), values, total, operator, search)
+            if (worst := float(host.max(excess := host.maximum(excess, overlap)))) < 1:
                 return _result(search, pairs, values, total, typical)
         if not worst < math.inf:
             return None
 
-        cut = NUMPY.xp.maximum(quotients[..., -1:, :], ridge * total)
-        wanted = Filter.for_excess(excess, quotients, cut, search.k, ridge)
-        # A round costs a few products' time, however low its degree.
-        if products >= TRUSTED_FROM and products + max(wanted.degree, 3) > search.max_steps:
+        # The filter must serve the most demanding matrix of a stack that has not converged.
+        k = max(search.k, 1)
+        wanted, last = quotients[..., k - 1 : k, :], quotients[..., -1:, :]
+        cut = host.minimum(last + LAG * outside[..., -1:, :], (2 * last + wanted) / 3)
+        cut = host.maximum(cut, ridge * total)
+        weakest = host.min(host.where(excess < 1, math.inf, wanted / cut))
+        largest = quotients[..., :1, :] / cut
+        degree = degree_for(worst, float(weakest))
+        # The products so far are spent either way, and count only so that it ends.
+        if products >= TRUSTED_FROM and products / 2 + degree > search.max_steps:
             return None
-        degree = min(wanted.degree, 3 * products)
+        degree = min(degree, MAX_GROWTH * products)
         rough = rough if worst * MIN_PROGRESS < earlier else None
-        scale = move(2 / cut, backend, backend.widest_float)
-        chosen = Filter(degree, wanted.stride)
-        basis = chosen.applied(rough or operator.times, basis, image, scale, shrink)
+        # Rough products put their own rounding along the strongest direction.
+        floor = FLOAT32_EPSILON if rough or operator.precision.in_float32 else ridge
+        sorting = 2 * math.log(float(host.min(largest))) if sorting is None else sorting
+        stops = stops_for(degree, float(host.max(largest)), sorting, floor, ridge)
+        scale = as_factor(2 / cut, backend)
+        basis = _filtered(rough or operator.times, basis, image, scale, stops, shrink)
+        sorting += degree * growth_at(float(host.min(largest)))
         products, earlier = products + max(degree, 3), worst
-
-
-def ridge_for(block: int, epsilon: float) -> float:
-    return RIDGE * block * epsilon
 
 
 def growth_at(ratio: float) -> float:
@@ -99,37 +107,36 @@ def growth_at(ratio: float) -> float:
     return math.acosh(max(2 * ratio - 1, 1 + 1e-12))
 
 
-class Filter(NamedTuple):
-    """The Chebyshev polynomial Tₘ(2 C / cut - I), which stays within ±1 up to the cut."""
+def degree_for(excess: float, ratio: float) -> int:
+    """Return the degree that shrinks a residual by this factor, at this multiple of the cut."""
+    return math.ceil(math.log(OVERSHOOT * max(excess, 1)) / growth_at(ratio))
 
-    degree: int
-    stride: int  # The block is orthonormalised after so many products.
 
-    @classmethod
-    def between(cls, excess: float, weakest: float, largest: float, ridge: float) -> Filter:
-        """Shrink residuals by this factor, for variances between these multiples of the cut."""
-        degree = math.ceil(math.log(OVERSHOOT * max(excess, 1)) / growth_at(weakest))
-        # Cholesky QR squares the rows' condition number, which must stay well under 1 / ridge.
-        return cls(degree, max(int(math.log(0.1 / ridge) / 2 / growth_at(largest)), 1))
+def stops_for(degree: int, largest: float, gained: float, floor: float, ridge: float) -> list[int]:
+    """List the degrees at which to orthonormalise, before the strongest direction swamps the rest.
 
-    @classmethod
-    def for_excess(cls, excess: Array, values: Array, cut: Array, k: int, ridge: float) -> Filter:
-        """Serve the most demanding matrix of a stack, among those that have not converged."""
-        xp, ratios = namespace(values), values / cut
-        weakest = xp.where(excess < 1, math.inf, ratios[..., max(k, 1) - 1 : max(k, 1), :])
-        extremes = xp.max(excess), xp.min(weakest), xp.max(ratios)
-        return cls.between(float(extremes[0]), float(extremes[1]), float(extremes[2]), ridge)
+    That leaves a weak row with as little of it as it has `gained` on the row so far, in logarithms,
+    down to the `floor` of rounding. So each stretch can be longer than the last.
+    """
+    stops, growth, stop = [], growth_at(largest), 0
+    # Cholesky QR squares the rows' condition number, which must stay well under 1 / ridge.
+    spare = math.log(CONDITION_MARGIN / ridge) / 2
+    while stop < degree:
+        allowed = spare + min(gained + stop * growth, -math.log(floor))
+        stops.append(stop := min(stop + max(int(allowed / growth), 1), degree))
+    return stops
 
-    def applied(
-        self, times: Multiply, basis: Array, image: Array, scale: Array, shrink: Array
-    ) -> Array:
-        """Return orthonormal rows that span the filtered basis. `scale` is 2 / cut."""
-        before, latest = basis, image * scale - basis
-        for step in range(1, self.degree):
-            if step % self.stride == 0:
-                before, latest = _both_normalised(before, latest, shrink)
-            before, latest = latest, _next_term(times(latest), latest, before, scale)
-        return _orthonormal(_orthonormal(latest, shrink), shrink)
+
+def _filtered(
+    times: Multiply, basis: Array, image: Array, scale: Array, stops: list[int], shrink: Array
+) -> Array:
+    """Multiply the basis by Tₘ(2 C / cut - I), and orthonormalise it. `scale` is 2 / cut."""
+    before, latest = basis, image * scale - basis
+    for degree in range(1, stops[-1]):
+        if degree in stops:  # Both terms are mixed alike, so the polynomial goes on where it was.
+            latest, before = _orthonormal(shrink, latest, before)
+        before, latest = latest, _next_term(times(latest), latest, before, scale)
+    return _orthonormal(shrink, *_orthonormal(shrink, latest))[0]
 
 
 @jittable
@@ -142,16 +149,9 @@ def _next_term(image: Array, latest: Array, before: Array, scale: Array) -> Arra
 
 
 @jittable
-def _orthonormal(rows: Array, shrink: Array) -> Array:
-    """Take one round of Cholesky QR. A second one leaves only rounding error."""
-    return solve_triangular(cholesky_unchecked(rows @ rows.mT * shrink), rows)
-
-
-@jittable
-def _both_normalised(before: Array, latest: Array, shrink: Array) -> tuple[Array, Array]:
-    """Mix two terms of the recurrence alike, so that the polynomial goes on where it was."""
-    lower = cholesky_unchecked(latest @ latest.mT * shrink)
-    return solve_triangular(lower, before), solve_triangular(lower, latest)
+def _orthonormal(shrink: Array, rows: Array, *others: Array) -> list[Array]:
+    """Take one round of Cholesky QR, and mix any other rows alike. Two leave only rounding."""
+    return cholesky_solved(rows @ rows.mT * shrink, rows, *others)
 
 
 def _in_float32(operator: Operator) -> Multiply:
@@ -167,26 +167,23 @@ def _rough_product(matrix: Array, rows: Array) -> Array:
 
 @jittable
 def _examined(basis: Array, image: Array) -> tuple[Array, Array, Array]:
-    """Return Q C Qᵀ, its diagonal, and the length of each product's part outside the block.
+    """Return Q C Qᵀ, its diagonal, and the squared length of each product's part outside the block.
 
     Those parts are what `eigh` would leave of the residuals, so they tell when it is time for it.
     """
-    inner = image @ basis.mT
+    xp, inner = namespace(basis), image @ basis.mT
     *stack, block, _ = inner.shape
-    quotients = namespace(inner).reshape(inner, (*stack, block * block, 1))[..., :: block + 1, :]
-    return inner, quotients, _lengths(image - inner @ basis)
-
-
-def _lengths(rows: Array) -> Array:
-    xp = namespace(rows)
-    return xp.sqrt(xp.sum(rows * rows, axis=-1, keepdims=True))
+    quotients = xp.reshape(inner, (*stack, block * block, 1))[..., :: block + 1, :]
+    outside = inner @ basis
+    outside -= image
+    return inner, quotients, xp.sum(outside * outside, axis=-1, keepdims=True)
 
 
 @jittable
 def _rayleigh_ritz(
     basis: Array, image: Array, inner: Array, start: Array, probed: Array, k: int
 ) -> tuple[Eigenpairs, Array, Array, Array]:
-    """Return the Ritz pairs, their residuals and overlap, and Σλ² / Σλ of the variances beyond.
+    """Return the Ritz pairs, squared residuals and overlap, and Σλ² / Σλ of the variances beyond.
 
     That ratio is estimated from the random start and its product, as Hutchinson estimates a trace.
     The last half of the spare pairs is left out, since they still depend on that start.
@@ -194,26 +191,24 @@ def _rayleigh_ritz(
     xp, (values, mix) = namespace(inner), eigh(inner)
     mix = mix[..., : (k + inner.shape[-1] + 1) // 2, :]
     vectors = mix @ basis
-    residuals = _lengths(mix @ image - values[..., : mix.shape[-2], :] * vectors)
+    residuals = mix @ image - values[..., : mix.shape[-2], :] * vectors
+    residuals = xp.sum(residuals * residuals, axis=-1, keepdims=True)
     beyond = probed - (probed @ vectors.mT) @ vectors
-    squares, total = (xp.sum(beyond * x, axis=(-2, -1), keepdims=True) for x in (beyond, start))
+    squares = xp.sum(beyond * beyond, axis=(-2, -1), keepdims=True)
+    total = xp.sum(beyond * start, axis=(-2, -1), keepdims=True)
     return Eigenpairs(values, vectors), residuals, overlap_excess(vectors, k), squares / total
 
 
 def _excess(
     residuals: Array, values: Array, trace: Array, operator: Operator, search: Search
-) -> Array:
-    """Return the largest ratio of a residual to its limit, for each matrix."""
+) -> tuple[Search, Array]:
+    """Return the search with its present k, and each matrix's largest residual over its limit."""
+    xp = HOST.xp
+    if search.share:  # If the values fall short of the share, all are wanted, which fails.
+        short = xp.cumulative_sum(values, axis=0) <= share_to_exceed(search.share) * trace
+        search = search._replace(k=min(int(float(xp.count_nonzero(short))) + 1, search.block))
     limit = allowed_residuals(values, trace, operator.order, search, operator.precision)[1]
-    ratios = residuals[..., : limit.shape[-2], :] / limit
-    return namespace(ratios).max(ratios, axis=-2, keepdims=True)
-
-
-def _count_for_share(values: Array, trace: Array, search: Search) -> int:
-    """Count the values that exceed the share. If they fall short, all are wanted, which fails."""
-    xp = namespace(values)
-    short = xp.cumulative_sum(values, axis=0) <= share_to_exceed(search.share) * trace
-    return min(int(float(xp.count_nonzero(short))) + 1, search.block)
+    return search, xp.max(residuals[..., : limit.shape[-2], :] / limit, axis=-2, keepdims=True)
 
 
 def _result(
@@ -224,4 +219,6 @@ def _result(
     top = xp.maximum(values[..., count - 1 : count, :], 1e-30 * trace)
     tail = tail_from_sums(order - count, total, xp.where(typical > 0, typical * total, 0.0), top)
     kept = search.k if search.share else 0
-    return SolverResult(pairs.leading(count), "krylov", tail, kept=kept)
+    return SolverResult(
+        pairs.leading(count), "krylov", tail, kept=kept, values_read=values[..., :count, :]
+    )

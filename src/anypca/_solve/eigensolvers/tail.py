@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ..._platform.backend import backend_of, namespace
 from ..._platform.jit import jittable
 from ..._platform.standard import Array
-from ..arithmetic import column_sums, indicator, row_sums, safe_divide
+from ..arithmetic import column_sums, row_sums, safe_divide
 from .eigenpairs import Eigenpairs, eigh
 
 # On noise, power laws and planted ranks, so many nodes brought the outlier limits within 1.5% of
@@ -64,7 +64,7 @@ def tail_from_sums(count: int, total: Array, squares: Array, top: Array) -> Tail
     odd, even = (mean * size + j) / (size + 2 * j), (j + 1) / (size + 2 * j + 1)
     before = xp.concat([0 * size, even[..., :-1]], axis=-1)
     factor = xp.sqrt(odd * (1 - before)) * backend.identity(NODES)
-    factor += xp.sqrt(even * (1 - odd)) * indicator(j.mT == j + 1)
+    factor += xp.where(j.mT == j + 1, xp.sqrt(even * (1 - odd)), 0.0)
     nodes, vectors = eigh(factor @ factor.mT)
     return Tail(top * xp.clip(nodes, min=0.0), count * vectors[..., :1] ** 2, total)
 

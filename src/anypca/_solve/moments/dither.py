@@ -14,9 +14,7 @@ from typing import NamedTuple
 from ..._platform.backend import Backend, backend_of, cast, namespace, widen
 from ..._platform.standard import Array
 from ..arithmetic import diagonal, indicator, row_sums, safe_divide, safe_sqrt
-from ..precision import FEW_OPERATIONS, FLOAT32_EPSILON, REPEATED_ERROR, Precision
-from ..prices import GPU
-from ..source import Source
+from ..precision import FLOAT32_EPSILON, REPEATED_ERROR
 
 # The largest offset is this share of a column's spread. It adds 0.4% to the squares.
 OFFSET_SHARE = 1 / 16
@@ -47,24 +45,6 @@ class ColumnSpread(NamedTuple):
         shares = safe_divide(counted, row_sums(counted))
         magnitudes = namespace(rows).abs(rows)
         return cls(widen(shares @ magnitudes), widen(shares @ (rows * rows)))
-
-
-def dithers_float64(source: Source, precision: Precision | None = None) -> bool:
-    """Tell whether a float64 matrix of this source is dithered, so that it can refine itself.
-
-    That saves a pass over large dense data.
-    """
-    backend, (*stack, n, d) = source.backend, source.shape
-    if precision and (precision.is_mixed or precision.in_slices):
-        return False
-    if stack or backend.uses_jit or not backend.has_float64:
-        return False
-    # Another pass over less data would cost no more than the dither. On a GPU its launches pay only
-    # beside a large `eigh`, and for float64 rows, whose small variances often need refining.
-    large = n * d * min(n, d) > FEW_OPERATIONS
-    if backend.is_gpu:
-        large = large and min(n, d) >= GPU.searched_from and source.dtype == backend.widest_float
-    return large and source.has_sample and source.density is None
 
 
 def dither_pattern(backend: Backend, count: int) -> Array:

@@ -11,12 +11,12 @@ import math
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..._platform.backend import NUMPY, Backend, backend_of, cast, namespace, widen
+from ..._platform.backend import HOST, Backend, backend_of, cast, namespace, widen
 from ..._platform.jit import jittable
 from ..._platform.standard import Array, DType
 from ..._platform.tracing import PassCount, count_passed, known_true, read_count
 from ..._platform.vectors import backend_for_vectors, brought, record_brought
-from ..arithmetic import column_sums, diagonal, power_of_two, row_sums, two_sum
+from ..arithmetic import column_sums, diagonal, power_of_two, two_sum
 from ..blocks import DenseSource
 from ..precision import Precision, float64_cost, prefers_slices
 from ..products import matmul
@@ -51,6 +51,7 @@ class MomentsRequest(NamedTuple):
     # The matrix, be it this scatter or a later Gram matrix, is formed from float32 slices.
     in_slices: bool = False
     is_narrow: bool = False  # The values are squared in float32, be it here or later.
+    dithers: bool = False  # Float64 products are dithered too.
     strong: int = 0  # The plan expects float32 to need a split of so many directions.
 
     @classmethod
@@ -63,12 +64,14 @@ class MomentsRequest(NamedTuple):
         strong: int = 0,
     ) -> MomentsRequest:
         if scatter and precision.in_slices:
-            return cls(source.dtype, scatter, settings, True, True, strong)
+            return cls(source.dtype, scatter, settings, True, True, False, strong)
         # Sparse sums are too long for float32.
         dense = source.density is None
         dtype = precision.product_dtype if dense else source.backend.widest_float
         is_narrow = precision.in_slices or dtype == source.backend.xp.float32
-        return cls(dtype, scatter, settings, precision.in_slices, is_narrow, strong)
+        return cls(
+            dtype, scatter, settings, precision.in_slices, is_narrow, precision.is_dithered, strong
+        )
 
     def hint(self, source: Source, axis: int = ROWS) -> BlockHint:
         *stack, n, d = source.shape
@@ -87,13 +90,15 @@ def moments_for_solving(
             backend_of(source.mean if source.scatter is None else source.scatter),
         )
     elif isinstance(source, DenseSource):  # This is one slab, so there is nothing to merge.
-        moments, backend = _measure_slab(request, source, may_use_host=True), source.backend
+        # A stack's weight sums are arrays, which must stay beside the vectors until those leave.
+        may_use_host = source.weights is None or len(source.shape) == 2
+        moments, backend = _measure_slab(request, source, may_use_host), source.backend
     else:
         moments = measure_moments(source, request, axis)
         backend = backend_of(moments.mean)
-    if backend_of(moments.mean) is NUMPY or backend_for_vectors(moments.mean) is not NUMPY:
+    if backend_of(moments.mean) is HOST or backend_for_vectors(moments.mean) is not HOST:
         return moments, backend
-    vectors = record_brought(moments._replace(scatter=None), NUMPY)
+    vectors = record_brought(moments._replace(scatter=None), HOST)
     return vectors._replace(scatter=moments.scatter), backend
 
 
@@ -134,9 +139,7 @@ def _measure_slab(request: MomentsRequest, slab: Source, may_use_host: bool = Fa
         zeros, bits = backend.full((1, d), 0.0), 8 * backend.itemsize(slab.dtype)
         return Moments(weight_sums, bits, zeros, zeros, zeros, zeros, slab.epsilons())
 
-    sample, hint = slab.sample(), request.hint(slab)
-    with slab.repeated_passes(hint):
-        sums = _cheapest_sums(slab, sample, weight_sums, request, hint)
+    sums = first_sums(slab, weight_sums, request)
     moments, checks = moments_from_sums(sums, slab, weight_sums, None, request, may_use_host)
     if (passed := read_count(checks, if_traced=0)) < 2:
         return measured_again(slab, request, moments, sums.origin, passed)
@@ -155,7 +158,9 @@ def measured_again(
         if request.in_slices and request.scatter:
             sums = sliced_sums(slab, hint, weight_sums, origin, unit)
         else:
-            sums = plain_sums(slab, hint, weight_sums, origin, unit, request.scatter)
+            sums = plain_sums(
+                slab, hint, weight_sums, origin, unit, request.scatter, request.dithers
+            )
         return moments_from_sums(sums, slab, weight_sums, unit, request)[0]
 
     if passed == 0:
@@ -172,6 +177,12 @@ def measured_again(
             return moments
     # The guess was far off, so centre on the mean that was just measured.
     return about(moments.mean, moments.unit)
+
+
+def first_sums(slab: Source, weight_sums: WeightSums, request: MomentsRequest) -> Sums:
+    hint = request.hint(slab)
+    with slab.repeated_passes(hint):
+        return _cheapest_sums(slab, slab.sample(), weight_sums, request, hint)
 
 
 def _cheapest_sums(
@@ -199,7 +210,7 @@ def _cheapest_sums(
             case ProductMethod.FLOAT64:
                 origin = widen(origin)
                 hint = hint._replace(dtype=backend.widest_float)
-    return plain_sums(slab, hint, weight_sums, origin, None, request.scatter)
+    return plain_sums(slab, hint, weight_sums, origin, None, request.scatter, request.dithers)
 
 
 @jittable
@@ -207,14 +218,13 @@ def rough_mean(sample: Block, weight_sums: WeightSums, unit: Array | None, dtype
     """Average a sample about its first row, which is exact for a constant column."""
     first = sample.first_row().dense(dtype if unit is None else unit.dtype)
     first = first if unit is None else cast(first / unit, dtype)
-    count = sample.values.shape[ROWS]
-    if sample.weights is None:
-        shares = backend_of(first).full((1, count), 1 / count, dtype)
-    else:
-        # The small term is for a sample whose weights are all 0.
+    rows = sample.shifted(first, unit)
+    if sample.weights is None and hasattr(rows, "dtype"):
+        return first + namespace(first).mean(rows, axis=ROWS, keepdims=True)
+    weights = backend_of(first).full((sample.values.shape[ROWS], 1), 1.0)
+    if sample.weights is not None:  # The small term is for a sample whose weights are all 0.
         weights = weight_sums.normalised(sample.weights) + 1e-30
-        shares = cast(weights / column_sums(weights), dtype).mT
-    return first + matmul(shares, sample.shifted(first, unit))
+    return first + matmul(cast(weights / column_sums(weights), dtype).mT, rows)
 
 
 def moments_from_sums(
@@ -276,7 +286,7 @@ def _moments_of(
     if not (request.settings.scale or request.in_slices):
         # A size of 0 may be an underflow. Unscaled, that matters only if all columns
         # are 0, but the moments from slices must serve any later scaling.
-        sound = sound | ((sizes == 0) & (row_sums(sizes) > 0))
+        sound = sound | ((sizes == 0) & (xp.sum(sizes, axis=-1, keepdims=True) > 0))
     return moments, count_passed(sound, offset * offset <= squares)
 
 

@@ -10,23 +10,25 @@ from functools import partial
 from typing import NamedTuple
 
 from ..._platform.backend import backend_of, cast, widen
+from ..._platform.buffers import shifted_beside_ones
 from ..._platform.jit import jittable
 from ..._platform.standard import Array
+from ..._platform.tracing import is_one_of_a_batch
 from ..arithmetic import column_sums, diagonal
-from ..products import product_over_rows, square_in_slices
+from ..products import PANEL, product_over_rows, square_in_slices
 from ..source import ROWS, Block, BlockHint, Source, sum_over_blocks
 from .dither import (
     OFFSET_SHARE,
     ColumnSpread,
     dither_offsets,
     dither_pattern,
-    dithers_float64,
     rounding_multiplicity,
 )
 from .moments import WeightSums
 
 # Products of bytes add up exactly in float32 over this many rows.
 EXACT_RUN = 2**24 // 128**2
+GPU_TILE = 32
 SLIGHT_DITHER = 2**-14  # This is a share of the first row's distance from the origin.
 
 
@@ -47,12 +49,13 @@ def plain_sums(
     origin: Array,
     unit: Array | None,
     scatter: bool,
+    dithers_float64: bool = False,
 ) -> Sums:
     """Shift each block before its product, which keeps the digits whatever the mean."""
     spread = None
     if scatter and origin.dtype == slab.backend.xp.float32:
         origin, spread = _dithered(slab.sample(), weight_sums, origin, unit)
-    elif scatter and dithers_float64(slab):
+    elif scatter and dithers_float64:
         origin = _dithered(slab.sample(), weight_sums, origin, unit)[0]
     first, second = sum_over_blocks(slab, partial(_plain, weight_sums, origin, unit, scatter), hint)
     sensitivity = (
@@ -98,11 +101,31 @@ def weighted_rows(
 def _plain(
     weight_sums: WeightSums, origin: Array, unit: Array | None, scatter: bool, block: Block
 ) -> list[Array]:
+    if scatter and unit is None and type(block) is Block and block.weights is None:
+        return sums_about(origin, block)
     sqrt_weights, rows = weighted_rows(block, weight_sums, origin, unit)
     if scatter:
         return [block.product(sqrt_weights, rows), block.product(rows, rows)]
     ones = sqrt_weights if block.weights is None else sqrt_weights**0
     return [block.product(sqrt_weights, rows), block.column_squares(rows, ones)]
+
+
+def sums_about(origin: Array, block: Block) -> list[Array]:
+    """Shift dense rows without weights, and sum them and their outer products."""
+    backend, (n, d) = backend_of(origin), block.values.shape[-2:]
+    # A GPU multiplies in whole tiles. Where the last has room, a column of ones there gives the
+    # plain sums for nothing, which saves one of the three passes over a narrow block.
+    has_room = backend.is_gpu and backend.is_mutable and d % GPU_TILE
+    in_float64 = origin.dtype != backend.xp.float32 and block.values.dtype in (
+        backend.xp.float32,
+        origin.dtype,
+    )
+    if has_room and in_float64 and d < 2 * PANEL and not is_one_of_a_batch(block.values):
+        rows = shifted_beside_ones(block.values, origin)
+        products = product_over_rows(rows, rows)
+        return [products[..., d : d + 1, :d], products[..., :d, :d]]
+    rows, ones = block.shifted(origin), backend.full((n, 1), 1.0, origin.dtype)
+    return [product_over_rows(ones, rows), product_over_rows(rows, rows)]
 
 
 def sliced_sums(

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..._platform.backend import backend_of, cast, namespace, widen
+from ..._platform.backend import HOST, backend_of, cast, namespace, widen
 from ..._platform.jit import jittable
 from ..._platform.standard import Array, DType
-from ..arithmetic import indicator, row_maxima, row_sums, safe_divide
+from ..._platform.vectors import brought
+from ..arithmetic import indicator, safe_divide
 from ..settings import Settings
 from .dither import dither_offsets
 from .moments import Moments
@@ -68,13 +69,23 @@ class Standardised(NamedTuple):
         rows = [self.moments.sqrt_scatter] + [self.moments.mean] * (not self.centred)
         return namespace(self.mean).concat(rows, axis=-2) * self.factor
 
-    @jittable
     def covariance(self) -> Array:
-        scatter, mean = self.moments.scatter, self.moments.mean
+        """Return the covariance matrix, on the scatter's device. Its largest entry is 1."""
+        scatter, factor = self.moments.scatter, self.factor
         assert scatter is not None
-        matrix = (scatter if self.centred else scatter + mean.mT * mean) * self.factor
-        matrix *= self.factor.mT
-        return matrix
+        is_uniform = self.centred and self.scale is None and self.moments.unit is None
+        if is_uniform and factor.ndim == 2 and namespace(factor) is HOST.xp:
+            # All columns that vary then share one factor, which needs no copy to a GPU.
+            return scatter * float(HOST.xp.max(factor)) ** 2
+        factor, mean = brought([factor, self.moments.mean], backend_of(scatter))
+        return _scaled(scatter, None if self.centred else mean, factor)
+
+
+@jittable
+def _scaled(scatter: Array, mean: Array | None, factor: Array) -> Array:
+    matrix = (scatter if mean is None else scatter + mean.mT * mean) * factor
+    matrix *= factor.mT
+    return matrix
 
 
 @jittable
@@ -107,7 +118,7 @@ def standardise(
         own_scale = xp.ones_like(deviation) if scale is None else scale
         scale = own_scale / sqrt_feature_weights
         deviation = deviation * sqrt_feature_weights
-    working_unit = row_maxima(deviation)
+    working_unit = xp.max(deviation, axis=-1, keepdims=True)
     relative = safe_divide(deviation, working_unit)
     factor = safe_divide(relative, spread)
 
@@ -115,7 +126,7 @@ def standardise(
     # All the variance of a constant column is rounding. For any other column the
     # rounding is capped, so that the column itself is never taken for null.
     rounding = xp.where(varies, xp.minimum(rounding, spread / 2), 2 * spread) * factor
-    live = row_sums(indicator(relative > 0))
+    live = xp.sum(xp.sign(relative), axis=-1, keepdims=True)
     most = moments.weight_sums.rows - float(settings.center)
     return Standardised(
         moments,

@@ -22,6 +22,8 @@ def operator_for(
     if isinstance(source, Moments) or precision.scatter_only:
         return ExplicitCovariance(precision, data)
     whole = (gram or not explicit) and can_take_whole(source, precision)
+    if whole:
+        precision = precision._replace(is_dithered=False)
     if gram:
         return (WholeGram if whole else Gram)(source, explicit, precision, data)
     return (WholeCovariance if whole else Covariance)(source, precision, data)

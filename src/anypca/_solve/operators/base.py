@@ -11,7 +11,7 @@ from typing import Protocol
 from ..._platform.backend import namespace
 from ..._platform.jit import jittable
 from ..._platform.standard import Array
-from ..arithmetic import row_sums
+from ..arithmetic import diagonal, row_sums
 from ..eigensolvers.eigenpairs import Eigenpairs
 from ..moments.standardise import Standardised
 from ..precision import PRODUCT_ERROR, Precision
@@ -43,6 +43,23 @@ class LinearOperator(Protocol):
         """
 
 
+class FormedMatrix:
+    """A linear operator that is a matrix and no more."""
+
+    def __init__(self, matrix: Array, precision: Precision) -> None:
+        self.matrix, self.precision, self.order = matrix, precision, matrix.shape[-1]
+
+    def times(self, vectors: Array) -> Array:
+        return vectors @ self.matrix
+
+    def diagonal(self) -> Array:
+        return diagonal(self.matrix)
+
+    def projected(self, vectors: Array) -> tuple[Array, Array]:
+        image = vectors @ self.matrix
+        return image, image @ vectors.mT
+
+
 class Operator(LinearOperator, Protocol):
     """A linear operator that also knows its data, and its rounding errors."""
 
@@ -55,20 +72,13 @@ class Operator(LinearOperator, Protocol):
         """Whether the matrix is formed. If not, each product is a pass over the data."""
 
     @property
-    def is_dithered_float64(self) -> bool:
-        """Whether the matrix comes from float64 products whose errors are independent."""
-
-    @property
     def data(self) -> Standardised: ...
     @property
     def matrix(self) -> Array:
         """The whole matrix, in the widest float."""
 
     def diagonal(self) -> Array:
-        """Return the diagonal as a row.
-
-        If that would take a pass, only its sum is right.
-        """
+        """Return the diagonal as a row. If that would take a pass, only its sum is right."""
 
     def rounding_sensitivity(self) -> Array:
         """Return s, where float32 products err by a multiple of ε Σ vⱼ²sⱼ along v."""
@@ -112,11 +122,11 @@ def rounding_variance(
     return xp.maximum((typical + aligned / sqrt_n) ** 2, least)
 
 
-@jittable
 def storage_rounding_bound(data: Standardised) -> Array:
     """Bound `rounding_variance` for any unit vector: neither norm exceeds ‖s‖₂."""
     sqrt_n: float = data.moments.weight_sums.rows**0.5
-    return row_sums((data.rounding * (1 + 1 / sqrt_n)) ** 2 + NULL_DEVIATION**2 * data.variances)
+    terms = (data.rounding * (1 + 1 / sqrt_n)) ** 2 + NULL_DEVIATION**2 * data.variances
+    return namespace(terms).sum(terms, axis=-1, keepdims=True)
 
 
 @jittable

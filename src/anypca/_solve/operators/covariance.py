@@ -11,7 +11,6 @@ from ..._platform.standard import Array, DType
 from ..arithmetic import column_sums, row_sums, safe_divide
 from ..eigensolvers.eigenpairs import Eigenpairs
 from ..eigensolvers.graded import NULL_BELOW
-from ..moments.dither import dithers_float64
 from ..moments.moments import WeightSums
 from ..moments.standardise import Standardised
 from ..precision import FLOAT32_EPSILON, PRODUCT_ERROR, REPEATED_ERROR, SCATTERED_ERROR, Precision
@@ -33,10 +32,6 @@ class ExplicitCovariance:
 
     def __init__(self, precision: Precision, data: Standardised) -> None:
         self.precision, self.data, self.order = precision, data, data.moments.width
-
-    @property
-    def is_dithered_float64(self) -> bool:
-        return False
 
     @cached_property
     def matrix(self) -> Array:
@@ -99,10 +94,6 @@ class Covariance(ExplicitCovariance):
         super().__init__(precision, data)
         self.source, self.explicit = source, data.moments.scatter is not None
         self._origins: dict[DType, tuple[Array, Array]] = {}
-
-    @property
-    def is_dithered_float64(self) -> bool:
-        return self.explicit and dithers_float64(self.source, self.precision)
 
     def rounding_sensitivity(self) -> Array:
         return super().rounding_sensitivity() if self.explicit else self.diagonal()

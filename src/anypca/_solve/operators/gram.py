@@ -21,7 +21,6 @@ from ..eigensolvers.orthonormal import completed
 from ..moments.dither import (
     OFFSET_SHARE,
     dither_pattern,
-    dithers_float64,
     gram_rounding_sensitivity,
 )
 from ..moments.measure import ROWS_PER_COLUMN
@@ -61,10 +60,6 @@ class Gram:
         self.precision, self.data, self.order = precision, data, source.shape[ROWS]
         self.in_slices = explicit and precision.in_slices
         self.uniform = data.scale is None and data.moments.unit is None
-
-    @property
-    def is_dithered_float64(self) -> bool:
-        return self.explicit and dithers_float64(self.source, self.precision)
 
     @cached_property
     def sqrt_weights(self) -> Array:
@@ -182,7 +177,7 @@ class Gram:
     def _dithered_reader(self, dtype: DType) -> tuple[ColumnReader, Array]:
         """Return a reader, and the factors that turn its rows into those of A."""
         backend, read = self.source.backend, self._reader(dtype)
-        if not (dtype == backend.xp.float32 or self.is_dithered_float64):
+        if not (dtype == backend.xp.float32 or (self.explicit and self.precision.is_dithered)):
             return read, self.gains
         factors = cast(1 + OFFSET_SHARE * dither_pattern(backend, self.order), dtype)
         return read._replace(row_factors=factors), self.gains / widen(factors).mT

@@ -10,6 +10,7 @@ from functools import cached_property
 from ..._platform.backend import cast, namespace
 from ..._platform.jit import jittable
 from ..._platform.standard import Array
+from ..._platform.tracing import known_true
 from ..arithmetic import safe_divide, safe_sqrt
 from ..blocks import DenseSource
 from ..eigensolvers.eigenpairs import Eigenpairs
@@ -34,7 +35,8 @@ def _standardised(block: Block, data: Standardised) -> Array:
     """Return A, with each row times the square root of its share of the weight."""
     weight_sums = data.moments.weight_sums
     rows = block.shifted(data.mean, data.moments.unit)
-    rows -= data.mean_low
+    if data.moments.result_bits == 64 or block.weights is not None:
+        rows -= data.mean_low  # Otherwise this is far below the rounding of the stored values.
     rows *= data.factor / weight_sums.rows**0.5
     if block.weights is not None:
         rows *= namespace(rows).sqrt(weight_sums.normalised(block.weights))
@@ -54,7 +56,6 @@ class WholeCovariance(Covariance):
 
 class WholeGram(Gram):
     source: DenseSource
-    is_dithered_float64 = False
 
     @cached_property
     def rows(self) -> Array:
@@ -69,6 +70,11 @@ class WholeGram(Gram):
         return vectors @ self.matrix if self.explicit else (vectors @ self.rows) @ self.rows.mT
 
     def axes(self, pairs: Eigenpairs) -> Array:
-        axes = safe_divide(pairs.vectors, safe_sqrt(pairs.values)) @ self.rows
-        # Cast first, since float32 components need not be as nearly orthonormal.
-        return completed(cast(axes, self.source.dtype), pairs.values)
+        values, vectors = pairs
+        axes = cast(safe_divide(vectors, safe_sqrt(values)) @ self.rows, self.source.dtype)
+        # Two overlap by about ε λ₁ / λ. Well above `refine_below`, that is a 400th of the promise.
+        if values.shape[-2] and known_true(
+            values > 100 * self.precision.refine_below * values[..., :1, :]
+        ):
+            return axes
+        return completed(axes, values)
