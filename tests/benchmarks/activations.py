@@ -16,6 +16,7 @@ from .. import emulated_cupy
 from . import data
 from .workloads import Budget
 
+K = 16
 ROWS, BATCH = 20_000, 4000  # The imitations of a GPU's arithmetic are slow.
 STAND_INS = {
     "a consumer card": {"name": "cuda:0"},
@@ -26,14 +27,25 @@ STAND_INS = {
 
 
 def share_of_the_bound(lib, rows):
-    """The largest error in σ of a fit and a stream, as a percentage of the promised."""
-    expected = np.sqrt(SVD(rows).variances)
+    """The largest error in σ or in the noise, as a percentage of the promised.
+
+    It is over a fit and a stream, each of all components and by a search for K of them.
+    """
+    variances, worst = SVD(rows).variances, 0.0
     relative, absolute = bounds_for(rows.dtype, lib.has_float64).deviation
-    batches = map(lib.array, np.split(rows, len(rows) // BATCH))
-    models = [PCA().fit(lib.array(rows)), PCA().fit_batches(batches)]
-    found = np.sqrt([lib.host(x.explained_variance_).astype(float) for x in models])
-    allowed = relative * expected + absolute * expected[0]
-    return 100 * np.max(abs(found - expected) / allowed)
+    for k, solver in [(None, "auto"), (K, "krylov")]:
+        batches = map(lib.array, np.split(rows, len(rows) // BATCH))
+        fit = PCA(k, svd_solver=solver).fit(lib.array(rows))
+        for pca in (fit, PCA(k, svd_solver=solver).fit_batches(batches)):
+            found, expected = lib.host(pca.explained_variance_), variances[:k]
+            if k:
+                assert pca.solver_ == "krylov"
+                found = np.r_[found, lib.host(pca.noise_variance_)]
+                expected = np.r_[expected, variances[k:].mean()]
+            found, expected = np.sqrt(found, dtype=float), np.sqrt(expected)
+            allowed = relative * expected + absolute * expected[0]
+            worst = max(worst, np.max(abs(found - expected) / allowed))
+    return 100 * worst
 
 
 def real_activations():
@@ -46,6 +58,7 @@ def real_activations():
         return Budget(name, share, 100, "% of the error allowed")
 
     rows, places = data.activations(ROWS), {"numpy": ("numpy", None, nullcontext())}
+    places["JAX"] = ("jax", None, nullcontext())
     if torch.cuda.is_available():
         places[torch.cuda.get_device_name()] = ("torch", "cuda", nullcontext())
     for name, kind in STAND_INS.items():

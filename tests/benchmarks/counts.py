@@ -62,14 +62,28 @@ def float64_shares():
 
 def stand_in():
     X = generate(100_000, 768)
-    for (card, kind), launches, moved in zip(
-        CARDS.items(), (220, 320, 320), (9, 9, 60), strict=True
-    ):
-        work = work_of(PCA(64).fit, X, **kind)
+    # `eigh` counts as one launch, though it takes hundreds, so a search has limits of its own.
+    limits = [(70, 200, 11), (220, 340, 9.5), (320, 400, 60)]
+    for (card, kind), (launches, in_a_search, moved) in zip(CARDS.items(), limits, strict=True):
+        work = work_of(PCA(64, svd_solver="full").fit, X, **kind)
         name = f"Stand-in {card}, 100,000×768, k=64"
-        yield Budget(name, work.launches, launches, "launches")
-        yield Budget(name, work.host_reads, 4, "host reads")
+        yield Budget(f"{name}, by `eigh`", work.launches, launches, "launches")
+        work = work_of(PCA(64).fit, X, **kind)
+        yield Budget(name, work.launches, in_a_search, "launches")
+        yield Budget(name, work.host_reads, 9, "host reads")
         yield Budget(name, work.bytes / X.nbytes, moved, "times X moved")
+
+    X, card = generate(1797, 64), {"card": "data-centre"}
+    for options, pca, limit in [
+        ("k=10", PCA(10), 40),
+        ("k=10, scaled and whitened", PCA(10, scale=True, whiten=True), 50),
+        ("k=0.9", PCA(0.9), 50),
+    ]:
+        name = f"Stand-in data-centre card, 1,797×64, {options}"
+        yield Budget(name, work_of(pca.fit, X, **card).launches, limit, "launches")
+    X = generate(32 * 1369, 768).reshape(32, 1369, 768)
+    work = work_of(PCA(3, batched=True).fit, X, **card)
+    yield Budget("Stand-in data-centre card, 32 of 1,369×768, k=3", work.launches, 300, "launches")
 
     work = work_of(PCA(20).fit, generate(6000, 6000))
     yield Budget("Stand-in GPU, 6,000×6,000, k=20", work.host_reads, 17, "host reads")

@@ -39,6 +39,7 @@ ROUNDING = ["conformance", "-m", "arithmetic"]
 THE_REST = ["conformance", "-m", "not (main_path or arithmetic)"]
 # With this set, NVIDIA's libraries use TF32 though no flag of torch's shows it.
 HIDDEN_TF32 = {"NVIDIA_TF32_OVERRIDE": "1"}
+DISPATCH = {"SCIPY_ARRAY_API": "1"}  # scikit-learn needs it to compute on the device.
 # Each worker would start a thread for every core, and any plugin's warning would be an error.
 FOR_PYTEST = {"OMP_NUM_THREADS": "2", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 
@@ -57,8 +58,9 @@ def parts(rehearsing=False, selected=""):
         options, _, own = targets[library]
         return Part(summary, [*pytest, *options, *tests], FOR_PYTEST | own | env)
 
-    def timed(summary, library, *jobs):
+    def timed(summary, library, *jobs, **more):
         _, place, env = targets[library]
+        env = env | more
         module = [sys.executable, "-m", "tests.gpu_report.timings"]
         return Part(summary, [*module, place, *jobs, *["--small"] * rehearsing], env)
 
@@ -67,6 +69,7 @@ def parts(rehearsing=False, selected=""):
         "torch": suite("the main path on torch", "torch", MAIN_PATH),
         "cupy": suite("the main path on CuPy", "cupy", MAIN_PATH),
         "torch-times": timed("torch beside its peers", "torch", *jobs),
+        "torch-sweep": timed("random shapes beside scikit-learn", "torch", "sweep", **DISPATCH),
         "torch-rounding": suite("hard float32 data on torch", "torch", ROUNDING),
         "torch-tf32": suite("the same under TF32", "torch", ROUNDING, **HIDDEN_TF32),
         "torch-orders": timed("the bare product and eigh on torch", "torch", "orders"),

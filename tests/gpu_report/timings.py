@@ -4,8 +4,10 @@ import argparse
 import sys
 import traceback
 from functools import partial
+from statistics import geometric_mean
 
 import numpy as np
+import sklearn
 from array_api_compat import array_namespace, is_torch_array
 from sklearn.decomposition import PCA as SklearnPCA
 
@@ -14,6 +16,7 @@ from conformance import datasets
 
 from ..benchmarks import data
 from ..benchmarks.measure import PLACES, best_seconds
+from ..benchmarks.peers import scikit_learns
 from ..benchmarks.report import duration
 
 # A rehearsal divides the number of rows by this, and takes at most this many columns.
@@ -71,6 +74,18 @@ def error_of(variances, truth):
     return max(data.error(*pair) for pair in pairs)
 
 
+def random_cases(count, seed=0):
+    """Shapes of up to 1.5e8 values, where scikit-learn would not take a full SVD of seconds."""
+    rng = np.random.default_rng(seed)
+    while count:
+        n, d = (round(np.exp(rng.uniform(*np.log(x)))) for x in [(500, 2e6), (30, 16_000)])
+        k = None if rng.random() < 0.15 else max(2, round(min(n, d) ** rng.uniform(0.1, 0.8)))
+        fits = 3e8 < n * d * min(n, d) < 3e11 and n * d <= 1.5e8 and min(n, d) <= 5000
+        if fits and (k or (d <= 1000 and n >= 10 * d)):
+            count -= 1
+            yield n, d, k, "float64" if rng.random() < 0.2 else "float32", rng.uniform(0.5, 3)
+
+
 class Timings:
     def __init__(self, place, small):
         self.place, self.small, self.failures = place, small, 0
@@ -118,6 +133,34 @@ class Timings:
             kind = ", like activations" * (make is datasets.like_activations)
             title = f"fit, {n:,}×{d:,}, k={k}{kind}"
             self.show(title, calls | peers(X, rows, k), partial(error_of, truth=truth))
+
+    def sweep(self):
+        """Random shapes beside scikit-learn on the same tensor, through its array API dispatch."""
+        ratios = []
+        for n, d, k, dtype, power in random_cases(3 if self.small else 40):
+            n, d = self.size(n, d)
+            X, k = self._power_law(n, d, dtype, power), k and min(k, min(n, d) // 2)
+            ours, theirs = PCA(k), scikit_learns(k, dispatch=True)
+            with sklearn.config_context(array_api_dispatch=True):
+                calls = {"ours": partial(ours.fit, X), "theirs": partial(theirs.fit, X)}
+                seconds = best_seconds(calls, self.place, turns=1 if self.small else 4)
+            ratios.append(seconds["theirs"] / seconds["ours"])
+            found, expected = (self.place.get(x.explained_variance_) for x in (theirs, ours))
+            print(
+                f"{n:,}×{d:,} {dtype}, k={k}, p={power:.1f}: {duration(seconds['ours'])}, "
+                f"{ratios[-1]:.2f}× scikit-learn, which is {data.error(found, expected):.0e} off",
+                flush=True,
+            )
+        print(f"sweep: geometric mean {geometric_mean(ratios):.2f}×, worst {min(ratios):.2f}×")
+
+    def _power_law(self, n, d, dtype, power):
+        """Mix the columns on the device, since the host would take longer than all the fits."""
+        rng, rank = np.random.default_rng(0), min(n, d)
+        scores = self.place.put(rng.standard_normal((n, rank), "f4"))
+        xp = array_namespace(scores)
+        axes = xp.linalg.qr(self.place.put(rng.standard_normal((d, rank), "f4")))[0]
+        deviations = self.place.put(np.arange(1, rank + 1, dtype="f4") ** (-power / 2))
+        return xp.astype(scores * deviations @ axes.mT, getattr(xp, dtype)) + 5
 
     def stream(self):
         for count, n, d in [(24, 4096, 768), (6, 4096, 4096)]:
@@ -176,7 +219,7 @@ class Timings:
 
 
 def main():
-    jobs = ["fit", "stream", "transform", "stack", "orders"]
+    jobs = ["fit", "stream", "transform", "stack", "orders", "sweep"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("place", choices=PLACES)
     parser.add_argument("jobs", nargs="+", choices=jobs)

@@ -24,8 +24,6 @@ SMALL_ORDER = 400  # Up to here, BLAS's threads do not help `eigh`.
 MIN_SEARCHED = 4 * pair_count(0, 0)  # A search needs an order of four times its pairs.
 LAST_RESORT_STEPS = 2000  # So many full blocks are allowed when no dense route could take over.
 FEWEST_PASSES = 6  # A search on the data costs at least as much as so many bare passes.
-# A smaller matrix stays in the cache, so that a float32 copy of it would save nothing.
-WORTH_FLOAT32 = 400
 
 # Where forming the matrix costs under this share of `eigh`, float64 is a cheap insurance.
 CHEAP_FORMING = 1 / 3
@@ -147,12 +145,9 @@ def _product_with_data(problem: Problem, gram: bool) -> Product:
 
 def _product_with_matrix(problem: Problem, order: int) -> Product:
     prices, slowness = problem.prices, problem.costs[2]
-    entries, in_float32 = (
-        problem.matrices * order**2,
-        1 / slowness if order > WORTH_FLOAT32 else 1.0,
-    )
+    entries = problem.matrices * order**2
     reading = min(slowness, 2.0) * prices.matrix_read * entries
-    return Product(reading, slowness * prices.matrix_product * entries, order, in_float32)
+    return Product(reading, slowness * prices.matrix_product * entries, order, 1 / slowness)
 
 
 def _forming_cost(problem: Problem, gram: bool) -> float:

@@ -139,7 +139,9 @@ def _subspace(problem: Problem, search: Search, product: Product, block: int) ->
     rounds = 1 + degree / 15
     stops = degree * growth_at(block**power) / 30
     exact = product.fixed + product.per_vector * block + prices.call
-    in_float32 = product.in_float32 < 1 and problem.residual > 1e-6
+    # A float32 product takes a few more calls, and cannot reach the residuals of float64 data.
+    saving = (exact - prices.call) * (1 - product.in_float32)
+    in_float32 = saving > 4 * prices.call and problem.residual > 1e-6
     step = (exact - prices.call) * (product.in_float32 if in_float32 else 1) + 1.5 * prices.call
     # A factorisation, and the check of a round, are each about three products with the block.
     small = prices.orthogonalising * product.order * block**2 + prices.eigh[1] * block**2 / 4
