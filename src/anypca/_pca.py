@@ -526,8 +526,13 @@ class PCA(FittedAttributes, Transformer):
 
     @entry_point
     def _transform(self, X: Any) -> Any:
-        data = apply.read(fit := self._projecting_fit, X)
-        return self._scores_as_asked(apply.transform(fit, data), fit, data)
+        scores = apply.scores_if_ordinary(fit := self._projecting_fit, X)
+        if scores is not None and self._asked_library(scores) is None:
+            return scores
+        data = apply.read(fit, X)
+        return self._scores_as_asked(
+            apply.transform(fit, data) if scores is None else scores, fit, data
+        )
 
     @overload
     def fit_transform(
@@ -558,7 +563,9 @@ class PCA(FittedAttributes, Transformer):
             data, settings = self._training_data(X)
             with same_threads(data.source):
                 fit = self._fitted(data, settings, sample_weight)
-                scores = apply.transform(fit, data, sample_weight, were_fitted=True)
+                scores = apply.scores_if_ordinary(fit, X) if sample_weight is None else None
+                if scores is None:
+                    scores = apply.transform(fit, data, sample_weight, were_fitted=True)
         scores = self._scores_as_asked(scores, fit, data)
         self._update(lambda _: State(fit))
         return scores

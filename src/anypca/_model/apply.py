@@ -8,18 +8,20 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar
 
+import numpy as np
+
 from .._labels.features import Features
 from .._labels.reading import Input, read_for_model, read_scores
-from .._platform.arrays import require_same_device
-from .._platform.backend import cast, is_array, namespace, widen
-from .._platform.buffers import compact
+from .._platform.arrays import is_plain_tensor, require_same_device
+from .._platform.backend import backend_of, cast, is_array, namespace, widen
+from .._platform.buffers import compact, subtract_row
 from .._platform.standard import Array
-from .._platform.tracing import is_in_graph, known_false, known_true, python_float
+from .._platform.tracing import is_in_graph, known_false, known_true, python_float, read_scalar
 from .._solve.blocks import MIN_ROWS
 from .._solve.checks import checked_level
 from .._solve.model import Model
 from .._solve.moments.measure import column_magnitudes
-from .._solve.precision import products_for
+from .._solve.precision import multiplies_float32_in_full, products_for
 from .._solve.products import LONG_RUN
 from .._solve.route import SMALL_ORDER
 from .._solve.size_limits import require_square_fits
@@ -38,6 +40,7 @@ BlockFunction = Callable[[Array], Array]
 
 T = TypeVar("T")
 MOST_KEPT = 8
+ONE_BLOCK = 2**18  # So many values stay in the cache, so that blocks would gain nothing.
 # From this many components on, shifting the rows takes little beside their product. A fit above
 # `SMALL_ORDER` leaves BLAS's threads spinning, so that product is then better left to them.
 WIDE = 100
@@ -328,6 +331,33 @@ def mean_log_density(fit: Fit, data: Input) -> float:
     if known_false(sums[1] > 0):
         raise ValueError("X has no rows with values, and a mean needs at least one.")
     return python_float(sums[0] / sums[1])
+
+
+def scores_if_ordinary(fit: Fit, X: Any) -> Array | None:
+    """Project a small, plain matrix that matches the model. Anything else gives None."""
+    model, settings, features = fit.whole_model, fit.settings, fit.features
+    mean = model.mean
+    if type(X) is not np.ndarray:
+        if not (is_plain_tensor(X) and X.device == getattr(mean, "device", None)):
+            return None
+        if not multiplies_float32_in_full(backend_of(X)):
+            return None
+    if not (type(X) is type(mean) and X.dtype == mean.dtype and X.shape[1:] == mean.shape):
+        return None
+    takes_all = (
+        settings.take_rows_as_they_are and settings.sample_axes is None and features.kept is None
+    )
+    if not (
+        takes_all
+        and settings.whiten != "zca"
+        and X.ndim == 2
+        and 0 < math.prod(X.shape) <= ONE_BLOCK
+    ):
+        return None
+    scores = model.project(subtract_row(X, mean[None, :]))
+    # A value that is not finite shows in the scores. The general way then names its column.
+    total = read_scalar(namespace(scores).sum(scores), 0.0)
+    return scores if scores.shape[1] and math.isfinite(total) else None
 
 
 def transform(fit: Fit, data: Input, weights: Any = None, *, were_fitted: bool = False) -> Any:

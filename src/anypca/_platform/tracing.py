@@ -58,6 +58,8 @@ def tracing_error(purpose: str) -> TypeError:
 
 def read_scalar(scalar: Array, if_traced: T) -> float | T:
     """Return the value of a 0-d array, or `if_traced` under `jit` or `vmap`."""
+    if isinstance(scalar, np.generic):
+        return float(scalar)
     try:
         return float(stop_gradient(scalar))
     except (TypeError, RuntimeError) as error:

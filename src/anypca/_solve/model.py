@@ -234,10 +234,11 @@ class Model(NamedTuple):
     @jittable
     def project(self, shifted: Array) -> Array:
         """Return the scores of rows from which `mean` has already been subtracted."""
-        axes = self.components.mT
-        low = self.divided_by_scale(self.mean_low[..., None, :])
-        scores = matmul(self.divided_by_scale(shifted), axes)
-        return self.whiten_if_asked(subtract_row(scores, matmul(low, axes), overwrite=True))
+        axes, low = self.components.mT, self.mean_low[..., None, :]
+        if self.scaled:
+            shifted, low = self.divided_by_scale(shifted), self.divided_by_scale(low)
+        scores = subtract_row(matmul(shifted, axes), matmul(low, axes), overwrite=True)
+        return self.whiten_if_asked(scores) if self.whiten else scores
 
     @jittable
     def inverse_transform(self, scores: Array) -> Array:

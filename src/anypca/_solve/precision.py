@@ -123,6 +123,10 @@ def prefers_slices(backend: Backend) -> bool:
     return slow and operand_bits(backend) >= TF32_BITS
 
 
+def multiplies_float32_in_full(backend: Backend) -> bool:
+    return operand_bits(backend) == FLOAT32_BITS
+
+
 def needs_the_host(backend: Backend) -> bool:
     """Tell whether the solver's own algebra could use none of the device's floats."""
     return not backend.has_float64 and operand_bits(backend) < FLOAT32_BITS
