@@ -12,7 +12,8 @@ import torch
 
 from anypca import PCA
 from conformance import datasets
-from conformance.oracle import SVD, assert_close, bounds_for, signed
+from conformance.library import Library
+from conformance.oracle import SVD, assert_accurate, assert_close, bounds_for, signed
 
 
 def expected_scores(X, k=3):
@@ -203,14 +204,14 @@ def test_a_model_passes_into_and_out_of_jit():
 
 
 def test_an_unfitted_model_is_a_pytree_without_leaves():
-    PCA(2).fit(jax.numpy.asarray(datasets.decaying(60, 8)))
+    PCA(2).fit(jnp.asarray(datasets.decaying(60, 8)))
     leaves, structure = jax.tree.flatten(PCA(2))
     assert leaves == []
     assert jax.tree.unflatten(structure, leaves).n_components == 2
 
 
 def test_vmap_over_single_rows():
-    X = jax.numpy.asarray(datasets.decaying(60, 8), dtype="float32")
+    X = jnp.asarray(datasets.decaying(60, 8), dtype="float32")
     pca = PCA().fit(X)
     scores = jax.vmap(pca.transform)(X)
     assert_close(np.asarray(scores), np.asarray(pca.transform(X)), atol=1e-5)
@@ -222,3 +223,27 @@ def test_a_stream_of_constant_rows_inside_jit():
     rows = jnp.asarray(X)
     found = jax.jit(lambda new: PCA(3).partial_fit(rows).transform(new))(rows)
     assert_close(np.asarray(found), expected_scores(X), atol=1e-4)
+
+
+@pytest.mark.parametrize("how", ["fit", "weighted", "integers", "skipping", "wide"])
+def test_without_float64_a_fit_still_meets_the_bounds_of_float32(how):
+    X = datasets.spread(300, 40, np.geomspace(1, 1e-5, 40), mean=0.01).astype(np.float32)
+    X = {"integers": (X * 2**20).astype(np.int32), "wide": X.T}.get(how, X)
+    weights = np.arange(len(X)) % 3 if how == "weighted" else None
+    pca = PCA(30, missing="skip" if how == "skipping" else "raise")
+    scores = pca.fit_transform(jnp.asarray(X), sample_weight=weights)
+    assert not jax.config.jax_enable_x64
+    assert {x.dtype.name for x in [scores, *jax.tree.leaves(pca)]} == {"float32"}
+    assert_accurate(pca.to(np), X.astype(np.float32), weights)
+
+
+def test_a_stream_goes_on_from_such_a_fit():
+    X = datasets.decaying(300, 8).astype(np.float32)
+    pca = PCA().fit(jnp.asarray(X[:200])).partial_fit(jnp.asarray(X[200:]))
+    assert_accurate(pca, X, lib=Library("jax", None))
+
+
+def test_a_fit_of_a_constant_inside_a_trace_leaves_the_setting_alone():
+    X = jnp.asarray(rows := datasets.decaying(60, 8).astype(np.float32))
+    found = jax.jit(lambda factor: factor * PCA(3).fit(X).explained_variance_)(2.0)
+    assert_close(np.asarray(found), 2 * SVD(rows).variances[:3], rtol=2e-4)

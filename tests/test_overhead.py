@@ -1,6 +1,8 @@
 """What an ordinary fit costs beyond its arithmetic, in counts."""
 
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -44,3 +46,28 @@ def test_a_pickle_from_a_gpu_holds_each_array_once():
     X = datasets.decaying(700, 600).astype(np.float32)
     with counted(X, card="data-centre") as (on_gpu, _):
         assert len(pickle.dumps(PCA(2).fit(on_gpu))) < 2 * len(pickle.dumps(PCA(2).fit(X)))
+
+
+COUNT_CALLS = """
+import sys
+import numpy as np
+from anypca import PCA
+
+def note(frame, event, _):
+    if event == "call" and frame.f_globals["__name__"].startswith("anypca"):
+        called.append(frame.f_code)
+
+X, called = np.random.default_rng(0).normal(size=(150, 4)), []
+PCA(2).fit(X).transform(X)
+sys.setprofile(note)
+PCA(2).fit(X).transform(X)
+print(len(called), len(set(called)))
+"""
+
+
+def test_a_small_fit_and_its_scores_take_few_calls():
+    calls, functions = map(
+        int, subprocess.check_output([sys.executable, "-c", COUNT_CALLS]).split()
+    )
+    assert calls <= 280
+    assert functions <= 140

@@ -24,7 +24,7 @@ from ._labels.samples import is_dtensor, raising_on_all_ranks
 from ._model import apply
 from ._model.entry import entry_point, entry_points
 from ._model.fit import Fit
-from ._model.fitting import fit_at_once, read_training_data
+from ._model.fitting import fit_at_once, fit_in_float64, read_training_data
 from ._model.parameters import (
     Missing,
     Normalizer,
@@ -39,6 +39,7 @@ from ._model.state import Snapshot, State
 from ._model.stream import checked_batch, read_batch, with_batch
 from ._model.summary import Summary, summarise
 from ._platform.arrays import is_plain_tensor
+from ._platform.context import has_hidden_float64
 from ._platform.namespaces import is_compiling
 from ._platform.releases import optional
 from ._platform.threads import ModelLock
@@ -247,7 +248,7 @@ class PCA(FittedAttributes, Transformer):
         array([[0.6, 0.8]])
         """
         with raising_on_all_ranks(X):
-            fit = self._fitted(*self._training_data(X), sample_weight)
+            fit = self._fitted(X, *self._training_data(X), sample_weight)
         self._update(lambda _: State(fit))
         return self
 
@@ -432,9 +433,12 @@ class PCA(FittedAttributes, Transformer):
     def _training_data(self, X: Any) -> tuple[Input, Parameters]:
         return read_training_data(X, settings := self._settings()), settings
 
-    def _fitted(self, data: Input, settings: Parameters, sample_weight: Any) -> Fit:
+    def _fitted(self, X: Any, data: Input, settings: Parameters, sample_weight: Any) -> Fit:
         if data.source.ranks is not None:
             settings = self._checked_across_ranks(settings, data, sample_weight)
+        backend = data.source.backend
+        if backend.uses_jit and has_hidden_float64(backend, data.source.storage, sample_weight):
+            return fit_in_float64(settings, self._feature_weight, X, sample_weight, backend)
         return fit_at_once(settings, self._feature_weight, data, sample_weight)
 
     def _checked_across_ranks(
@@ -562,7 +566,7 @@ class PCA(FittedAttributes, Transformer):
         with raising_on_all_ranks(X):
             data, settings = self._training_data(X)
             with same_threads(data.source):
-                fit = self._fitted(data, settings, sample_weight)
+                fit = self._fitted(X, data, settings, sample_weight)
                 scores = apply.scores_if_ordinary(fit, X) if sample_weight is None else None
                 if scores is None:
                     scores = apply.transform(fit, data, sample_weight, were_fitted=True)

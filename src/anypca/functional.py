@@ -10,12 +10,20 @@ This is the mathematics of `anypca.PCA`, with no labels, files or state. X is a 
 from __future__ import annotations
 
 import math
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from ._platform.arrays import common_float, require_dense_array, require_together
 from ._platform.backend import backend_of, cast, is_array, namespace, widen
 from ._platform.buffers import compact
-from ._platform.context import computing_on, on_its_device, outside_inference_mode
+from ._platform.context import (
+    computing_on,
+    has_hidden_float64,
+    on_its_device,
+    outside_inference_mode,
+    with_float64,
+)
 from ._platform.host import move
 from ._platform.tracing import stop_gradient
 from ._solve import checks, projection
@@ -132,8 +140,12 @@ def fit(
     """
     require_dense_array(X)
     settings = _settings(n_components, center, scale, X.ndim > 2)
-    with computing_on(backend_of(X)), outside_inference_mode():
-        return _public_model(fit_with_nulls(dense_source(X, sample_weight), settings))
+    with computing_on(backend := backend_of(X)), outside_inference_mode():
+        widens = has_hidden_float64(backend, X, sample_weight)
+        with with_float64() if widens else nullcontext():
+            source = dense_source(X, sample_weight)
+            source = replace(source, dtype=backend.widest_float) if widens else source
+            return _public_model(fit_with_nulls(source, settings))
 
 
 def transform(

@@ -120,24 +120,51 @@ def cupy_waits():
         yield Budget(f"Emulated CuPy, {n:,}×{d:,}, k={k}", found, limit, "waits")
 
 
+COUNT_KERNELS = """
+from tests import emulated_cupy
+emulated_cupy.start()
+
+from unittest.mock import patch
+import cupy
+from anypca import PCA
+from tests.benchmarks.data import generate
+from tests.emulated_cupy import compiler
+
+X = cupy.asarray(generate(1797, 64))
+with patch.object(compiler, "build", wraps=compiler.build) as build:
+    PCA(10).fit(X)
+print(build.call_count)
+"""
+
+
+def cupy_kernels():
+    if not emulated_cupy.why_unavailable():
+        found = int(subprocess.check_output([sys.executable, "-c", COUNT_KERNELS]))
+        yield Budget("A first fit on emulated CuPy, 1,797×64, k=10", found, 22, "kernels")
+
+
 COUNT_PROGRAMS = """
 import jax
 from anypca import PCA
 from tests.benchmarks.data import generate
 
-X, events = jax.numpy.asarray(generate({n}, {d})), []
+events = []
 listen = jax.monitoring.register_event_duration_secs_listener
 listen(lambda event, *_, **__: events.append(event))
-PCA({k}).fit(X)
-print(sum(event.endswith("backend_compile_duration") for event in events))
+for n in ({n}, {n} + 111):
+    X = jax.device_put(generate(n, {d}))
+    events.clear()
+    PCA({k}).fit(X)
+    print(sum(event.endswith("backend_compile_duration") for event in events))
 """
 
 
 def jax_programs():
-    for n, d, k, limit in [(150, 4, 2, 22), (5000, 1000, 10, 57)]:
+    for n, d, k, limit in [(150, 4, 2, 10), (30_000, 200, 10, 18), (5000, 1000, 10, 42)]:
         command = [sys.executable, "-c", COUNT_PROGRAMS.format(n=n, d=d, k=k)]
-        found = int(subprocess.check_output(command))
-        yield Budget(f"A first JAX fit, {n:,}×{d:,}, k={k}", found, limit, "programs")
+        first, later = map(int, subprocess.check_output(command).split())
+        yield Budget(f"A first JAX fit, {n:,}×{d:,}, k={k}", first, limit, "programs")
+        yield Budget(f"The same with {n + 111:,} rows", later, 6, "programs")
 
 
 SEND = """
@@ -171,4 +198,4 @@ def traffic():
         yield Budget(name, sent / 1e6, 2 * 8 * 512**2 / 1e6, "MB")
 
 
-COUNTS = [stand_in, float64_shares, cupy_waits, jax_programs, traffic]
+COUNTS = [stand_in, float64_shares, cupy_waits, cupy_kernels, jax_programs, traffic]

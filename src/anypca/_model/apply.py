@@ -340,7 +340,7 @@ def scores_if_ordinary(fit: Fit, X: Any) -> Array | None:
     if type(X) is not np.ndarray:
         if not (is_plain_tensor(X) and X.device == getattr(mean, "device", None)):
             return None
-        if not multiplies_float32_in_full(backend_of(X)):
+        if X.itemsize < 8 and not multiplies_float32_in_full(backend_of(X)):
             return None
     if not (type(X) is type(mean) and X.dtype == mean.dtype and X.shape[1:] == mean.shape):
         return None

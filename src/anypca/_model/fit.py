@@ -6,11 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from .._labels.features import Features
 from .._platform.arrays import require_same_device
 from .._platform.backend import Backend, backend_of, cast
 from .._platform.buffers import compact
 from .._platform.context import computing_on, outside_inference_mode, own_copy
+from .._platform.host import move
 from .._platform.standard import Array
 from .._platform.tracing import is_in_graph, outside_any_trace, stop_gradient
 from .._solve.arithmetic import row_sums
@@ -270,7 +273,7 @@ def _signed_like(earlier: Array, components: Array) -> Array:
 
 def device_marker_on(backend: Backend) -> Array:
     with outside_any_trace(backend):
-        return backend.full((0,), 0.0)
+        return move(np.zeros(0), backend, backend.widest_float)
 
 
 def marker_for(moments: Moments | None, backend: Backend) -> Array | None:

@@ -10,7 +10,7 @@ from .._labels.features import Features
 from .._labels.reading import Input, read_for_fit, read_for_model
 from .._platform.arrays import require_same_device
 from .._platform.backend import Backend
-from .._platform.context import outside_inference_mode
+from .._platform.context import outside_inference_mode, with_float64
 from .._platform.standard import Array
 from .._platform.tracing import is_in_graph
 from .._solve.checks import require_training_shape
@@ -25,10 +25,10 @@ from .._sources.arrays import ArraySource
 from .._sources.base import BaseSource
 from .._sources.opening import with_all_ranks
 from .decay import with_decay_weights
-from .fit import Fit
+from .fit import Fit, marker_for
 from .missing import imputed_model, require_imputable, without_empty
 from .parameters import Parameters
-from .without_float64 import with_square_root
+from .without_float64 import on_host, with_square_root
 
 
 def read_training_data(X: Any, settings: Parameters) -> Input:
@@ -70,6 +70,17 @@ def fit_at_once(settings: Parameters, feature_weight: Any, data: Input, weights:
         weighted = weights is not None or settings.half_life is not None
         model, moments = model_of(source, settings, features, complete)
         return Fit.of(settings, features, moments, model, weighted).shared_by(data.samples.mesh)
+
+
+def fit_in_float64(
+    settings: Parameters, feature_weight: Any, X: Any, weights: Any, backend: Backend
+) -> Fit:
+    """Do the same with JAX's float64 turned on, and leave only float32 on the device."""
+    with with_float64():
+        data = read_training_data(X, settings)
+        data = data._replace(source=replace(data.source, dtype=backend.widest_float))
+        fit = fit_at_once(settings, feature_weight, data, weights).with_moments(on_host)
+    return replace(fit, device_marker=marker_for(fit.moments, backend))
 
 
 def model_of(

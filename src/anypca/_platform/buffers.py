@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from .backend import backend_of, is_tensor, namespace
+from .backend import backend_of, cast, instance_of, is_tensor, namespace
 from .namespaces import NUMPY_TYPES
 from .standard import Array
 from .threads import fold, single_threaded_blas
@@ -52,6 +52,9 @@ def add_to_diagonal(matrix: Any, amount: float) -> Array:
     """Return `matrix + amount * I`. It may reuse the matrix's memory."""
     if is_tensor(matrix):
         matrix.diagonal(0, -2, -1).add_(amount)
+    elif instance_of(matrix, "cupy", "ndarray"):
+        view = matrix.diagonal(0, -2, -1)
+        view += amount
     else:
         matrix += amount * backend_of(matrix).identity(matrix.shape[-1])
     return matrix  # type: ignore[no-any-return]
@@ -70,7 +73,11 @@ def compact(x: Any, dtype: Any, *, copy: bool = False) -> Array:
         return np.array(x, dtype, order="C", copy=copy or x.base is not None or None)  # type: ignore[return-value]
     if is_tensor(x):
         return x.to(dtype, copy=True, memory_format=sys.modules["torch"].contiguous_format)  # type: ignore[no-any-return]
+    if instance_of(x, "cupy", "ndarray"):
+        return x.astype(dtype, order="C")  # type: ignore[no-any-return]
     xp = namespace(x)
+    if backend_of(x).uses_jit:  # Its arrays are never views, and cannot be written to.
+        return cast(x, dtype)
     return xp.reshape(xp.astype(xp.reshape(x, (-1,)), dtype, copy=True), x.shape)
 
 

@@ -38,6 +38,8 @@ def _computing_on(backend: Backend) -> Iterator[None]:
         elif library == "jax":
             jax = sys.modules["jax"]
             stack.enter_context(jax.default_matmul_precision("highest"))
+            if backend.has_float64 and not jax.config.jax_enable_x64:  # This is a worker's thread.
+                stack.enter_context(with_float64())
             if hasattr(jax, "set_mesh") and not jax.sharding.get_abstract_mesh().empty:
                 # Shards are read one device at a time, which a global mesh forbids.
                 # Inside `jit`, JAX refuses to unset the mesh, and it stays.
@@ -49,6 +51,27 @@ def _computing_on(backend: Backend) -> Iterator[None]:
             stack.enter_context(sys.modules["cupy"].cuda.Device(backend.device.id))
             stack.enter_context(import_module("cupyx").errstate(linalg="raise"))
         yield
+
+
+def has_hidden_float64(backend: Backend, *arrays: Any) -> bool:
+    """Tell whether only JAX's setting keeps work on these arrays from float64.
+
+    That setting cannot be changed inside a trace, where even a constant becomes a tracer.
+    """
+    if backend.has_float64 or not backend.uses_jit:
+        return False
+    jax = sys.modules["jax"]
+    platform = getattr(backend.device, "platform", None) or jax.default_backend()
+    probe = jax.device_put(np.float32(0))
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in (probe, *arrays))
+    return platform in ("cpu", "gpu") and not is_traced
+
+
+def with_float64() -> AbstractContextManager[object]:
+    """Turn JAX's float64 on, for this thread alone."""
+    jax = sys.modules["jax"]
+    owner = jax if hasattr(jax, "enable_x64") else import_module("jax.experimental")
+    return owner.enable_x64(True)  # type: ignore[no-any-return]
 
 
 def on_its_device(x: Any) -> AbstractContextManager[object]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,14 @@ def move(x: Any, backend: Backend, dtype: DType) -> Array:
     if backend_of(x).same_device(backend):
         return cast(x, dtype)
     values = np.array(to_host(x), dtype=f"f{backend.itemsize(dtype)}", order="C")
+    return from_host(values, backend)
+
+
+def from_host(values: Any, backend: Backend) -> Array:
+    """Copy a numpy array of floats to a device. A CPU may share its memory."""
+    if backend.uses_jit:  # JAX's `asarray` would compile a program for each shape.
+        return sys.modules["jax"].device_put(values, backend.device)  # type: ignore[no-any-return]
+    dtype = backend.xp.float32 if values.itemsize == 4 else backend.xp.float64
     return backend.xp.asarray(values, dtype=dtype, device=backend.device)
 
 
@@ -71,9 +80,8 @@ def random_block(backend: Backend, shape: tuple[int, int], seed: int) -> Array:
     """
     if not backend.has_float64:
         return random_normal(backend, shape, seed)
-    draws: Any = np.random.default_rng(seed).uniform(2**19, 2**20, sum(shape))
-    draws = backend.xp.asarray(draws, dtype=backend.widest_float, device=backend.device)
-    return _fractions(draws, shape[0])
+    draws = np.random.default_rng(seed).uniform(2**19, 2**20, sum(shape))
+    return _fractions(from_host(draws, backend), shape[0])
 
 
 @jittable

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from .backend import NUMPY, Backend, backend_of, cast
-from .host import to_host
+from .host import from_host, to_host
 from .namespaces import NUMPY_TYPES
 from .tracing import is_one_of_a_batch
 
@@ -80,8 +80,7 @@ def as_factor(x: Any, target: Backend) -> Any:
 def _copied(x: Any, target: Backend) -> Any:
     if target is NUMPY:
         return to_host(x).astype(float, copy=False)
-    xp: Any = target.xp
-    return xp.asarray(x if target.has_float64 else x.astype(np.float32), device=target.device)
+    return from_host(x if target.has_float64 else x.astype(np.float32), target)
 
 
 def record_brought(record: T, target: Backend) -> T:

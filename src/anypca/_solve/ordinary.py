@@ -6,6 +6,7 @@ were taken here. It follows the same steps, for any data and by any route.
 
 from __future__ import annotations
 
+from .._platform.backend import namespace
 from .._platform.jit import jittable
 from .._platform.standard import Array, DType
 from .._platform.tracing import is_one_of_a_batch, read_count
@@ -31,14 +32,18 @@ from .solve import Begun, Solution, solve
 from .source import Block, sample_step
 from .spectrum import leading_spectrum, signed_by_largest, variances_of, with_ties_settled
 
-# Up to this width, a GPU forms the covariance in the time of the dozen passes of a search.
-ALWAYS_FORMED = 3000
+# Up to these widths, forming the covariance takes no longer than the dozen passes of a search.
+ALWAYS_FORMED, ALWAYS_FORMED_ON_A_CPU = 3000, 1000
 
 
 def is_ordinary(source: DenseSource, settings: Settings) -> bool:
     """Tell whether the best route is sure to begin with a plain float64 covariance matrix."""
     *stack, n, d = source.shape
-    if stack or d > min(n, ALWAYS_FORMED) or settings.svd_solver == "gram_eigh":
+    if (
+        stack
+        or d > min(n, ALWAYS_FORMED if source.backend.is_gpu else ALWAYS_FORMED_ON_A_CPU)
+        or settings.svd_solver == "gram_eigh"
+    ):
         return False
     if source.density is not None or source.weights is not None:
         return False
@@ -94,6 +99,9 @@ def solve_ordinary(source: DenseSource, settings: Settings) -> Solution:
 @jittable
 def _centred_sums(X: Array, weight_sums: WeightSums, dtype: DType) -> Sums:
     """Shift the rows by the mean of a sample, which is near enough to keep all their digits."""
-    sample = Block(X[:: sample_step(X.shape[0]), :], None)
-    origin = rough_mean(sample, weight_sums, None, dtype)
+    xp, sample = namespace(X), X[:: sample_step(X.shape[0]), :]
+    if X.dtype == xp.float32:  # Equal values add up exactly, so a constant column stays constant.
+        origin = xp.sum(sample, axis=0, dtype=dtype, keepdims=True) / sample.shape[0]
+    else:
+        origin = rough_mean(Block(sample, None), weight_sums, None, dtype)
     return Sums(origin, *sums_about(origin, Block(X, None)))

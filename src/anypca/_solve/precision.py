@@ -172,7 +172,9 @@ def prefers_float64(source: Source) -> bool:
     """Tell whether float32 products would save less time than checking them takes."""
     backend, shape = source.backend, source.shape
     is_small = math.prod(shape) * min(shape[-2:]) <= FEW_OPERATIONS
-    return backend.has_float64 and (is_small or float64_cost(backend) <= 1)
+    # A compiler would take longer over the checks than a CPU saves in many fits.
+    tolerated = FLOAT64_ON_A_CPU if backend.uses_jit else 1.0
+    return backend.has_float64 and (is_small or float64_cost(backend) <= tolerated)
 
 
 def precisions(source: Source) -> list[Precision]:
@@ -181,7 +183,7 @@ def precisions(source: Source) -> list[Precision]:
     accurate = accurate_precision(source)
     if n * d * min(n, d) <= FEW_OPERATIONS or source.dtype == backend.widest_float:
         return [accurate]
-    if float64_cost(backend) <= 1 or products_for(source, source.dtype) == backend.widest_float:
+    if prefers_float64(source) or products_for(source, source.dtype) == backend.widest_float:
         return [accurate]
     mixed = precision_for(backend, source.dtype, source.dtype)
     if operand_bits(backend) == FLOAT32_BITS:

@@ -72,7 +72,8 @@ CPU = Prices(
     tile=8,
 )
 # A compiler takes about a second for each step of Lanczos, since the basis has a new shape in each.
-COMPILED = CPU._replace(call=3e7, lanczos_step=1e11, narrow_blocks=())
+# Compiling the other search takes as long as dozens of calls of `eigh` of order 500.
+COMPILED = CPU._replace(call=3e7, lanczos_step=1e11, narrow_blocks=(), searched_from=500)
 GPU = Prices(
     eigh=(5e8, 0.0, 55.0),
     stacked_eigh=1500.0,
@@ -100,6 +101,7 @@ def prices_on(backend: Backend, float64_cost: float) -> Prices:
     if not backend.is_gpu:
         return COMPILED if backend.uses_jit else CPU
     return GPU._replace(
+        searched_from=(COMPILED if backend.uses_jit else GPU).searched_from,
         eigh=(*GPU.eigh[:2], GPU.eigh[2] + (float64_cost - 1) * EIGH_ARITHMETIC),
         looped_above=32 if loops_over_stacks(backend) else math.inf,
         orthogonalising=GPU.orthogonalising + 3 * (float64_cost - 1),

@@ -73,9 +73,9 @@ def fix_signs(variances: Array, axes: Array) -> Array:
 @jittable
 def signed_by_largest(axes: Array) -> tuple[Array, Array, Array]:
     """Flip axes, perhaps in place, with no regard to ties. Also return their old extremes."""
-    xp = namespace(axes)
+    xp = (backend := backend_of(axes)).xp
     above, below = xp.max(axes, axis=-1, keepdims=True), xp.min(axes, axis=-1, keepdims=True)
-    axes *= xp.copysign(xp.ones_like(above), above + below)
+    axes *= xp.copysign(backend.full(above.shape, 1.0, axes.dtype), above + below)
     return axes, above, below
 
 

@@ -76,7 +76,7 @@ class Standardised(NamedTuple):
         is_uniform = self.centred and self.scale is None and self.moments.unit is None
         if is_uniform and factor.ndim == 2 and namespace(factor) is HOST.xp:
             # All columns that vary then share one factor, which needs no copy to a GPU.
-            return scatter * float(HOST.xp.max(factor)) ** 2
+            return scatter / (float(HOST.xp.max(factor)) or 1.0) ** -2
         factor, mean = brought([factor, self.moments.mean], backend_of(scatter))
         return _scaled(scatter, None if self.centred else mean, factor)
 
