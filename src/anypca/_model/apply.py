@@ -20,7 +20,7 @@ from .._platform.tracing import is_in_graph, known_false, known_true, python_flo
 from .._solve.blocks import MIN_ROWS
 from .._solve.checks import checked_level
 from .._solve.model import Model
-from .._solve.moments.measure import column_magnitudes
+from .._solve.moments.magnitudes import column_magnitudes
 from .._solve.precision import multiplies_float32_in_full, products_for
 from .._solve.products import LONG_RUN
 from .._solve.route import SMALL_ORDER

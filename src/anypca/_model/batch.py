@@ -14,14 +14,16 @@ from typing import NamedTuple
 from .._platform.tracing import is_in_graph
 from .._solve.moments.checked import checked_moments
 from .._solve.moments.directions import Directions, choose_directions, guess_directions
-from .._solve.moments.measure import MomentsRequest, measure_moments
+from .._solve.moments.measure import measure_moments
 from .._solve.moments.moments import Moments
+from .._solve.moments.request import MomentsRequest
 from .._solve.precision import (
     WEIGHT_BITS,
     accurate_precision,
     columns_to_spare,
     has_even_weights,
     needs_the_host,
+    precision_for,
 )
 from .._sources.arrays import ArraySource
 from .._sources.base import BaseSource
@@ -65,7 +67,9 @@ def batch_moments(
         return _accurate(source, settings), shortcut
 
     seen = earlier.weight_sums.rows if earlier else 0
-    request = MomentsRequest(source.dtype, True, settings, is_narrow=True)
+    request = MomentsRequest.of(
+        source, precision_for(backend, source.dtype, source.dtype), True, settings
+    )
     with source.repeated_passes(request.hint(source)):
         # A long first batch tries what a few rows suggest, which saves an `eigh` if it serves.
         if shortcut.next_search == 0 and n >= LEAST_STREAM * d and backend.has_float64:

@@ -12,7 +12,7 @@ import numpy as np
 from .._platform.buffers import packed_copy
 from .._platform.standard import Shape
 from .._platform.tracing import known_false, known_true
-from .._solve.moments.measure import column_magnitudes
+from .._solve.moments.magnitudes import column_magnitudes
 from .._solve.source import ROWS, Block
 from .._sources.arrays import ArraySource
 from .._sources.base import BaseSource

@@ -16,7 +16,7 @@ from .blocks import DenseSource
 from .checks import raise_bad_parameter
 from .fit import fit_source, with_null_components
 from .model import Model
-from .moments.measure import column_magnitudes
+from .moments.magnitudes import column_magnitudes
 from .moments.moments import Moments, WeightSums
 from .products import product_over_rows
 from .settings import Settings

@@ -14,14 +14,11 @@ from .blocks import DenseSource
 from .eigensolvers.accuracy import count_if_clearly_accurate
 from .eigensolvers.contract import SolverResult
 from .eigensolvers.eigenpairs import eigh
-from .moments.measure import (
-    MomentsRequest,
-    first_sums,
-    measured_again,
-    moments_from_sums,
-    rough_mean,
-)
+from .moments.from_sums import moments_from_sums
+from .moments.measure import measured_again
 from .moments.moments import WeightSums
+from .moments.passes import first_sums, rough_mean
+from .moments.request import MomentsRequest
 from .moments.scatter import Sums, sums_about
 from .moments.standardise import standardise
 from .operators.base import NULL_DEVIATION, FormedMatrix
@@ -62,7 +59,7 @@ def solve_ordinary(source: DenseSource, settings: Settings) -> Solution:
     precision = precision_for(backend, source.dtype, backend.widest_float)
     weight_sums, request = (
         WeightSums.of(None, n),
-        MomentsRequest(backend.widest_float, True, settings),
+        MomentsRequest(precision, backend.widest_float, True, settings),
     )
 
     # Steps 1 and 2: centre the rows and multiply them, a block at a time if they are many.

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from .._platform.backend import Backend, backend_of
 from .._platform.tracing import is_one_of_a_batch
 from .eigensolvers.deflation import solve_by_deflation
-from .moments.measure import MomentsRequest
 from .moments.moments import Moments
+from .moments.request import MomentsRequest
 from .power_law import USUAL_DENSE, PowerLaw, guess_power_law
 from .precision import (
     Precision,
@@ -78,10 +78,12 @@ def plan(source: Source | Moments, settings: Settings, spare: int = 0) -> Iterat
             # Deflation is the last resort, where neither `eigh` nor float64 can follow.
             if not (route.dense_fits or precision.is_mixed):
                 searches += (searches[-1]._replace(method=solve_by_deflation),)
-            yield _from_rows(source, settings, precision, route, searches, explicit=False)
+            yield _from_rows(source, settings, precision, route, spectrum, searches, explicit=False)
         # Sparse sums are too long for the error bound of a float32 matrix.
         if route.dense_fits and not (precision.is_mixed and source.density is not None):
-            yield _from_rows(source, settings, precision, route, route.on_matrix, explicit=True)
+            yield _from_rows(
+                source, settings, precision, route, spectrum, route.on_matrix, explicit=True
+            )
 
 
 def takes_single_pass(source: Source, settings: Settings) -> bool:
@@ -129,7 +131,7 @@ def _from_moments(source: Source | Moments, settings: Settings) -> Attempt:
     else:
         backend, (*stack, n, d) = source.backend, source.shape
     precision = precision_of_moments(backend)
-    request = MomentsRequest(backend.widest_float, scatter=True, settings=settings)
+    request = MomentsRequest(precision, backend.widest_float, True, settings)
     searches = searches_on_matrix(backend, n, d, precision, settings, math.prod(stack))
     return Attempt(precision, request, searches=searches)
 
@@ -152,6 +154,7 @@ def _from_rows(
     settings: Settings,
     precision: Precision,
     route: Route,
+    spectrum: PowerLaw,
     searches: tuple[Solver, ...],
     *,
     explicit: bool,
@@ -161,5 +164,5 @@ def _from_rows(
     if searches and source.backend.is_gpu:  # A search seldom hands over to `eigh`.
         precision = precision._replace(is_dithered=False)
     scatter = (explicit and not gram) or settings.keeps_moments(*source.shape[-2:])
-    request = MomentsRequest.of(source, precision, scatter, settings, route.strong)
+    request = MomentsRequest.of(source, precision, scatter, settings, spectrum)
     return Attempt(precision, request, gram, explicit, searches)

@@ -49,12 +49,20 @@ class PowerLaw(NamedTuple):
 
 def guess_power_law(source: Source, settings: Settings) -> PowerLaw:
     """Fit the law to a sample, unless that would make a GPU wait or a compiler work."""
+    is_quick = not (source.backend.is_gpu or source.backend.uses_jit)
+    measured = measured_power_law(source, settings) if is_quick else None
+    return measured or PowerLaw(
+        USUAL_DENSE if source.density is None else USUAL_SPARSE, source.shape[-1]
+    )
+
+
+def measured_power_law(source: Source, settings: Settings) -> PowerLaw | None:
+    """Fit the law to a sample, if there is one and the work is large enough to repay that."""
     backend, (*stack, n, d) = source.backend, source.shape
-    usual = PowerLaw(USUAL_DENSE if source.density is None else USUAL_SPARSE, d)
-    if stack or backend.is_gpu or backend.uses_jit or n * d * min(n, d) < WORTH_SAMPLING:
-        return usual
+    if stack or n * d * min(n, d) < WORTH_SAMPLING:
+        return None
     if not source.has_sample or source.density is not None:
-        return usual
+        return None
     rows = source.sample(SAMPLE_ROWS).dense(source.dtype)
     m = rows.shape[0]
     rows = rows - column_sums(rows) / m if settings.center else rows
@@ -66,7 +74,7 @@ def guess_power_law(source: Source, settings: Settings) -> PowerLaw:
     sums.append(row_sums(diagonal(products) ** 2))
     trace, squares, own = read_scalars(backend.xp.concat(sums, axis=-1)) or [0.0] * 3
     if not (0 < trace < math.inf and m > 2):
-        return usual
+        return None
     # Centring gives each product a mean of -tr C / (m - 1).
     trace /= m
     second = (squares - own) / (m * (m - 1)) - settings.center * (trace / (m - 1)) ** 2

@@ -1,4 +1,4 @@
-"""The one place that chooses how precisely to multiply, and what that can resolve.
+"""How precisely to multiply on each device, and what that can resolve. `methods` says how.
 
     Device                  Tries first   If that is not enough
     a CPU                   float32       float64

@@ -11,10 +11,7 @@ from typing import NamedTuple
 
 from .eigensolvers.contract import pair_count
 from .eigensolvers.lanczos import lanczos
-from .moments.dither import ALIKE_WITHIN, OFFSET_SHARE
-from .moments.sampling import STRONG_COUNTS
-from .power_law import PowerLaw
-from .precision import DITHERED_SHARE, PRODUCT_ERROR, allowed_error
+from .methods import MARGIN, directions_to_split, room_for_float32
 from .prices import DENSE_STRIPS, READ, SPARSE_PASS, SPARSE_PRODUCT, SPARSE_SQUARE
 from .searches import Problem, Product, Solver, priced_searches
 from .settings import Settings
@@ -27,8 +24,6 @@ FEWEST_PASSES = 6  # A search on the data costs at least as much as so many bare
 
 # Where forming the matrix costs under this share of `eigh`, float64 is a cheap insurance.
 CHEAP_FORMING = 1 / 3
-MARGIN = 1.3  # The guessed spectrum may be too flat by this factor.
-SPLIT_MARGIN = 4.0  # A sample's directions leave more behind than the true ones would.
 SPLIT = 1.3  # A low-rank split multiplies the cost of forming by this.
 
 
@@ -38,8 +33,6 @@ class Route(NamedTuple):
     gram: bool  # The operator is the n×n Gram matrix, and not the d×d covariance.
     dense_fits: bool
     cost: float
-    # Float32 products would probably be too rough, unless so many directions are split off first.
-    strong: int
     on_data: tuple[Solver, ...] = ()
     on_data_gram: bool = False
     on_matrix: tuple[Solver, ...] = ()
@@ -51,7 +44,7 @@ def choose_route(problem: Problem, settings: Settings) -> Route:
     gram = _prefers_gram(problem, settings)
     order, length = (n, d) if gram else (d, n)
     if order < MIN_SEARCHED and not spectrum.is_measured:  # There is nothing to choose.
-        return Route(gram, True, 0.0, 0)
+        return Route(gram, True, 0.0)
     fits, dense = order <= MAX_ORDER, problem.prices.of_eigh(order, problem.matrices)
     one_pass = _product_with_data(problem, gram).fixed
     # The Gram route takes two more passes, for the mean and for the components.
@@ -59,13 +52,13 @@ def choose_route(problem: Problem, settings: Settings) -> Route:
 
     room = math.inf
     if problem.is_mixed and spectrum.is_measured:
-        room = _room_for_float32(spectrum, rule, order, length)
-    # This estimates `rounding_multiplicity`, whose correlations are mostly the first component's.
-    multiplicity = 1 if gram else 1 + ALIKE_WITHIN / (2 * OFFSET_SHARE) * d / spectrum.total()
-    if strong := _strong_count(spectrum, room) if room < MARGIN * multiplicity else 0:
+        room = room_for_float32(spectrum, rule, order, length)
         # Only the covariance has a remedy short of float64, and even that may fail.
-        insured = rule is None and forming < CHEAP_FORMING * dense
-        forming = math.inf if gram or insured else SPLIT * forming
+        count = (0 if room >= MARGIN else None) if gram else directions_to_split(spectrum, rule, n)
+        if count is None or (count and rule is None and forming < CHEAP_FORMING * dense):
+            forming = math.inf
+        elif count:
+            forming *= SPLIT
 
     # A share's count is a guess, so it is no way past the limit.
     k = spectrum.count_for(rule) if isinstance(rule, float) and fits else rule
@@ -76,21 +69,19 @@ def choose_route(problem: Problem, settings: Settings) -> Route:
     if not (applies and isinstance(k, int) and 4 * pair_count(k, settings.n_oversamples) <= order):
         if not fits:
             raise ValueError(too_large(n, d, order, settings))
-        return Route(gram, fits, forming + dense, strong)
+        return Route(gram, fits, forming + dense)
 
     named = solver == "krylov"
     if not fits:
         on_data = _searches_on_data(problem, settings, k, gram)
         cost = on_data[0].cost if room > 1 else math.inf
-        return Route(gram, False, cost, strong, _last_resorts(on_data), gram)
+        return Route(gram, False, cost, _last_resorts(on_data), gram)
 
     formed: tuple[Solver, ...] = ()
     on_matrix = priced_searches(problem, settings, k, _product_with_matrix(problem, order))
     if on_matrix and (named or on_matrix[0].cost < dense):
         formed = _affordable(on_matrix, dense, named)
-    route = Route(
-        gram, True, forming + (formed[0].cost if formed else dense), strong, (), gram, formed
-    )
+    route = Route(gram, True, forming + (formed[0].cost if formed else dense), (), gram, formed)
     if problem.is_formed or room <= 1 or not on_matrix or route.cost < FEWEST_PASSES * one_pass:
         return route
 
@@ -161,21 +152,3 @@ def _searches_on_data(problem: Problem, settings: Settings, k: int, gram: bool) 
     product = _product_with_data(problem, gram)
     more = (2 if gram else 1) * product.fixed
     return [x._replace(cost=x.cost + more) for x in priced_searches(problem, settings, k, product)]
-
-
-def _room_for_float32(spectrum: PowerLaw, rule: object, order: int, length: int) -> float:
-    """Guess how many times the error of plain float32 products `check_accuracy` would allow."""
-    k = spectrum.count_for(rule) if isinstance(rule, float) else rule
-    k = min(k, order) if isinstance(k, int) else order
-    # The last variances of a sample fall short of the law's (Marchenko and Pastur).
-    last = max(k, 1) ** -spectrum.power * (1 - math.sqrt(k / max(order, length))) ** 2
-    of_tail = allowed_error(spectrum.total(k + 1), float(spectrum.width - k))
-    allowed = min(order * allowed_error(last, 1.0), of_tail if k < order else math.inf)
-    return allowed / (PRODUCT_ERROR * spectrum.total())
-
-
-def _strong_count(spectrum: PowerLaw, room: float) -> int:
-    """Choose the fewest directions whose split should leave float32 enough room."""
-    room *= spectrum.total() / DITHERED_SHARE / SPLIT_MARGIN
-    *fewer, most = STRONG_COUNTS[:3]
-    return next((x for x in fewer if room > spectrum.total(x + 1)), most)

@@ -26,15 +26,11 @@ from ..precision import ALLOWED_SHARE, DITHERED_SHARE, FLOAT32_EPSILON, PRODUCT_
 from ..products import symmetric_product
 from ..source import Source
 from .directions import Directions
-from .measure import (
-    MomentsRequest,
-    column_magnitudes,
-    in_range,
-    is_near,
-    moments_from_sums,
-    rough_mean,
-)
+from .from_sums import in_range, is_near, moments_from_sums
+from .magnitudes import column_magnitudes
 from .moments import Moments, WeightSums
+from .passes import rough_mean
+from .request import MomentsRequest
 from .sampling import RowSample
 from .scatter import Sums, plain_sums
 from .split import SplitSums, low_rank_split_sums, rebuilt
@@ -60,7 +56,7 @@ def checked_moments(
     sums, low_rank_bound = _sums(slab, request, weight_sums, directions, widened)
     moments, _ = moments_from_sums(sums, slab, weight_sums, None, request)
 
-    sound = in_range(moments.magnitudes(), request)
+    sound = in_range(moments.magnitudes(), request.largest)
     if not known_true(sound):  # Only a column of zeros may have no size.
         sound = sound | (widened(column_magnitudes(slab)) == 0)
     if not known_true(sound & is_near(moments, sums.origin)):
@@ -95,7 +91,7 @@ def _sums(
     backend, sample, hint = slab.backend, slab.sample(), request.hint(slab)
     origin = rough_mean(sample, weight_sums, None, slab.dtype)
     if directions.strong.shape[-1] == 0:
-        plain = plain_sums(slab, hint, weight_sums, origin, None, True)
+        plain = plain_sums(slab, hint, weight_sums, origin, None, scatter=True, dithers=True)
         return Sums._make(x if x is None else widened(x) for x in plain), None
 
     deviations, strong = (move(x, backend, backend.widest_float) for x in directions[:2])

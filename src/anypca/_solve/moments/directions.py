@@ -17,15 +17,19 @@ from ..._platform.linalg import linalg
 from ..._platform.standard import Array
 from ..arithmetic import diagonal, indicator, safe_divide
 from ..eigensolvers.eigenpairs import eigh
+from ..methods import SPLIT_COUNTS, directions_to_split
+from ..power_law import measured_power_law
 from ..precision import ALLOWED_SHARE, FLOAT32_EPSILON, REPEATED_ERROR, SCATTERED_ERROR
+from ..settings import Settings
 from ..source import Source
-from .measure import rough_mean
 from .moments import Moments
-from .sampling import MARGIN, STRONG, STRONG_COUNTS, ProductMethod, choose_method, summarise_sample
+from .passes import rough_mean
+from .sampling import leading_directions
 
 # These are measured costs, in columns of the large product: of the split's passes over
 # a block, and of each strong and each weak direction.
 SPLIT_COST, STRONG_COST, WEAK_COST = 180, 6, 6
+MARGIN = 1.5  # A needless direction costs little, and a failed check two passes.
 
 
 class Directions(NamedTuple):
@@ -69,12 +73,13 @@ def choose_directions(estimate: Moments, rows: int, most_columns: float) -> Dire
 
 def guess_directions(batch: Source, most_columns: float) -> Directions | None:
     """Split off a sample's strongest directions, if its spectrum calls for that and no more."""
-    backend, (n, d), sample = batch.backend, batch.shape, batch.sample()
-    origin = rough_mean(sample, batch.weight_sums(), None, batch.dtype)
-    rows, strengths = summarise_sample(sample.shifted(origin))
-    method = choose_method(strengths, n, d, None, is_steep=True)
-    if method is ProductMethod.FLOAT64 or most_columns < SPLIT_COST + STRONG_COST * STRONG:
+    backend, (n, d), sample, fewest = batch.backend, batch.shape, batch.sample(), SPLIT_COUNTS[0]
+    spectrum = measured_power_law(batch, Settings(None, scale=True))
+    count = spectrum and directions_to_split(spectrum, None, n)
+    if count not in (0, fewest) or most_columns < SPLIT_COST + STRONG_COST * fewest:
         return None
+    origin = rough_mean(sample, batch.weight_sums(), None, batch.dtype)
+    rows = leading_directions(sample.shifted(origin), fewest)
     deviations, none = rows.lengths / rows.rows.shape[0] ** 0.5, backend.full((d, 0), 0.0)
     return Directions(deviations, rows.axes, none, none.mT)
 
@@ -90,6 +95,6 @@ def _cheapest(values: list[float], shortfall: float) -> tuple[float, int, int]:
 
     if count_weak(0, SCATTERED_ERROR + REPEATED_ERROR) == 0:
         return 0, 0, 0
-    counts = {min(count, d // 2) for count in STRONG_COUNTS}
+    counts = {min(count, d // 2) for count in SPLIT_COUNTS}
     options = [(s, count_weak(s, SCATTERED_ERROR)) for s in counts]
     return min((SPLIT_COST + STRONG_COST * s + WEAK_COST * w, s, w) for s, w in options)

@@ -49,18 +49,15 @@ def plain_sums(
     origin: Array,
     unit: Array | None,
     scatter: bool,
-    dithers_float64: bool = False,
+    dithers: bool,
 ) -> Sums:
     """Shift each block before its product, which keeps the digits whatever the mean."""
-    spread = None
-    if scatter and origin.dtype == slab.backend.xp.float32:
+    spread = sensitivity = None
+    if dithers:
         origin, spread = _dithered(slab.sample(), weight_sums, origin, unit)
-    elif scatter and dithers_float64:
-        origin = _dithered(slab.sample(), weight_sums, origin, unit)[0]
     first, second = sum_over_blocks(slab, partial(_plain, weight_sums, origin, unit, scatter), hint)
-    sensitivity = (
-        None if spread is None else _rounding_sensitivity(second, weight_sums, spread, origin)
-    )
+    if spread and origin.dtype == slab.backend.xp.float32:
+        sensitivity = _rounding_sensitivity(second, weight_sums, spread, origin)
     return Sums(origin, first, second, sensitivity)
 
 

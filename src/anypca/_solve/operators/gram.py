@@ -23,7 +23,7 @@ from ..moments.dither import (
     dither_pattern,
     gram_rounding_sensitivity,
 )
-from ..moments.measure import ROWS_PER_COLUMN
+from ..moments.request import ROWS_PER_COLUMN
 from ..moments.standardise import Standardised
 from ..precision import Precision, products_for
 from ..products import matmul, product_over_rows, square_in_slices, symmetric_product

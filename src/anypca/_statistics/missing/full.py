@@ -22,8 +22,8 @@ from ..._solve.arithmetic import (
     safe_sqrt,
 )
 from ..._solve.eigensolvers.eigenpairs import eigh
-from ..._solve.moments.measure import ROWS_PER_COLUMN
 from ..._solve.moments.moments import Moments
+from ..._solve.moments.request import ROWS_PER_COLUMN
 from ..._solve.source import ROWS, Block, BlockHint, Source, sum_over_blocks
 from .observed import ObservedColumns
 from .short_columns import FLOOR as FLOOR

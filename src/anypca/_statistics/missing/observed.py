@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..._platform.backend import cast, namespace
 from ..._platform.standard import Array
 from ..._solve.arithmetic import power_of_two, safe_divide, safe_sqrt, two_sum
-from ..._solve.moments.measure import column_magnitudes
+from ..._solve.moments.magnitudes import column_magnitudes
 from ..._solve.moments.moments import Moments, WeightSums
 from ..._solve.source import ROWS, Block, BlockHint, Source, sum_over_blocks
 

@@ -1,0 +1,104 @@
+"""The ways to form a covariance matrix, and the one function that chooses among them.
+
+`precision` says which float types are worth trying on a device. Within one of those, the choice
+here affects only the time: `check_accuracy` bounds the rounding error from the whole pass, and
+asks for more precision if the guessed spectrum misled.
+"""
+
+from __future__ import annotations
+
+import math
+from enum import Enum
+
+from .moments.dither import ALIKE_WITHIN, OFFSET_SHARE
+from .power_law import PowerLaw, measured_power_law
+from .precision import (
+    DITHERED_SHARE,
+    PRODUCT_ERROR,
+    Precision,
+    allowed_error,
+    float64_cost,
+    prefers_slices,
+)
+from .settings import Settings
+from .source import FEW_VALUES, Source
+
+# A split takes out so many leading directions. With a column of ones and the dither, these make
+# products of a fast width. Many more would round the remainder by enough to hide a null.
+SPLIT_COUNTS = (6, 14, 30, 62)
+MIN_SPLIT_COLUMNS = 128  # With fewer columns, float64 products cost no more than a split.
+# With variances this far below the largest, most need a pass in float64 to refine them anyway.
+FAINTEST = 1e-10
+MARGIN = 1.3  # The guessed spectrum may be too flat by this factor.
+SPLIT_MARGIN = 4.0  # A sample's directions leave more behind than the true ones would.
+
+
+class Method(Enum):
+    FLOAT32 = "float32 products of dithered rows"
+    SPLIT = "the same, of what a few leading directions leave"
+    FLOAT64 = "plain products in the widest float"
+    DITHERED_FLOAT64 = "float64 products of dithered rows"
+    SLICES = "exact float32 products of slices"
+    BYTES = "exact float32 products of 8-bit integers"
+
+
+def usual_method(slab: Source, precision: Precision) -> Method:
+    """Return the method that a precision stands for, whatever the rows hold."""
+    if precision.in_slices:
+        return Method.SLICES
+    if precision.in_float32 and (slab.density is None or not slab.backend.has_float64):
+        return Method.FLOAT32
+    return Method.DITHERED_FLOAT64 if precision.is_dithered else Method.FLOAT64
+
+
+def choose_method(
+    slab: Source, precision: Precision, settings: Settings, spectrum: PowerLaw | None
+) -> tuple[Method, int]:
+    """Return the quickest method for this slab, and how many directions a split takes out.
+
+    `spectrum` is the plan's guess. If the plan could take no sample, this takes one of the slab.
+    """
+    backend, (*stack, n, d), method = slab.backend, slab.shape, usual_method(slab, precision)
+    if stack or slab.density is not None or n * d <= FEW_VALUES:
+        return method, 0
+    xp, sample = backend.xp, slab.sample(1)
+    is_bytes = sample.weights is None and sample.values.dtype in (xp.uint8, xp.int8, xp.bool)
+    if is_bytes and 1 < float64_cost(backend) < math.inf:
+        return Method.BYTES, 0
+    if not (method is Method.FLOAT32 and precision.is_mixed):
+        return method, 0
+
+    spectrum = spectrum if spectrum and spectrum.is_measured else measured_power_law(slab, settings)
+    count = 0 if spectrum is None else directions_to_split(spectrum, settings.n_components, n)
+    if count is None:
+        return Method.SLICES if prefers_slices(backend) else Method.FLOAT64, 0
+    return Method.SPLIT if count else Method.FLOAT32, count
+
+
+def directions_to_split(spectrum: PowerLaw, rule: object, n: int) -> int | None:
+    """Return the fewest that should leave float32 enough room, or None if no split would."""
+    d = spectrum.width
+    room = room_for_float32(spectrum, rule, d, n)
+    # This estimates `rounding_multiplicity`, whose correlations are mostly the first component's.
+    if room >= MARGIN * (1 + ALIKE_WITHIN / (2 * OFFSET_SHARE) * d / spectrum.total()):
+        return 0
+    if d < MIN_SPLIT_COLUMNS or max(_reported(spectrum, rule, d), 1) ** -spectrum.power < FAINTEST:
+        return None
+    room *= spectrum.total() / DITHERED_SHARE / SPLIT_MARGIN
+    *fewer, most = SPLIT_COUNTS[:3]
+    return next((x for x in fewer if room > spectrum.total(x + 1)), most)
+
+
+def room_for_float32(spectrum: PowerLaw, rule: object, order: int, length: int) -> float:
+    """Guess how many times the error of plain float32 products `check_accuracy` would allow."""
+    k = _reported(spectrum, rule, order)
+    # The last variances of a sample fall short of the law's (Marchenko and Pastur).
+    last = max(k, 1) ** -spectrum.power * (1 - math.sqrt(k / max(order, length))) ** 2
+    of_tail = allowed_error(spectrum.total(k + 1), float(spectrum.width - k))
+    allowed = min(order * allowed_error(last, 1.0), of_tail if k < order else math.inf)
+    return allowed / (PRODUCT_ERROR * spectrum.total())
+
+
+def _reported(spectrum: PowerLaw, rule: object, order: int) -> int:
+    k = spectrum.count_for(rule) if isinstance(rule, float) else rule
+    return min(k, order) if isinstance(k, int) else order
