@@ -73,7 +73,7 @@ class FittedAttributes:
                 state = state.after_assigning(name, given)
             # A later assignment may mend the shapes. If none does, using the model raises.
             with suppress(ValueError):
-                state = self._assembled(state) if state.waiting else state
+                state = self._assembled(state) if state.pending else state
             return state
 
         self._update(change)
@@ -90,8 +90,8 @@ class FittedAttributes:
 
     @property
     def _whole_state(self) -> State:
-        """The state, with no array waiting. It raises if their shapes disagree."""
-        return self._update(self._assembled) if self._state.waiting else self._state
+        """The state, with no array pending. It raises if their shapes disagree."""
+        return self._update(self._assembled) if self._state.pending else self._state
 
     def _whitening(self, fit: Fit) -> Fit:
         """Give a fit the whitening that the parameters now ask for."""
@@ -101,7 +101,7 @@ class FittedAttributes:
     @property
     def _fit(self) -> Fit:
         """The fit with its edits, for anything that pairs components with their variances."""
-        return self._whitening(self._whole_state.judged())
+        return self._whitening(self._whole_state.consistent())
 
     @property
     def _projecting_fit(self) -> Fit:

@@ -912,7 +912,7 @@ class PCA(FittedAttributes, Transformer):
         from ._interop.saved import state_of
 
         state = self._state
-        return state_of(type(self), self._saved(empty=not (state.base or state.waiting)))
+        return state_of(type(self), self._saved(empty=not (state.base or state.pending)))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> Self:
         """Restore a model or a stream, with its parameters.

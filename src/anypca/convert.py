@@ -176,7 +176,7 @@ def from_functional(model: functional.Model) -> PCA:
     """
     require_kind(model, functional.Model)
     with computing_on(backend_of(model.mean)):
-        axes = functional._axes(own := functional.Model._make(map(own_copy, model)))
+        axes = functional._projector(own := functional.Model._make(map(own_copy, model)))
         pca = from_components(own.components, mean=own.mean)
         pca.batched, pca.scale = own.mean.ndim > 1, not known_true(own.scale == 1)
         whole = pca._base.whole_model._replace(

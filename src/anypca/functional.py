@@ -304,7 +304,7 @@ def _factor(decay: Any, state: summed.Moments) -> Any:
     return backend.xp.where(factor >= 0, factor, math.nan)
 
 
-def _axes(model: Model) -> projection.PlainAxes:
+def _projector(model: Model) -> projection.PlainProjector:
     """Let the deviations follow the variances, which users may replace, within their range."""
     xp, held, (k, d) = namespace(model.mean), model.deviations, model.components.shape[-2:]
     # Below this, the square of a deviation loses digits.
@@ -317,7 +317,9 @@ def _axes(model: Model) -> projection.PlainAxes:
         left = safe_divide(1 - SHARES_ROUNDING - xp.sum(shares, axis=-1), shares[..., 0] * (d - k))
         noise = xp.where((noise == 0) & (top < 1e3 * least), top * safe_sqrt(left), noise)
     deviations = xp.where(in_range, roots, held)
-    return projection.PlainAxes(model.components, model.mean, model.mean_low, deviations, noise)
+    return projection.PlainProjector(
+        model.components, model.mean, model.mean_low, deviations, noise
+    )
 
 
 def _apply(
@@ -337,7 +339,7 @@ def _apply(
             dtype = common_float(X, model.mean)
             X, model = cast(X, dtype), Model(*[cast(x, dtype) for x in model])
         return cast(
-            function(_axes(model) if whiten else model, model.scale, X, whiten, ridge), dtype
+            function(_projector(model) if whiten else model, model.scale, X, whiten, ridge), dtype
         )
 
 

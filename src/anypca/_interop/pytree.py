@@ -80,7 +80,7 @@ def register(cls: Any) -> None:
         others = sorted(extras.keys() - leaves.keys())
         parameters = [repr(attributes.get(name)) for name in PARAMETERS]
         key = (*parameters, pca._output, *((name, _key(extras[name])) for name in others))
-        if not (pca._state.base or pca._state.waiting):
+        if not (pca._state.base or pca._state.pending):
             return (leaves, (), {}), Static(key, attributes)
 
         # The moments are left out: they may be on the host, in a type that JAX lacks.

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from .._model.batch import Shortcut
+from .._model.batch import Float32History
 from .._model.fit import Fit, device_marker_on
 from .._model.state import Snapshot
 from .._model.unknown import Unknown
@@ -47,7 +47,7 @@ def transfer(fit: Fit, target: Backend, dtype: Any = None, *, solving: bool = Tr
         last_read = None if last_read is None else move(last_read, target, wanted)
     fit = fit.with_moments(lambda moments: moments._replace(result_bits=bits))
     return replace(
-        fit, solved=solved, device_marker=marker, last_read=last_read, shortcut=Shortcut()
+        fit, solved=solved, device_marker=marker, last_read=last_read, history=Float32History()
     )
 
 

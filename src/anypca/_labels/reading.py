@@ -18,7 +18,7 @@ from .._platform.tracing import is_one_of_a_batch
 from .._solve.checks import require_two_axes, require_width
 from .._solve.source import COLUMNS, ROWS, BlockHint, Source
 from .._sources import unsupported
-from .._sources.base import UNKNOWN_LENGTH, Axes, BaseSource
+from .._sources.base import UNKNOWN_LENGTH, AxisRoles, BaseSource
 from .._sources.frames import is_column, listed
 from .._sources.memory import in_memory
 from .._sources.opening import as_source, flattened, side_by_side
@@ -122,7 +122,7 @@ def _opened(X: Any, masks_allowed: bool) -> BaseSource:
     return as_source(bare, masks_allowed=masks_allowed)
 
 
-def _by_position(X: Any, source: BaseSource, axes: Axes | None) -> Input:
+def _by_position(X: Any, source: BaseSource, axes: AxisRoles | None) -> Input:
     """Read by axis numbers.
 
     With no `axes`, the last holds the features, unflattened.
@@ -130,10 +130,10 @@ def _by_position(X: Any, source: BaseSource, axes: Axes | None) -> Input:
     source = source if axes is None else source.with_row_count()
     shape = source.shape
     if axes is None and len(shape) == 1 and is_one_of_a_batch(X):
-        axes = Axes.in_order(0, 0, 1)
+        axes = AxisRoles.in_order(0, 0, 1)
     if axes is None:
         require_two_axes(shape)
-    roles = axes or Axes.in_order(0, len(shape) - 1, 1)
+    roles = axes or AxisRoles.in_order(0, len(shape) - 1, 1)
     flat = flattened(source, axes) if axes else source
     rows = roles.stack + roles.samples
     features = Features(tuple(shape[axis] for axis in roles.features), axes and axes.samples)
@@ -179,7 +179,7 @@ def _by_name(X: Any, grid: Grid, masks_allowed: bool) -> Input:
     else:
         source = as_source(stored[0], masks_allowed=masks_allowed)
         positions = X.get_axis_num(dims[stack:])
-    axes = Axes.in_order(stack, count - stack, len(grid.shape))
+    axes = AxisRoles.in_order(stack, count - stack, len(grid.shape))
     features = Features(grid.shape, tuple(positions), grid=grid, by_name=True)
     samples = Samples(
         tuple(X.sizes[dim] for dim in dims),
@@ -220,7 +220,7 @@ def _first_grid(X: Any, samples: Dims, batched: bool) -> Grid:
     return Grid.of_features(X, samples, stack)
 
 
-def _first_axes(given: tuple[int, ...], shape: Shape, batched: bool) -> Axes:
+def _first_axes(given: tuple[int, ...], shape: Shape, batched: bool) -> AxisRoles:
     """Check numbered `sample_axes` against a shape, and give each axis its role."""
     count = len(shape)
     for axis in given:
@@ -247,13 +247,13 @@ def _no_stack(samples: tuple[Any, ...], example: str) -> ValueError:
     )
 
 
-def _axes_around(samples: tuple[int, ...], count: int, batched: bool) -> Axes:
+def _axes_around(samples: tuple[int, ...], count: int, batched: bool) -> AxisRoles:
     stack = tuple(range(samples[0] if batched else 0))
     features = tuple(axis for axis in range(count) if axis not in stack + samples)
-    return Axes(stack, samples, features)
+    return AxisRoles(stack, samples, features)
 
 
-def _later_axes(fitted: Features, shape: Shape, batched: bool) -> Axes:
+def _later_axes(fitted: Features, shape: Shape, batched: bool) -> AxisRoles:
     """Give each axis of a new input its role.
 
     If the features came last in the fit, any number of leading axes may count rows.
@@ -263,7 +263,7 @@ def _later_axes(fitted: Features, shape: Shape, batched: bool) -> Axes:
     count = stack + len(samples) + features
     axes = _axes_around(samples, count, batched)
     if axes.order == tuple(range(count)) and len(shape) >= stack + features:
-        return Axes.in_order(stack, len(shape) - stack - features, features)
+        return AxisRoles.in_order(stack, len(shape) - stack - features, features)
     if len(shape) != count:
         raise ValueError(f"X has shape {shape}, and the fit's layout needs {count} axes.")
     return axes
@@ -323,7 +323,7 @@ def read_scores(
             _later_axes(fitted, (*shape[:COLUMNS], *fitted.shape), batched) if not by_name else None
         )
         count = len(layout.stack) if layout else len(stack)
-        axes = Axes.in_order(count, len(shape) - 1 - count, 1)
+        axes = AxisRoles.in_order(count, len(shape) - 1 - count, 1)
     source, found, samples = _by_position(given, source, axes)
     if by_name and fitted.grid is not None:
         fitted.grid.require_same(Grid.of(given, (), stack), "the scores")

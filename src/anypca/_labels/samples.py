@@ -17,7 +17,7 @@ from .._platform.backend import backend_of, is_tensor
 from .._platform.host import to_host
 from .._platform.standard import Shape
 from .._sources import unsupported
-from .._sources.base import Axes, BaseSource
+from .._sources.base import AxisRoles, BaseSource
 from .._sources.values import as_array, computed, is_dask, rearranged
 from . import frames
 from .features import Features
@@ -91,7 +91,7 @@ class Samples(NamedTuple):
 
     # This is the shape of the stack and the sample axes, before they were flattened.
     shape: Shape
-    axes: Axes | None = None  # This is None if the source kept the input's own shape.
+    axes: AxisRoles | None = None  # This is None if the source kept the input's own shape.
     library: str | None = None  # A frame gives its library and its index.
     frame_index: Any = None
     # xarray gives a name for each entry of `shape`, and the coordinates along those.

@@ -27,7 +27,7 @@ from .._solve.route import SMALL_ORDER
 from .._solve.size_limits import require_square_fits
 from .._solve.source import ROWS, Block, BlockHint, Source
 from .._sources.arrays import ArraySource
-from .._sources.base import Axes
+from .._sources.base import AxisRoles
 from .._sources.values import computed
 from .._statistics import likelihood
 from .._statistics.posterior import NewRows, RowPosterior, with_missing_values
@@ -126,7 +126,7 @@ class RowFunction(NamedTuple):
             return source.map_slabs(run)
         # Many short matrices are faster as one tall matrix, although that may copy
         # them.
-        result: Array = run(source.flattened(Axes.in_order(0, len(leading) + 1, 1)))
+        result: Array = run(source.flattened(AxisRoles.in_order(0, len(leading) + 1, 1)))
         return source.backend.xp.reshape(result, (*leading, height, result.shape[-1]))
 
     def _on_slab(

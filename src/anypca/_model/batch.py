@@ -20,7 +20,7 @@ from .._solve.moments.request import MomentsRequest
 from .._solve.precision import (
     WEIGHT_BITS,
     accurate_precision,
-    columns_to_spare,
+    float32_saving,
     has_even_weights,
     needs_the_host,
     precision_for,
@@ -42,7 +42,7 @@ LEAST_STREAM = 16
 MOST_FAILURES = 2
 
 
-class Shortcut(NamedTuple):
+class Float32History(NamedTuple):
     """What a stream has learnt about float32 products. It affects only the time."""
 
     directions: Directions | None = None
@@ -53,8 +53,8 @@ class Shortcut(NamedTuple):
 
 
 def batch_moments(
-    source: BaseSource, settings: Parameters, earlier: Moments | None, shortcut: Shortcut
-) -> tuple[Moments, Shortcut]:
+    source: BaseSource, settings: Parameters, earlier: Moments | None, history: Float32History
+) -> tuple[Moments, Float32History]:
     """Measure a batch, under any half-life. `earlier` are the moments of the rows before it."""
     backend, (n, d) = source.backend, source.shape
     if not (backend.has_float64 or is_in_graph(source.storage)) and _goes_to_host(source, settings):
@@ -62,9 +62,9 @@ def batch_moments(
     source = with_decay_weights(source, settings.half_life)
     whole = source.has_sample and source.ranks is None and source.density is None
     if not (whole and n >= LEAST_BATCH * d and not is_in_graph(source.storage)):
-        return _accurate(source, settings), shortcut
-    if (spare := columns_to_spare(source)) <= 0 or not has_even_weights(source):
-        return _accurate(source, settings), shortcut
+        return _accurate(source, settings), history
+    if (spare := float32_saving(source)) <= 0 or not has_even_weights(source):
+        return _accurate(source, settings), history
 
     seen = earlier.weight_sums.rows if earlier else 0
     request = MomentsRequest.of(
@@ -72,24 +72,24 @@ def batch_moments(
     )
     with source.repeated_passes(request.hint(source)):
         # A long first batch tries what a few rows suggest, which saves an `eigh` if it serves.
-        if shortcut.next_search == 0 and n >= LEAST_STREAM * d and backend.has_float64:
+        if history.next_search == 0 and n >= LEAST_STREAM * d and backend.has_float64:
             guessed = guess_directions(source, spare)
             if guessed and (moments := checked_moments(source, request, guessed)):
-                return moments, Shortcut(guessed, 0, 1)
-        if not shortcut.directions and seen + n >= max(shortcut.next_search, LEAST_STREAM * d):
+                return moments, Float32History(guessed, 0, 1)
+        if not history.directions and seen + n >= max(history.next_search, LEAST_STREAM * d):
             estimate = earlier if seen >= LEAST_ESTIMATE * d else None
             estimate = estimate or _accurate(
                 _sample(source, max(LEAST_ESTIMATE * d, n // 16)), settings
             )
-            shortcut = Shortcut(choose_directions(estimate, n, spare), 0, 2 * (seen + n))
-        moments = shortcut.directions and checked_moments(source, request, shortcut.directions)
+            history = Float32History(choose_directions(estimate, n, spare), 0, 2 * (seen + n))
+        moments = history.directions and checked_moments(source, request, history.directions)
     if moments:
-        return moments, shortcut._replace(failures=0)
-    if shortcut.directions:
-        shortcut = shortcut._replace(failures=shortcut.failures + 1)
-        if shortcut.failures == MOST_FAILURES:
-            shortcut = shortcut._replace(directions=None)
-    return _accurate(source, settings), shortcut
+        return moments, history._replace(failures=0)
+    if history.directions:
+        history = history._replace(failures=history.failures + 1)
+        if history.failures == MOST_FAILURES:
+            history = history._replace(directions=None)
+    return _accurate(source, settings), history
 
 
 def _sample(source: BaseSource, count: int) -> ArraySource:

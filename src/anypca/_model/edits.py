@@ -177,12 +177,12 @@ def projecting_model(model: Model, arrays: Arrays, compress: Any) -> Model:
     return model._replace(**fields)
 
 
-def judged_model(
-    fit: Fit, arrays: Arrays, changed: Collection[str], claimed: Collection[str]
+def consistent_model(
+    fit: Fit, arrays: Arrays, changed: Collection[str], assigned_early: Collection[str]
 ) -> Model:
     """Build in the arrays that have changed, and mark as unknown what they make untrue.
 
-    Other components than the fit's have only the sizes that are `claimed`, or were rewritten too.
+    Other components than the fit's have only the sizes that are `assigned_early`, or were rewritten too.
     """
     model, used = fit.whole_model, {name: arrays[name] for name in changed}
     are_new = "components_" in used and not are_same_axes(used["components_"], model.components)
@@ -191,7 +191,7 @@ def judged_model(
         used = {
             x: y for x, y in used.items() if x not in SIZES or are_other_sizes(y, value_of(fit, x))
         }
-        used |= {name: arrays[name] for name in claimed if name in arrays}
+        used |= {name: arrays[name] for name in assigned_early if name in arrays}
     model = projecting_model(model, used, fit.features.compressed)
     fields: dict[str, Any] = {}
     if are_new:

@@ -23,7 +23,7 @@ from .._solve.moments.moments import Moments
 from .._solve.settings import MAX_KEPT_MOMENTS_WIDTH
 from .._solve.solve import solve
 from . import shared
-from .batch import Shortcut
+from .batch import Float32History
 from .decay import decay_after
 from .parameters import Parameters, require_streamable
 from .truncation import truncated
@@ -57,7 +57,7 @@ class Fit:
     # With `half_life`, the next components take their signs from these.
     last_read: Array | None = None
     # This speeds up a stream's next batch. `save` and `to` leave it behind.
-    shortcut: Shortcut = field(default_factory=Shortcut)
+    history: Float32History = field(default_factory=Float32History)
     # If other ranks hold some of the rows too, these add up to the moments.
     parts: shared.Parts = ()
     # This keeps what the statistics work out from the model. A changed fit starts without it.
@@ -214,7 +214,7 @@ class Fit:
         decay = 1.0 if half_life is None else decay_after(later.count, half_life)
         fit = self._joined(later, lambda ours, theirs: shared.followed_by(ours, theirs[0], decay))
         last_read = None if half_life is None else self.components_last_read
-        return replace(fit, last_read=last_read, shortcut=later.shortcut)
+        return replace(fit, last_read=last_read, history=later.history)
 
     def _joined(
         self, other: Fit, join: Callable[[shared.Parts, shared.Parts], shared.Parts]

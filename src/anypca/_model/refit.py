@@ -20,7 +20,7 @@ from .._solve.operators.covariance import ExplicitCovariance
 from .._solve.precision import precision_of_moments
 from .._solve.rank import share_to_exceed
 from .._sources.values import take
-from .batch import Shortcut
+from .batch import Float32History
 from .fit import WHO_HAS_MOMENTS, Fit
 from .parameters import Parameters
 from .stream import Stream, as_fit
@@ -55,7 +55,7 @@ def refit(fit: Fit, settings: Parameters, features: Features, recount: bool) -> 
             )
         fit = fit.with_moments(partial(_of_features, old=fit.features, new=features))
         settings.require_fittable(fit.count, fit.width)
-        return with_settings(replace(fit, features=features, shortcut=Shortcut()), settings)
+        return with_settings(replace(fit, features=features, history=Float32History()), settings)
 
 
 def with_settings(fit: Fit, settings: Parameters) -> Fit:

@@ -40,10 +40,10 @@ class State:
     edited: Fit | None = None
     overlay: dict[str, Any] = field(default_factory=dict)  # The keys are attributes.
     # These were assigned, and wait until their shapes agree with the others'.
-    waiting: frozenset[str] = frozenset()
+    pending: frozenset[str] = frozenset()
     # These sizes were assigned ahead of the components that they belong to.
-    claimed: frozenset[str] = frozenset()
-    names: Names | None = None  # A waiting array had these labels.
+    assigned_early: frozenset[str] = frozenset()
+    names: Names | None = None  # A pending array had these labels.
 
     @property
     def fit(self) -> Fit | None:
@@ -70,7 +70,7 @@ class State:
 
     def require_rows(self, purpose: str) -> None:
         """Raise if the model is made only of assigned arrays."""
-        if self.rows is None and (self.edited or self.waiting):
+        if self.rows is None and (self.edited or self.pending):
             raise ValueError(
                 f"{purpose} works from a model's rows, and this PCA has no moments of any: its "
                 "arrays were assigned or converted. Use truncate, or fit a new PCA."
@@ -86,7 +86,7 @@ class State:
         model = edits.projecting_model(base.whole_model, self.overlay, base.features.compressed)
         return replace(base, solved=[model])
 
-    def judged(self) -> Fit:
+    def consistent(self) -> Fit:
         """Return the fit that statistics use. It lacks whatever an edit has made untrue."""
         base = self.require_base()
         if not self._held(base):
@@ -94,7 +94,7 @@ class State:
         with _entering(base):
             if not (written := self._written(base)):
                 return base
-            model = edits.judged_model(base, self.overlay, written, self.claimed)
+            model = edits.consistent_model(base, self.overlay, written, self.assigned_early)
         return base.with_only(model)
 
     def _held(self, base: Fit) -> list[str]:
@@ -102,7 +102,7 @@ class State:
         return [
             name
             for name, x in self.overlay.items()
-            if name in FIELDS and name not in self.waiting
+            if name in FIELDS and name not in self.pending
             if name == "mean_" or edits.same_shape(x, getattr(base.whole_model, FIELDS[name]))
         ]
 
@@ -123,7 +123,7 @@ class State:
         if self._has_own_loadings():
             return self
         try:
-            loadings = (self.require_base() if self.waiting else self.judged()).loadings()
+            loadings = (self.require_base() if self.pending else self.consistent()).loadings()
         except NotFittedError:  # The components have no variances yet, so show the earlier ones.
             base, fit = self.require_base(), self.fit
             lacks = isinstance(base.whole_model.deviations, Unknown)
@@ -146,7 +146,7 @@ class State:
         if name not in FIELDS:
             overlay = _without(self.overlay, *[LOADINGS_AS_READ] * (name == "loadings_"))
             overlay[name] = int(given) if name == "n_components_" else given
-            return replace(self, overlay=overlay, claimed=self.claimed | {name})
+            return replace(self, overlay=overlay, assigned_early=self.assigned_early | {name})
 
         array, base, state = None, self.base, self
         if not (given is None and name == "mean_"):
@@ -154,12 +154,15 @@ class State:
             # After `*=` the caller's other references must still be to the model's array.
             array = given if given is self.overlay.get(name) else array
         names = edits.checked_labels(name, given, self.names, base)
-        if name in ("components_", "explained_variance_") and "n_components_" not in self.claimed:
+        if (
+            name in ("components_", "explained_variance_")
+            and "n_components_" not in self.assigned_early
+        ):
             state = replace(state, overlay=_without(state.overlay, "n_components_"))
         if name == "components_" and base is not None and base.ready and given is not None:
             state = state._before_components(array, base)
         overlay = state.overlay | {name: array}
-        return replace(state, overlay=overlay, waiting=state.waiting | {name}, names=names)
+        return replace(state, overlay=overlay, pending=state.pending | {name}, names=names)
 
     def _before_components(self, components: Any, base: Fit) -> State:
         """Prepare for some of the present components. The leading ones shorten all the others."""
@@ -175,7 +178,7 @@ class State:
             return self
         # The program is slicing each attribute in turn, and must find the rest as they were.
         overlay = _without(self.after_reading_loadings().overlay, LOADINGS_AS_READ)
-        if "explained_variance_" not in self.waiting:
+        if "explained_variance_" not in self.pending:
             overlay.setdefault("n_components_", own.shape[-2])
         return replace(self, overlay=overlay)
 
@@ -188,57 +191,66 @@ class State:
             if is_array(x := overlay[name]) and x.ndim and x.shape[-1] > count:
                 overlay[name] = own_copy(x[..., :count])
         return replace(
-            self, edited=base.truncate(count), overlay=overlay, claimed=self.claimed - stale
+            self,
+            edited=base.truncate(count),
+            overlay=overlay,
+            assigned_early=self.assigned_early - stale,
         )
 
     def assembled(self, settings: Parameters, feature_weight: Any) -> State:
-        """Build the waiting arrays into the model, or raise if they make none."""
-        if not self.waiting:
+        """Build the pending arrays into the model, or raise if they make none."""
+        if not self.pending:
             return self
         earlier, overlay = self.base, dict(self.overlay)
-        base = edits.fit_for_assigned(earlier, overlay, self.waiting, settings, feature_weight)
+        base = edits.fit_for_assigned(earlier, overlay, self.pending, settings, feature_weight)
         if "mean_" in overlay and overlay["mean_"] is None:
             overlay["mean_"] = 0 * edits.value_of(base, "mean_")
-        changed = self.waiting | (self._written(base) if base is earlier else set())
+        changed = self.pending | (self._written(base) if base is earlier else set())
         # The model gets copies, since the overlay's arrays may be written to.
         copies = {
-            x: own_copy(overlay[x]) for x in overlay.keys() & FIELDS & (changed | self.claimed)
+            x: own_copy(overlay[x])
+            for x in overlay.keys() & FIELDS & (changed | self.assigned_early)
         }
-        model = edits.judged_model(base, copies, changed, self.claimed | self.waiting)
+        model = edits.consistent_model(base, copies, changed, self.assigned_early | self.pending)
 
         features, names = base.features, self.names
         if names and features.shape == (len(names.keys),) and not features.axis_names():
             features = replace(features, names=names)
         edited = replace(base, features=features).with_only(model)
-        claimed = self.claimed - FIELDS.keys() if "components_" in changed else self.claimed
+        assigned_early = (
+            self.assigned_early - FIELDS.keys() if "components_" in changed else self.assigned_early
+        )
         for name in (*SIZES, "noise_variance_") if earlier and earlier.ready else ():
             before, after = (edits.value_of(x, name) for x in (earlier, edited))  # type: ignore[arg-type]
             if isinstance(before, Unknown):
                 continue
             if isinstance(after, Unknown) and name not in overlay:  # It stays readable as it was.
                 overlay[name] = own_copy(before)
-            ahead = name in self.waiting and "components_" not in changed
+            ahead = name in self.pending and "components_" not in changed
             if ahead and (name not in SIZES or edits.are_other_sizes(overlay[name], before)):
-                claimed |= {name}
-        return State(self.rows, edited, overlay, claimed=claimed)
+                assigned_early |= {name}
+        return State(self.rows, edited, overlay, assigned_early=assigned_early)
 
     # Passing edits on
 
     def snapshot(self) -> Snapshot:
-        base, judged = self.require_base(), self.judged()
+        base, consistent = self.require_base(), self.consistent()
         if not self.overlay:  # This leaves a stream unsolved.
             return Snapshot(self.fit, self.edited, {})
         rest = {name: x for name, x in self.overlay.items() if name == "n_components_"}
         for name in (*SIZES, "noise_variance_"):
             read = self.overlay.get(name, edits.value_of(base, name))
             if not (
-                isinstance(read, Unknown) or edits.same_shape(read, edits.value_of(judged, name))
+                isinstance(read, Unknown)
+                or edits.same_shape(read, edits.value_of(consistent, name))
             ):
                 rest[name] = read
-        if judged is base:
+        if consistent is base:
             return Snapshot(self.fit, self.edited, rest)
         with _entering(base):
-            return Snapshot(self.fit, judged.with_only(judged.whole_model.map(own_copy)), rest)
+            return Snapshot(
+                self.fit, consistent.with_only(consistent.whole_model.map(own_copy)), rest
+            )
 
     def copy(self) -> State:
         overlay = {

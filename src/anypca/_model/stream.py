@@ -23,7 +23,7 @@ from .._sources.arrays import ArraySource
 from .._sources.base import BaseSource
 from .._sources.batches import require_not_collated
 from . import buffer
-from .batch import Shortcut, batch_moments
+from .batch import Float32History, batch_moments
 from .fit import Fit, marker_for
 from .fitting import read_more_training_data, read_training_data, without_skipped
 from .parameters import Parameters, require_streamable
@@ -165,9 +165,9 @@ def _measured(
     earlier: Fit | None,
 ) -> Fit | None:
     """Measure the moments of the rows that follow an earlier fit's."""
-    known, shortcut = (earlier.moments, earlier.shortcut) if earlier else (None, Shortcut())
+    known, history = (earlier.moments, earlier.history) if earlier else (None, Float32History())
     with outside_any_trace(source.backend, source.storage):
-        moments, shortcut = batch_moments(source, settings, known, shortcut)
+        moments, history = batch_moments(source, settings, known, history)
     if not isinstance(moments.weight_sums.total, float):
         raise tracing_error("A weighted stream")
     if moments.weight_sums.rows == 0:
@@ -178,5 +178,5 @@ def _measured(
         moments,
         device_marker=marker_for(moments, source.backend),
         weighted=weighted or settings.half_life is not None,
-        shortcut=shortcut,
+        history=history,
     )

@@ -14,7 +14,7 @@ from .._platform.host import host_float64
 from .._platform.jit import jittable
 from .._platform.tracing import PassCount, count_passed, read_count
 from .._solve.arithmetic import diagonal, safe_divide, two_sum
-from .._solve.eigensolvers.dense import solve_by_eigh, square_root, too_rough_below
+from .._solve.eigensolvers.dense import solve_by_eigh, square_root, float32_resolution
 from .._solve.eigensolvers.eigenpairs import Eigenpairs
 from .._solve.moments.moments import Moments
 from .._solve.moments.standardise import Standardised, standardise
@@ -48,7 +48,7 @@ def with_square_root(source: Source, moments: Moments, settings: Settings) -> Mo
 def _scatter_suffices(pairs: Eigenpairs, data: Standardised, precision: Precision) -> PassCount:
     sensitivity = data.moments.rounding_sensitivity * data.factor * data.factor
     least = REPEATED_ERROR * FLOAT32_EPSILON / precision.rtol
-    return count_passed(pairs.values > least + too_rough_below(pairs.vectors, sensitivity))
+    return count_passed(pairs.values > least + float32_resolution(pairs.vectors, sensitivity))
 
 
 def on_host(moments: Moments) -> Moments:

@@ -192,7 +192,7 @@ def precisions(source: Source) -> list[Precision]:
     return [mixed._replace(in_slices=True)] * accurate.in_slices + [accurate]
 
 
-def columns_to_spare(batch: Source) -> float:
+def float32_saving(batch: Source) -> float:
     """Return what a stream saves by float32 products, in columns of their width.
 
     Checking them must cost less. On a GPU with float64 nothing is saved, since the

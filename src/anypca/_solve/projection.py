@@ -20,7 +20,7 @@ Multiply = Callable[[Array, Array], Array]
 Rescale = Callable[[Array, Array, float, float], Array]
 
 
-class Axes(Protocol):
+class Projector(Protocol):
     """The arrays that projecting takes. Any leading axes are a stack."""
 
     @property
@@ -36,7 +36,7 @@ class Axes(Protocol):
         """A size that is 0 if the fit discarded no variance."""
 
 
-class PlainAxes(NamedTuple):
+class PlainProjector(NamedTuple):
     components: Array
     mean: Array
     mean_low: Array
@@ -56,7 +56,7 @@ def divided(centred: Array, scale: Array | None) -> Array:
     return safe_divide(centred, scale) if is_in_graph(scale) else centred / scale
 
 
-def standardised(model: Axes, scale: Array | None, X: Array) -> Array:
+def standardised(model: Projector, scale: Array | None, X: Array) -> Array:
     return divided((X - as_row(model.mean, X)) - as_row(model.mean_low, X), scale)
 
 
@@ -75,7 +75,7 @@ def rescaled(scores: Array, deviations: Array, ridge: float, power: float) -> Ar
 
 
 def whitened(
-    model: Axes,
+    model: Projector,
     scores: Array,
     rows: Array | None,
     whiten: Whiten,
@@ -91,7 +91,7 @@ def whitened(
 
 
 def _zca(
-    model: Axes,
+    model: Projector,
     scores: Array,
     rows: Array,
     ridge: float,
@@ -113,13 +113,13 @@ def _zca(
     return multiply(sized - inside, model.components) + whole
 
 
-def project(model: Axes, scale: Array | None, X: Array, whiten: Whiten, ridge: float) -> Array:
+def project(model: Projector, scale: Array | None, X: Array, whiten: Whiten, ridge: float) -> Array:
     rows = standardised(model, scale, X)
     return whitened(model, rows @ model.components.mT, rows, whiten, ridge)
 
 
 def rebuild(
-    model: Axes,
+    model: Projector,
     scale: Array | None,
     given: Array,
     whiten: Whiten,
@@ -137,6 +137,6 @@ def rebuild(
     return unstandardised(model, scale, rows)
 
 
-def unstandardised(model: Axes, scale: Array | None, rows: Array) -> Array:
+def unstandardised(model: Projector, scale: Array | None, rows: Array) -> Array:
     rows = rows if scale is None else rows * as_row(scale, rows)
     return (rows + as_row(model.mean_low, rows)) + as_row(model.mean, rows)

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 
 from .._solve.blocks import DenseSource
 from .._solve.source import BlockHint
-from .base import Axes, BaseSource
+from .base import AxisRoles, BaseSource
 from .values import rearranged
 
 
 @dataclass(eq=False, repr=False)
 class ArraySource(DenseSource, BaseSource):
-    def flattened(self, axes: Axes) -> BaseSource:
+    def flattened(self, axes: AxisRoles) -> BaseSource:
         shape = axes.flat_shape(self.shape)
         return replace(self, storage=rearranged(self.storage, axes.order, shape))
 

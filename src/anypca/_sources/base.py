@@ -21,7 +21,7 @@ S = TypeVar("S", bound="BaseSource")
 UNKNOWN_LENGTH = sys.maxsize
 
 
-class Axes(NamedTuple):
+class AxisRoles(NamedTuple):
     """The role of each axis of an input.
 
     Each group is in the order of its flattening.
@@ -32,7 +32,7 @@ class Axes(NamedTuple):
     features: tuple[int, ...]
 
     @classmethod
-    def in_order(cls, stack: int, samples: int, features: int) -> Axes:
+    def in_order(cls, stack: int, samples: int, features: int) -> AxisRoles:
         """Make the roles for so many axes of each kind, one group after the other."""
         axes = tuple(range(stack + samples + features))
         return cls(axes[:stack], axes[stack:][:samples], axes[stack + samples :])
@@ -64,7 +64,7 @@ class BaseSource(Source):
         """Return an array in a form that works with the slabs of every device."""
         return x
 
-    def flattened(self, axes: Axes) -> BaseSource:
+    def flattened(self, axes: AxisRoles) -> BaseSource:
         """Reshape to (..., n, d). This must come before any weights or view."""
         raise NotImplementedError
 

@@ -22,7 +22,7 @@ from .._platform.host import to_host
 from .._platform.sparse import is_sparse
 from .._platform.standard import Array, Shape
 from .._solve.source import COLUMNS, ROWS, BlockHint, Source, T, spans
-from .base import UNKNOWN_LENGTH, Axes, BaseSource, Columns, checked_weights
+from .base import UNKNOWN_LENGTH, AxisRoles, BaseSource, Columns, checked_weights
 from .frames import frame_source, listed
 from .memory import in_memory
 from .rereading import Reads, fingerprint, stride_for
@@ -127,7 +127,7 @@ class DaskSource(BaseSource):
         reads = self.reads or Reads()
         return replace(self, storage=values, weights=whole, lazy_weights=known, reads=reads)
 
-    def flattened(self, axes: Axes) -> Self:
+    def flattened(self, axes: AxisRoles) -> Self:
         shape = axes.flat_shape(self.shape)
         flat = replace(self, storage=rearranged(self.storage, axes.order, shape), reads=None)
         return flat.with_row_count()

@@ -19,7 +19,7 @@ from .._platform.dtypes import float_type
 from .._platform.tracing import is_in_graph
 from . import files, unsupported
 from .arrays import ArraySource
-from .base import Axes, BaseSource
+from .base import AxisRoles, BaseSource
 from .frames import frame_source
 from .memory import in_memory
 from .slabs import MAX_COPIED_WHOLE, IndexedSource, SideBySide
@@ -92,9 +92,9 @@ def side_by_side(arrays: Sequence[Any], leading: int) -> BaseSource:
     return replace(source, stored_epsilons=epsilons)
 
 
-def flattened(source: BaseSource, axes: Axes) -> BaseSource:
+def flattened(source: BaseSource, axes: AxisRoles) -> BaseSource:
     """Reshape a source to (..., n, d), without a whole copy of a large array."""
-    if axes == Axes.in_order(len(axes.stack), 1, 1):
+    if axes == AxisRoles.in_order(len(axes.stack), 1, 1):
         return source
     if not source.has_whole_columns and source.ranks is None and axes.samples[:1] != (0,):
         # The sharded axis is not the one that counts rows, so the array is read as a
@@ -112,7 +112,7 @@ def flattened(source: BaseSource, axes: Axes) -> BaseSource:
     return flat
 
 
-def _would_be_copied(source: ArraySource, axes: Axes) -> bool:
+def _would_be_copied(source: ArraySource, axes: AxisRoles) -> bool:
     """Tell whether flattening would make a large copy that can be avoided."""
     small = math.prod(source.shape) <= MAX_COPIED_WHOLE or source.density is not None
     if small or is_in_graph(source.storage):

@@ -16,7 +16,7 @@ from .._platform.dtypes import FLOAT32, float_type_on
 from .._platform.host import host_float64, to_host
 from .._platform.standard import Array, Shape
 from .._solve.source import ROWS, BlockHint, Source, T
-from .base import Axes, BaseSource
+from .base import AxisRoles, BaseSource
 from .memory import in_memory
 from .slabs import SlabSource, SlabWish
 from .values import rearranged
@@ -37,7 +37,7 @@ def uncommitted(tree: Any) -> Any:
 
 @dataclass(eq=False, repr=False)
 class ShardSource(SlabSource):
-    axes: Axes | None = None  # The first of these axes must count rows.
+    axes: AxisRoles | None = None  # The first of these axes must count rows.
 
     @property
     def shape(self) -> Shape:
@@ -51,7 +51,7 @@ class ShardSource(SlabSource):
     def has_whole_columns(self) -> bool:
         return False
 
-    def flattened(self, axes: Axes) -> Self:
+    def flattened(self, axes: AxisRoles) -> Self:
         return replace(self, axes=axes)
 
     def weighted(self, given: Any) -> Self:

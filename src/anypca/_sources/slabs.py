@@ -18,7 +18,7 @@ from .._platform.buffers import join_rows
 from .._platform.sparse import is_sparse
 from .._platform.standard import Array, Shape
 from .._solve.source import COLUMNS, ROWS, BlockHint, Source, T, spans
-from .base import Axes, BaseSource
+from .base import AxisRoles, BaseSource
 from .memory import in_memory
 from .rereading import Reads, stride_for
 from .values import rearranged
@@ -98,7 +98,7 @@ class IndexedSource(SlabSource):
     """A file, or an array that would take a whole copy to flatten or to unmask."""
 
     chunks: Shape | None = None  # Only a file has chunks.
-    axes: Axes | None = None
+    axes: AxisRoles | None = None
     # After `member`, this indexes the first axes of the stack.
     member_index: tuple[int, ...] = ()
 
@@ -112,7 +112,7 @@ class IndexedSource(SlabSource):
     def in_memory(self) -> bool:
         return self.chunks is None
 
-    def flattened(self, axes: Axes) -> Self:
+    def flattened(self, axes: AxisRoles) -> Self:
         return replace(self, axes=axes, reads=Reads())
 
     def member(self, index: int) -> Self:
@@ -120,8 +120,8 @@ class IndexedSource(SlabSource):
         return replace(self, axes=self._axes, member_index=indices, weights=weights, reads=Reads())
 
     @property
-    def _axes(self) -> Axes:
-        return self.axes or Axes.in_order(len(self.shape) - 2, 1, 1)
+    def _axes(self) -> AxisRoles:
+        return self.axes or AxisRoles.in_order(len(self.shape) - 2, 1, 1)
 
     def read_arrays(self, axis: int, wish: SlabWish) -> Iterator[Any]:
         arrays, stride = self._pieces(axis, wish), stride_for(self.shape[ROWS])
@@ -184,7 +184,7 @@ class ScannedSource(SlabSource):
     def read_once(self) -> bool:
         return self.costly and self.major_axis == ROWS
 
-    def flattened(self, axes: Axes) -> Self:
+    def flattened(self, axes: AxisRoles) -> Self:
         return replace(
             self, size=self.size[::-1], major_axis=ROWS + COLUMNS - self.major_axis, transposed=True
         )

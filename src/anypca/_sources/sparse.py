@@ -26,7 +26,7 @@ from .._solve.arithmetic import column_sums, indicator, row_sums
 from .._solve.products import symmetric_product
 from .._solve.source import COLUMNS, ROWS, Block, BlockHint, spans
 from .arrays import ArraySource
-from .base import Axes
+from .base import AxisRoles
 
 FULL_SHARE = 0.8
 STORED_PER_BLOCK = 2**19
@@ -269,7 +269,7 @@ class SparseSource(ArraySource):
     def density(self) -> float:
         return float(self.storage.stored / max(math.prod(self.shape), 1))
 
-    def flattened(self, axes: Axes) -> SparseSource:
+    def flattened(self, axes: AxisRoles) -> SparseSource:
         return replace(self, storage=self.storage.mT)
 
     def detached(self) -> Self:

@@ -15,7 +15,7 @@ from ..precision import PRODUCT_ERROR, Precision, allowed_error
 from ..rank import count_kept, is_reported
 from ..settings import Settings
 from .contract import SolverResult
-from .dense import eigh_failure, is_finite, sensitivity_of, too_rough_below
+from .dense import eigh_failure, is_finite, sensitivity_of, float32_resolution
 from .eigenpairs import Eigenpairs
 from .tail import Variances
 
@@ -105,7 +105,7 @@ def _checks(
         checks.append(_within_error_bound(pairs, rank, variances, sensitivity, settings))
     if rounding is not None:
         share = max(precision.refine_below, precision.floor)
-        rounding = rounding + too_rough_below(pairs.vectors, sensitivity)
+        rounding = rounding + float32_resolution(pairs.vectors, sensitivity)
         checks.append((values > share * values[..., :1, :] + rounding) | impossible)
     return count_passed(*checks)
 
@@ -180,7 +180,7 @@ def _check_above_rounding(
         along = storage_rounding_bound(data)
     else:
         rounding = xp.clip(rounding - column_sums(along[..., :k, :]), min=0.0)
-    along = along + too_rough_below(vectors, sensitivity)
+    along = along + float32_resolution(vectors, sensitivity)
     # A Ritz value below `error` may be nothing but the rounding of the products.
     not_null = values > xp.maximum(along + precision.floor * values[..., :1, :], error)
     return count_passed(not_null & (tail > min_tail + rounding))

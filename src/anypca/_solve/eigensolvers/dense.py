@@ -55,7 +55,7 @@ def sensitivity_of(operator: Operator) -> Array | None:
 
 
 @jittable
-def too_rough_below(vectors: Array, sensitivity: Array | None) -> Array | float:
+def float32_resolution(vectors: Array, sensitivity: Array | None) -> Array | float:
     """Return the variance along each vector that the matrix's rounding would spoil.
 
     This is for a device without float64, which cannot form the matrix more precisely, and is
@@ -79,7 +79,7 @@ def refine(operator: Operator, result: SolverResult, settings: Settings) -> Solv
         pairs, start = _refined_on_matrix(operator, pairs, settings)
         pairs = _solve_again_from(operator, pairs, start) if 0 < start < operator.order else pairs
     while start < operator.order:
-        rough = 0.0 if start else too_rough_below(pairs.vectors, sensitivity_of(operator))
+        rough = 0.0 if start else float32_resolution(pairs.vectors, sensitivity_of(operator))
         first = _first_to_refine(pairs.values, rough, operator.data.rank, start, *arguments)
         # While tracing it is -1, and one SVD takes the place of the loop.
         start = int(read_scalar(first, -1))

@@ -90,15 +90,15 @@ def _sums(
     """
     backend, sample, hint = slab.backend, slab.sample(), request.hint(slab)
     origin = rough_mean(sample, weight_sums, None, slab.dtype)
-    if directions.strong.shape[-1] == 0:
+    if directions.leading.shape[-1] == 0:
         plain = plain_sums(slab, hint, weight_sums, origin, None, scatter=True, dithers=True)
         return Sums._make(x if x is None else widened(x) for x in plain), None
 
-    deviations, strong = (move(x, backend, backend.widest_float) for x in directions[:2])
+    deviations, leading = (move(x, backend, backend.widest_float) for x in directions[:2])
     rows = safe_divide(cast(sample.shifted(origin), deviations.dtype), deviations)
     axes = directions.weak if directions.weak.shape[-1] else None
     split = low_rank_split_sums(
-        slab, hint, weight_sums, origin, RowSample(rows, deviations, strong), axes
+        slab, hint, weight_sums, origin, RowSample(rows, deviations, leading), axes
     )
     # Products with T are dithered, but without float64 T times itself is not.
     return _with_weak_scores(
@@ -119,9 +119,9 @@ def _with_weak_scores(
     origin, first, second, sensitivity = rebuilt(split, rows)
     assert sensitivity is not None
     weak, weak_back, thin, back = directions.weak, directions.weak_back, split.thin, split.back
-    # The thin matrix has a column of ones, the dither, and the strong and the weak scores.
+    # The thin matrix has a column of ones, the dither, and the leading and the weak scores.
     of_back, of_weak = slice(1, 1 + back.shape[0]), slice(1 + back.shape[0], None)
-    of_strong = slice(2, of_back.stop)
+    of_leading = slice(2, of_back.stop)
     if weak.shape[-1]:
         first = first + (thin[:1, of_weak] - first @ weak) @ weak_back
         image = split.cross[of_weak, :] + thin[of_weak, of_back] @ back
@@ -129,11 +129,11 @@ def _with_weak_scores(
         second += symmetric_product(weak_back, change)
 
     xp, of_scores = namespace(thin), share * diagonal(thin).mT
-    strong = back[1:, :] - back[1:, :] @ weak @ weak_back  # The first row is the dither's.
+    leading = back[1:, :] - back[1:, :] @ weak @ weak_back  # The first row is the dither's.
     inner = backend_of(thin).identity(weak.shape[-1]) * of_scores[of_weak, :]
     change = _change(directions, weak.mT * sensitivity, inner @ weak_back, inner)
-    left = xp.concat([strong, weak_back], axis=0)
-    right = xp.concat([strong * of_scores[of_strong, :] / 2, change], axis=0)
+    left = xp.concat([leading, weak_back], axis=0)
+    right = xp.concat([leading * of_scores[of_leading, :] / 2, change], axis=0)
     return Sums(origin, first, second, sensitivity), (left, right)
 
 

@@ -1,7 +1,7 @@
 """Choosing the directions that a stream's float32 products should treat apart.
 
 A float32 product errs in every direction by a few ε of the columns' variance. Splitting
-off the strong directions lowers that level, and a direction that is still too weak for
+off the leading directions lowers that level, and a direction that is still too weak for
 it gets products of its own. The choice affects only the time, since each batch is
 checked.
 """
@@ -27,8 +27,8 @@ from .passes import rough_mean
 from .sampling import leading_directions
 
 # These are measured costs, in columns of the large product: of the split's passes over
-# a block, and of each strong and each weak direction.
-SPLIT_COST, STRONG_COST, WEAK_COST = 180, 6, 6
+# a block, and of each leading and each weak direction.
+SPLIT_COST, LEADING_COST, WEAK_COST = 180, 6, 6
 MARGIN = 1.5  # A needless direction costs little, and a failed check two passes.
 
 
@@ -36,7 +36,7 @@ class Directions(NamedTuple):
     """Eigenvectors of the rows' correlation matrix, from both ends of its spectrum."""
 
     deviations: Array  # (1, d)
-    strong: Array  # These are orthonormal columns, (d, s). With none, there is no split.
+    leading: Array  # These are orthonormal columns, (d, s). With none, there is no split.
     # Rows times this give their scores on the weak directions, (d, w). It holds float32
     # values, so that the scores are on exactly these axes.
     weak: Array
@@ -76,7 +76,7 @@ def guess_directions(batch: Source, most_columns: float) -> Directions | None:
     backend, (n, d), sample, fewest = batch.backend, batch.shape, batch.sample(), SPLIT_COUNTS[0]
     spectrum = measured_power_law(batch, Settings(None, scale=True))
     count = spectrum and directions_to_split(spectrum, None, n)
-    if count not in (0, fewest) or most_columns < SPLIT_COST + STRONG_COST * fewest:
+    if count not in (0, fewest) or most_columns < SPLIT_COST + LEADING_COST * fewest:
         return None
     origin = rough_mean(sample, batch.weight_sums(), None, batch.dtype)
     rows = leading_directions(sample.shifted(origin), fewest)
@@ -85,16 +85,16 @@ def guess_directions(batch: Source, most_columns: float) -> Directions | None:
 
 
 def _cheapest(values: list[float], shortfall: float) -> tuple[float, int, int]:
-    """Return the least cost, and the numbers of strong and weak directions for it."""
+    """Return the least cost, and the numbers of leading and weak directions for it."""
     d = len(values)
 
-    def count_weak(strong: int, multiple: float) -> int:
-        error = MARGIN * multiple * FLOAT32_EPSILON * sum(values[strong:]) / d
+    def count_weak(leading: int, multiple: float) -> int:
+        error = MARGIN * multiple * FLOAT32_EPSILON * sum(values[leading:]) / d
         least = error / (ALLOWED_SHARE * shortfall)
-        return sum(value < least for value in values[strong:])
+        return sum(value < least for value in values[leading:])
 
     if count_weak(0, SCATTERED_ERROR + REPEATED_ERROR) == 0:
         return 0, 0, 0
     counts = {min(count, d // 2) for count in SPLIT_COUNTS}
     options = [(s, count_weak(s, SCATTERED_ERROR)) for s in counts]
-    return min((SPLIT_COST + STRONG_COST * s + WEAK_COST * w, s, w) for s, w in options)
+    return min((SPLIT_COST + LEADING_COST * s + WEAK_COST * w, s, w) for s, w in options)

@@ -1,7 +1,7 @@
 """The low-rank split, which keeps float32 products accurate on a steep spectrum.
 
 Each block is written as R + T @ back, where T is thin. Only RᵀR is a large product, and
-float32 rounds only that faint remainder. T holds the scores on the strong directions
+float32 rounds only that faint remainder. T holds the scores on the leading directions
 and a dither, which keeps values in R from repeating, so that their errors cancel.
 """
 
