@@ -182,7 +182,8 @@ def consistent_model(
 ) -> Model:
     """Build in the arrays that have changed, and mark as unknown what they make untrue.
 
-    Other components than the fit's have only the sizes that are `assigned_early`, or were rewritten too.
+    Other components than the fit's have only the sizes that are `assigned_early`, or were
+    rewritten too.
     """
     model, used = fit.whole_model, {name: arrays[name] for name in changed}
     are_new = "components_" in used and not are_same_axes(used["components_"], model.components)

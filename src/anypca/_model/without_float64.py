@@ -14,7 +14,7 @@ from .._platform.host import host_float64
 from .._platform.jit import jittable
 from .._platform.tracing import PassCount, count_passed, read_count
 from .._solve.arithmetic import diagonal, safe_divide, two_sum
-from .._solve.eigensolvers.dense import solve_by_eigh, square_root, float32_resolution
+from .._solve.eigensolvers.dense import float32_resolution, solve_by_eigh, square_root
 from .._solve.eigensolvers.eigenpairs import Eigenpairs
 from .._solve.moments.moments import Moments
 from .._solve.moments.standardise import Standardised, standardise

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from .._platform.backend import HOST, backend_of
@@ -16,6 +17,7 @@ from .._platform.vectors import brought, record_brought
 from .blocks import DenseSource
 from .eigensolvers.accuracy import Verdict, check_accuracy, count_if_clearly_accurate
 from .eigensolvers.contract import SolverResult
+from .eigensolvers.deflation import finish_at_low_rank
 from .eigensolvers.dense import refine, within_rank
 from .eigensolvers.eigenpairs import eigh
 from .eigensolvers.weak_pairs import remeasure_weak_pairs
@@ -23,8 +25,10 @@ from .model import Model
 from .moments.measure import moments_for_solving
 from .moments.moments import Moments
 from .moments.standardise import Standardised, standardise
-from .operators import operator_for
+from .operators import matrix_free, operator_for
 from .operators.base import Operator
+from .operators.covariance import Covariance
+from .operators.gram import Gram
 from .plan import Attempt, plan
 from .rank import count_kept
 from .settings import Settings
@@ -143,11 +147,11 @@ def _checked(
     """Check a result in full, and mend it where that costs less than a new attempt."""
     if result.is_whole:
         result = replace(result, pairs=within_rank(result.pairs, operator.data.rank))
-    verdict = check_accuracy(operator, result, settings)
+    verdict, mended = check_accuracy(operator, result, settings), None
     if verdict is Verdict.NEEDS_REFINEMENT:
-        return Verdict.ACCURATE, refine(operator, result, settings)
-    if verdict is Verdict.NEEDS_FLOAT64 and (
-        mended := remeasure_weak_pairs(operator, result, settings)
-    ):
-        return Verdict.ACCURATE, mended
-    return verdict, result
+        mended = refine(operator, result, settings)
+    elif verdict is Verdict.NEEDS_FLOAT64 and result.is_whole:
+        mended = remeasure_weak_pairs(operator, result, settings)
+    elif verdict is not Verdict.ACCURATE and isinstance(operator, Covariance | Gram):
+        mended = finish_at_low_rank(operator, result, settings, partial(matrix_free, operator))
+    return (Verdict.ACCURATE, mended) if mended else (verdict, result)

@@ -15,7 +15,7 @@ from ..precision import PRODUCT_ERROR, Precision, allowed_error
 from ..rank import count_kept, is_reported
 from ..settings import Settings
 from .contract import SolverResult
-from .dense import eigh_failure, is_finite, sensitivity_of, float32_resolution
+from .dense import eigh_failure, float32_resolution, is_finite, sensitivity_of
 from .eigenpairs import Eigenpairs
 from .tail import Variances
 

@@ -15,7 +15,7 @@ from ..._platform.backend import backend_of, namespace
 from ..._platform.buffers import add_to_diagonal
 from ..._platform.jit import jittable
 from ..._platform.standard import Array
-from ..precision import Precision
+from ..precision import FLOAT32_EPSILON, Precision
 from .eigenpairs import Eigenpairs
 from .tail import Tail
 
@@ -73,6 +73,15 @@ def pair_count(k: int, oversamples: int) -> int:
     return max(16, (k + max(oversamples, 4)) // 8 * 8, (k + 11) // 8 * 8)
 
 
+def faintest_seen(precision: Precision) -> float:
+    """Return the share of λ₁ below which a pair is no longer worth a search's products.
+
+    In float32 their rounding hides it. In float64 it is most likely the rounding of float32 data,
+    which is as flat as noise. Deflation can still find such pairs.
+    """
+    return FLOAT32_EPSILON if precision.in_float32 else 1e-11
+
+
 def allowed_residuals(
     ritz_values: Array, trace: Array, order: int, search: Search, precision: Precision
 ) -> tuple[Array, Array]:
@@ -83,7 +92,9 @@ def allowed_residuals(
     promised = rtol * values + precision.atol * deviations * deviations[..., :1, :]
     # Each Ritz value is too small by about residual² / gap, and the gap is taken to be about the
     # value. That error ends up in the noise variance, which has a promised accuracy too.
-    tail = xp.maximum(trace - xp.sum(values, axis=-2, keepdims=True), search.ignore_below * trace)
+    # A fainter tail than the search can see is measured afterwards, on the data.
+    least = max(search.ignore_below, faintest_seen(precision)) * trace
+    tail = xp.maximum(trace - xp.sum(values, axis=-2, keepdims=True), least)
     for_tail = deviations * xp.sqrt(tail / k)
     limit = xp.minimum(promised, rtol**0.5 * for_tail)
     # A cluster of equal eigenvalues that is wider than the block can hide a larger one just above

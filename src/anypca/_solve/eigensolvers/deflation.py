@@ -1,10 +1,14 @@
-"""Krylov with deflation, for steep spectra whose matrix is too large for `eigh`.
+"""Lanczos with deflation, for spectra that fall too far for one search.
 
-One Krylov space resolves only the variances near its largest. So those pairs are locked
-and projected out, and the search starts again on what is left.
+One Krylov space resolves only the variances near its largest. So those pairs are locked and
+projected out, what they leave is measured on the data, and the search starts again on that. It is
+the last resort where the matrix is too large for `eigh`, and the quick way where the rank is low.
 """
 
 from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
 
 from ..._platform.backend import backend_of
 from ..._platform.host import random_normal
@@ -12,7 +16,8 @@ from ..._platform.standard import Array
 from ..._platform.tracing import known_true, read_scalar
 from ..arithmetic import column_sums, row_sums
 from ..operators.base import Operator
-from .contract import Search, SolverResult
+from ..settings import Settings
+from .contract import Search, SolverResult, faintest_seen, pair_count
 from .dense import zero_null_variances
 from .eigenpairs import Eigenpairs, eigh
 from .lanczos import lanczos
@@ -21,6 +26,9 @@ from .tail import Tail
 
 # Projecting a direction out leaves up to this many ε of its standard deviation.
 LEFT_BY_PROJECTING = 32.0
+FAINT = 1e-3  # Float32 products can measure a tail of more than this share of the trace.
+MIN_ORDER = 200  # Below this, `eigh` costs less than the passes that would save it.
+MAX_STEPS = 30  # A search among the faint variances then gives way to `eigh`.
 
 
 class DeflatedOperator:
@@ -42,8 +50,14 @@ class DeflatedOperator:
         return vectors - (vectors @ self.locked.mT) @ self.locked
 
 
-def solve_by_deflation(search: Search, operator: Operator, trace: Array) -> SolverResult | None:
-    """Lock pairs until k are found, or until only rounding error is left."""
+def solve_by_deflation(
+    search: Search, operator: Operator, trace: Array, start: Eigenpairs | None = None
+) -> SolverResult | None:
+    """Lock pairs until k are found, or until only rounding error is left.
+
+    `start` stands in for the first search. Those pairs must prove accurate, and leave too little
+    for any larger one to hide in.
+    """
     backend, least = backend_of(trace), operator.precision.refine_below
     unseen = (LEFT_BY_PROJECTING * backend.epsilon(backend.widest_float)) ** 2 * trace
     rounding = row_sums(operator.data.rounding**2)
@@ -58,13 +72,20 @@ def solve_by_deflation(search: Search, operator: Operator, trace: Array) -> Solv
             pairs = locked.sorted().leading(search.k).followed_by(result.pairs)
             return SolverResult(pairs, result.solver, result.tail, is_refined=True)
 
-        result = lanczos(search._replace(k=wanted, ignore_below=least), deflated, trace)
-        if not (result and result.converged):
-            return None
-        new = _after_power_step(operator, deflated, result.pairs.leading(wanted), least)
+        if start is None:
+            result = lanczos(search._replace(k=wanted, ignore_below=least), deflated, trace)
+            if not (result and result.converged):
+                return None
+        found = start or result.pairs  # type: ignore[union-attr]
+        new, residuals = _after_power_step(operator, deflated, found.leading(wanted), least)
         locked = locked.followed_by(new)
         real = int(read_scalar(backend.xp.count_nonzero(new.values), 0))
         wanted, trace = wanted - real, operator.residual(locked.vectors)
+        if start is not None:
+            precision, start = operator.precision, None
+            allowed = precision.rtol * new.values + precision.atol * new.values[:1, :]
+            if not known_true((residuals < allowed) & (new.values > trace)):
+                return None
         noise = noise - column_sums(operator.rounding_along(new.vectors)) if real else rounding
 
     # Only rounding is left, so any directions will do for the null components.
@@ -78,11 +99,38 @@ def solve_by_deflation(search: Search, operator: Operator, trace: Array) -> Solv
 
 def _after_power_step(
     operator: Operator, deflated: DeflatedOperator, pairs: Eigenpairs, least: float
-) -> Eigenpairs:
-    """Take one power step on the resolved pairs, to rid them of weaker directions."""
+) -> tuple[Eigenpairs, Array]:
+    """Take one power step on the resolved pairs, to rid them of weaker directions.
+
+    Also return their residuals.
+    """
     xp = backend_of(pairs.values).xp
     count = int(read_scalar(xp.count_nonzero(pairs.values > least * pairs.values[:1, :]), 0))
     values, vectors = pairs.leading(count)
     vectors = orthonormal(deflated.outside(deflated.times(vectors) / values), values)
-    values, rotation = eigh(operator.projected(vectors)[1])
-    return zero_null_variances(operator, Eigenpairs(values, rotation @ vectors), 0.0)
+    image, inner = operator.projected(vectors)
+    values, rotation = eigh(inner)
+    pairs = Eigenpairs(values, rotation @ vectors)
+    residuals = xp.sqrt(row_sums((rotation @ image - values * pairs.vectors) ** 2))
+    return zero_null_variances(operator, pairs, 0.0), residuals
+
+
+def finish_at_low_rank(
+    operator: Operator, result: SolverResult, settings: Settings, on_data: Callable[[], Operator]
+) -> SolverResult | None:
+    """Go on from a search whose pairs hold nearly all the variance, with `on_data` in float64."""
+    (values, _), k, trace = result.pairs, settings.n_components, row_sums(operator.diagonal())
+    backend = backend_of(trace)
+    if not (isinstance(k, int) and k and values.ndim == 2 and backend.has_float64):
+        return None
+    if operator.order < MIN_ORDER or not known_true(
+        column_sums(values[:k, :]) > (1 - FAINT) * trace
+    ):
+        return None
+    # Values near the rounding of the search's products are no pairs at all.
+    real = values[:k, :] > 10 * faintest_seen(operator.precision) * values[:1, :]
+    start = result.pairs.leading(int(read_scalar(backend.xp.count_nonzero(real), 0)))
+    count = pair_count(k, settings.n_oversamples)
+    search = Search(k, count, count, MAX_STEPS, settings.tol, settings.seed)
+    found = solve_by_deflation(search, on_data(), trace, start)
+    return found and replace(found, kept=result.kept)

@@ -19,7 +19,7 @@ from ..arithmetic import column_maxima, column_sums, indicator, row_sums, safe_d
 from ..operators.base import LinearOperator
 from ..precision import Precision
 from ..rank import share_to_exceed
-from .contract import Search, SolverResult, allowed_residuals, overlap_excess
+from .contract import Search, SolverResult, allowed_residuals, faintest_seen, overlap_excess
 from .eigenpairs import Eigenpairs, eigh
 from .orthonormal import orthonormal_beyond, svqb
 from .tail import lanczos_quadrature, tail_from_quadrature
@@ -249,7 +249,8 @@ def _check(
         promised = xp.maximum(promised, limit)
         width = width + xp.minimum(CLUSTER_WIDTH * residual, tol / CLUSTER_WIDTH * values)
     wanted = values > search.ignore_below * values[:1, :]
-    excess = xp.where(limit > 0, residual / limit, math.inf)
+    is_seen = values > min(faintest_seen(precision), search.ignore_below or 1) * values[:1, :]
+    excess = xp.where((limit > 0) & is_seen, residual / limit, math.inf)
     excess = xp.where(wanted, excess, 0.0) if search.ignore_below else excess
 
     repeated = xp.zeros_like(trace)

@@ -18,13 +18,13 @@ from ..._platform.host import random_block
 from ..._platform.jit import jittable
 from ..._platform.linalg import cholesky_solved
 from ..._platform.standard import Array
-from ..._platform.tracing import is_one_of_a_batch
+from ..._platform.tracing import is_one_of_a_batch, known_true
 from ..._platform.vectors import as_factor, brought
 from ..operators.base import Operator
 from ..precision import FLOAT32_EPSILON
 from ..products import matmul
 from ..rank import share_to_exceed
-from .contract import Search, SolverResult, allowed_residuals, overlap_excess
+from .contract import Search, SolverResult, allowed_residuals, faintest_seen, overlap_excess
 from .eigenpairs import Eigenpairs, eigh
 from .tail import tail_from_sums
 
@@ -70,18 +70,23 @@ def subspace_iteration(search: Search, operator: Operator, trace: Array) -> Solv
         quotients, outside, total = brought([*measured, trace], HOST)
         quotients, outside = -host.sort(-quotients, axis=-2), host.sqrt(outside)
         search, excess = _excess(MIXING * outside, quotients, total, operator, search)
-        if (worst := float(host.max(excess))) < 1:
+        k, worst = max(search.k, 1), float(host.max(excess))
+        wanted, last = quotients[..., k - 1 : k, :], quotients[..., -1:, :]
+        is_past_rank = known_true(
+            wanted < faintest_seen(operator.precision) * quotients[..., :1, :]
+        )
+        if worst < 1 or is_past_rank:
             pairs, *measured = _rayleigh_ritz(basis, image, inner, start, probed, search.k)
             values, residuals, overlap, typical = brought([pairs.values, *measured], HOST)
             search, excess = _excess(host.sqrt(residuals), values, total, operator, search)
-            if (worst := float(host.max(excess := host.maximum(excess, overlap)))) < 1:
-                return _result(search, pairs, values, total, typical)
+            if (
+                worst := float(host.max(excess := host.maximum(excess, overlap)))
+            ) < 1 or is_past_rank:
+                return _result(search, pairs, values, total, typical, converged=worst < 1)
         if not worst < math.inf:
             return None
 
         # The filter must serve the most demanding matrix of a stack that has not converged.
-        k = max(search.k, 1)
-        wanted, last = quotients[..., k - 1 : k, :], quotients[..., -1:, :]
         cut = host.minimum(last + LAG * outside[..., -1:, :], (2 * last + wanted) / 3)
         cut = host.maximum(cut, ridge * total)
         weakest = host.min(host.where(excess < 1, math.inf, wanted / cut))
@@ -212,7 +217,7 @@ def _excess(
 
 
 def _result(
-    search: Search, pairs: Eigenpairs, values: Array, trace: Array, typical: Array
+    search: Search, pairs: Eigenpairs, values: Array, trace: Array, typical: Array, converged: bool
 ) -> SolverResult:
     xp, (count, order) = namespace(values), pairs.vectors.shape[-2:]
     total = trace - xp.sum(values[..., :count, :], axis=-2, keepdims=True)
@@ -220,5 +225,5 @@ def _result(
     tail = tail_from_sums(order - count, total, xp.where(typical > 0, typical * total, 0.0), top)
     kept = search.k if search.share else 0
     return SolverResult(
-        pairs.leading(count), "krylov", tail, kept=kept, values_read=values[..., :count, :]
+        pairs.leading(count), "krylov", tail, converged, kept, values_read=values[..., :count, :]
     )

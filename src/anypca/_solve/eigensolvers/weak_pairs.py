@@ -49,7 +49,7 @@ def remeasure_weak_pairs(
     moments, (values, vectors) = operator.data.moments, result.pairs
     keeps_moments = settings.keeps_moments(moments.weight_sums.most_rows, moments.width)
     explicit = isinstance(operator, Covariance) and operator.explicit
-    if keeps_moments or not explicit or not result.is_whole or values.ndim > 2:
+    if keeps_moments or not explicit or values.ndim > 2:
         return None
     assert isinstance(operator, Covariance)
     xp = namespace(values)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from ..moments.moments import Moments
 from ..moments.standardise import Standardised
-from ..precision import Precision
+from ..precision import Precision, precision_for
 from ..source import Source
 from .base import Operator
 from .covariance import Covariance, ExplicitCovariance
@@ -27,3 +27,11 @@ def operator_for(
     if gram:
         return (WholeGram if whole else Gram)(source, explicit, precision, data)
     return (WholeCovariance if whole else Covariance)(source, precision, data)
+
+
+def matrix_free(operator: Covariance | Gram) -> Operator:
+    """Return the same operator, with each product a pass over the data in the widest float."""
+    source, data = operator.source, operator.data
+    precision = precision_for(source.backend, source.dtype, source.backend.widest_float)
+    data = data._replace(moments=data.moments._replace(scatter=None))
+    return operator_for(source, data, precision, isinstance(operator, Gram), explicit=False)
