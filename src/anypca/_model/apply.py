@@ -17,6 +17,7 @@ from .._platform.backend import backend_of, cast, is_array, namespace, widen
 from .._platform.buffers import compact, subtract_row
 from .._platform.standard import Array
 from .._platform.tracing import is_in_graph, known_false, known_true, python_float, read_scalar
+from .._solve import maps
 from .._solve.blocks import MIN_ROWS
 from .._solve.checks import checked_level
 from .._solve.model import Model
@@ -238,7 +239,7 @@ def affine(fit: Fit) -> tuple[Array, Array]:
         require_square_fits(features.width)
     wide = model.astype(backend.widest_float)
     units = wide.divided_by_scale(backend.identity(fit.width)) if zca else None
-    weight = wide.whiten_if_asked(wide.divided_by_scale(wide.components).mT, units)
+    weight = maps.whiten_if_asked(wide, wide.divided_by_scale(wide.components).mT, units)
     bias = -(wide.mean[..., None, :] @ weight + wide.mean_low[..., None, :] @ weight)
     if zca:
         weight = features.expanded(weight, 0.0)
@@ -256,20 +257,20 @@ def _filling(model: Model, rows: NewRows) -> BlockFunction:
 
 def _projecting(model: Model, rows: NewRows) -> BlockFunction:
     if not rows.allow_nan:
-        return model.project
+        return partial(maps.project, model)
     fill = _filling(model, rows)
-    return lambda X: model.project(fill(X) - model.mean[..., None, :])
+    return lambda X: maps.project(model, fill(X) - model.mean[..., None, :])
 
 
 def _zca(model: Model, rows: NewRows) -> BlockFunction:
-    return with_missing_values(model.zca, model, rows, lambda x: model.zca(x.filled()))
+    zca = partial(maps.zca, model)
+    return with_missing_values(zca, model, rows, lambda x: zca(x.filled()))
 
 
 def _residuals(model: Model, rows: NewRows) -> BlockFunction:
     # Adding 0 times X keeps the NaN, since a missing value has no residual.
-    return with_missing_values(
-        model.residuals, model, rows, lambda x: model.residuals(x.filled()) + 0 * x.X
-    )
+    left = partial(maps.residuals, model)
+    return with_missing_values(left, model, rows, lambda x: left(x.filled()) + 0 * x.X)
 
 
 def _log_density(model: Model, rows: NewRows) -> BlockFunction:
@@ -354,7 +355,7 @@ def scores_if_ordinary(fit: Fit, X: Any) -> Array | None:
         and 0 < math.prod(X.shape) <= ONE_BLOCK
     ):
         return None
-    scores = model.project(subtract_row(X, mean[None, :]))
+    scores = maps.project(model, subtract_row(X, mean[None, :]))
     # A value that is not finite shows in the scores. The general way then names its column.
     total = read_scalar(namespace(scores).sum(scores), 0.0)
     return scores if scores.shape[1] and math.isfinite(total) else None
@@ -375,7 +376,9 @@ def inverse_transform(fit: Fit, X: Any, names: list[str]) -> Any:
 
 _TRANSFORM = RowFunction(_projecting, takes="shifted data")
 _ZCA = RowFunction(_zca, gives="data")
-_FROM_SCORES = RowFunction(lambda model, _: model.inverse_transform, takes="scores", gives="data")
+_FROM_SCORES = RowFunction(
+    lambda model, _: partial(maps.rebuild, model), takes="scores", gives="data"
+)
 _FROM_ZCA = _FROM_SCORES._replace(takes="whitened data")
 # These are always scores on the components, even where ZCA would rotate them back.
 component_scores = RowFunction(

@@ -1,8 +1,8 @@
-"""The mathematics, written against the Array API standard alone. Start at solve.py.
+"""The mathematics, written against the Array API standard alone. Start at ordinary.py.
 
-A fit measures the rows' `moments`, sets up one of the `operators` whose eigenvalues are the
-variances, and hands it to the `eigensolvers`. `spectrum` keeps the leading pairs, and `model`
-puts them in the data's units.
+That takes the usual case in a straight line, and solve.py takes any other. A fit measures the rows'
+`moments`, sets up one of the `operators` whose eigenvalues are the variances, and hands it to the
+`eigensolvers`. `spectrum` keeps the leading pairs, and `model` puts them in the data's units.
 
 Data has shape (..., n, d), where the leading axes are a stack of separate problems. So
 that everything broadcasts over those axes, the solver's arrays keep two more:

@@ -1,4 +1,4 @@
-"""A fitted model's arrays, and the maps between rows and scores."""
+"""A fitted model's arrays, in the data's units."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from .._platform.backend import Backend, backend_of, cast, cast_all, namespace
-from .._platform.buffers import compact, subtract_row
+from .._platform.buffers import compact
 from .._platform.host import move
 from .._platform.jit import jittable
 from .._platform.standard import Array, DType
@@ -16,7 +16,6 @@ from . import projection
 from .arithmetic import safe_divide, safe_sqrt
 from .eigensolvers.tail import Tail
 from .moments.standardise import SPREAD_ROUNDINGS, Standardised
-from .products import matmul
 from .settings import Settings, Whiten
 from .spectrum import Spectrum
 
@@ -58,7 +57,7 @@ class Model(NamedTuple):
     noise_shares: Array | None = None
     # After imputing, the tail was estimated from this fraction of the values, (...).
     observed_fraction: Array | None = None
-    # A differentiable fit has these two, as explained in `gradients`.
+    # A differentiable fit has these two, as explained in `correlations`.
     correlations: Array | None = None  # (..., k, k)
     # These are the components before any sign was flipped.
     correlated_axes: Array | None = None
@@ -188,68 +187,6 @@ class Model(NamedTuple):
 
     def unstandardise(self, standardised: Array) -> Array:
         return projection.unstandardised(self, self.divisor, standardised)
-
-    def correlated(self, scores: Array, power: float, shares: Array | None = None) -> Array:
-        """Multiply whitened scores by a power of their correlation matrix I + K.
-
-        This changes only derivatives, since K is 0. It uses the series of (I + K)^p to
-        second order. With a ridge, each score keeps only its `share` of K.
-        """
-        if self.correlations is None or self.correlated_axes is None:
-            return scores
-        signs = stop_gradient(self.components) @ self.correlated_axes.mT
-        change = signs @ self.correlations @ signs.mT
-        change = change if shares is None else change * shares * shares.mT
-        step = power * scores @ change
-        return scores + step + (power - 1) / 2 * step @ change
-
-    def whitened(self, scores: Array) -> Array:
-        """Whiten scores without any ridge, as the likelihood needs."""
-        return self.correlated(safe_divide(scores, self.deviations[..., None, :]), -0.5)
-
-    def _rescaled(self, scores: Array, deviations: Array, ridge: float, power: float) -> Array:
-        """Do `projection.rescaled`, with the derivatives that a differentiable fit needs."""
-        sized = partial(projection.rescaled, deviations=deviations, ridge=ridge, power=power)
-        if self.correlations is None:
-            return sized(scores)
-        shares = None
-        if ridge:
-            shares = safe_divide(deviations, projection.ridged(deviations, ridge))[..., None, :]
-        before = self.correlated(sized(scores), power, shares)
-        after = sized(self.correlated(scores, power, shares))
-        if self.whiten == "zca":  # ZCA needs the symmetric square root.
-            return (before + after) / 2
-        return after if power > 0 else before
-
-    def whiten_if_asked(self, scores: Array, rows: Array | None = None) -> Array:
-        """Turn plain scores into what `transform` returns. ZCA needs the standardised rows too."""
-        options = (self.whiten, self.ridge, matmul, self._rescaled)
-        return projection.whitened(self, scores, rows, *options)
-
-    @jittable
-    def zca(self, X: Array) -> Array:
-        rows = self.standardise(X)
-        return self.whiten_if_asked(matmul(rows, self.components.mT), rows)
-
-    @jittable
-    def project(self, shifted: Array) -> Array:
-        """Return the scores of rows from which `mean` has already been subtracted."""
-        axes, low = self.components.mT, self.mean_low[..., None, :]
-        if self.scaled:
-            shifted, low = self.divided_by_scale(shifted), self.divided_by_scale(low)
-        scores = subtract_row(matmul(shifted, axes), matmul(low, axes), overwrite=True)
-        return self.whiten_if_asked(scores) if self.whiten else scores
-
-    @jittable
-    def inverse_transform(self, scores: Array) -> Array:
-        options = (self.whiten, self.ridge, matmul, self._rescaled)
-        return projection.rebuild(self, self.divisor, scores, *options)
-
-    @jittable
-    def residuals(self, X: Array) -> Array:
-        left = self.standardise(X)
-        left = left - matmul(matmul(left, self.components.mT), self.components)
-        return left * self.scale[..., None, :] if self.scaled else left
 
 
 # The fields before `components` are not arrays.

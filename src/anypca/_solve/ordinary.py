@@ -83,7 +83,7 @@ def solve_ordinary(source: DenseSource, settings: Settings) -> Solution:
         result = result or search.run(FormedMatrix(matrix, precision))
     result = result or SolverResult(eigh(matrix, is_scaled=True), "covariance_eigh")
 
-    # Step 4: fix their signs, and keep the leading ones. Step 5 is `Model.project`.
+    # Step 4: fix their signs, and keep the leading ones. Step 5 is `maps.project`.
     axes, *extremes = signed_by_largest(result.pairs.vectors)
     variances, extremes = variances_of(result, data, *extremes)
     if not (k := count_if_clearly_accurate(result, variances, data, precision, settings)):

@@ -113,7 +113,7 @@ def solve(
                     variances, _ = variances_of(result, data)
                     k = count_kept(variances.values, data, asked)
 
-                # Step 4: keep the leading ones, and fix their signs. Step 5 is `Model.project`.
+                # Step 4: keep the leading ones, and fix their signs. Step 5 is `maps.project`.
                 if spare:
                     k = min(k + spare, moments.weight_sums.most_rows, moments.width)
                 axes = operator.axes(result.pairs.leading(min(k, variances.values.shape[-2])))

@@ -16,6 +16,8 @@ from .._platform.linalg import linalg
 from .._platform.standard import Array
 from .._platform.tracing import known_false, known_true, stop_gradient
 from .._solve.arithmetic import column_sums, diagonal, indicator, row_sums, safe_divide
+from .._solve.correlations import correlated, whitened
+from .._solve.maps import project
 from .._solve.model import Model
 from .._solve.products import matmul
 
@@ -54,7 +56,7 @@ def _split(model: Model, X: Any, unit: Array | None = None) -> tuple[Array, Arra
 
 def hotelling_t2(model: Model, shifted: Array) -> Array:
     """Return T² = Σ scoreᵢ² / λᵢ for rows from which the model's `mean` has been subtracted."""
-    return row_sums(model.whitened(model._replace(whiten=False).project(shifted)) ** 2)
+    return row_sums(whitened(model, project(model._replace(whiten=False), shifted)) ** 2)
 
 
 def q_residuals(model: Model, X: Array) -> Array:
@@ -65,14 +67,14 @@ def q_residuals(model: Model, X: Array) -> Array:
 def distances(model: Model, X: Array) -> Array:
     """Return two columns that have no units: T², and Q over the noise variance."""
     scores, beyond = _split(model, X, model.noise_deviation[..., None, None])
-    return namespace(scores).concat([row_sums(model.whitened(scores) ** 2), beyond], axis=-1)
+    return namespace(scores).concat([row_sums(whitened(model, scores) ** 2), beyond], axis=-1)
 
 
 def covariance(model: Model) -> Array:
     noise, scale = model.noise_variance[..., None, None], model.scale[..., None, :]
     axes = model.components
     loadings = model.components.mT * model.deviations[..., None, :]
-    matrix = model.correlated(loadings, 1.0) @ loadings.mT - noise * axes.mT @ axes
+    matrix = correlated(model, loadings, 1.0) @ loadings.mT - noise * axes.mT @ axes
     return (matrix + noise * backend_of(noise).identity(scale.shape[-1])) * scale * scale.mT
 
 
@@ -131,10 +133,10 @@ class Gaussian:
             sheared_volume = log_sum(xp.abs(diagonal(r)))
             log_volume = xp.where(dimensions < d, sheared_volume, log_volume)
 
-        self.whitener = model.correlated(self.whitener.mT, -0.5).mT
+        self.whitener = correlated(model, self.whitener.mT, -0.5).mT
         # For K with a zero diagonal, log det(I + K) is -tr(K²) / 2 to second order.
         if model.correlations is not None:
-            change = model.correlated(backend.identity(k), 1.0) - backend.identity(k)
+            change = correlated(model, backend.identity(k), 1.0) - backend.identity(k)
             log_volume = log_volume - column_sums(row_sums(change * change)) / 4
         log_volume = log_volume + log_sum(deviations) + (d - k) * log_sum(noise)
         self.log_peak = -log_volume - dimensions * math.log(2 * math.pi) / 2

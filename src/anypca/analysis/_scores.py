@@ -11,6 +11,7 @@ from .._model.entry import entry_point
 from .._pca import PCA
 from .._platform.backend import namespace
 from .._platform.standard import Array
+from .._solve import maps
 from .._solve.arithmetic import row_sums
 from .._solve.model import Model
 from .._statistics.posterior import IncompleteRows, NewRows, with_missing_values
@@ -59,8 +60,8 @@ def _scores(model: Model, rows: NewRows) -> apply.BlockFunction:
     """A row that is filled in from its least-squares fit has that fit's scores."""
     fill = with_missing_values(lambda X: X, model, rows, _filled, IncompleteRows)
     if model.whiten == "zca":
-        return lambda X: model.zca(fill(X))
-    return lambda X: model.project(fill(X) - model.mean[..., None, :])
+        return lambda X: maps.zca(model, fill(X))
+    return lambda X: maps.project(model, fill(X) - model.mean[..., None, :])
 
 
 def _filled(rows: IncompleteRows) -> Array:
