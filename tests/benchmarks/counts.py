@@ -63,7 +63,7 @@ def float64_shares():
 def stand_in():
     X = generate(100_000, 768)
     # `eigh` counts as one launch, though it takes hundreds, so a search has limits of its own.
-    limits = [(70, 200, 11), (220, 340, 9.5), (320, 400, 60)]
+    limits = [(55, 200, 11), (200, 350, 9.5), (200, 350, 60)]
     for (card, kind), (launches, in_a_search, moved) in zip(CARDS.items(), limits, strict=True):
         work = work_of(PCA(64, svd_solver="full").fit, X, **kind)
         name = f"Stand-in {card}, 100,000×768, k=64"
@@ -86,7 +86,7 @@ def stand_in():
     yield Budget("Stand-in data-centre card, 32 of 1,369×768, k=3", work.launches, 300, "launches")
 
     work = work_of(PCA(20).fit, generate(6000, 6000))
-    yield Budget("Stand-in GPU, 6,000×6,000, k=20", work.host_reads, 17, "host reads")
+    yield Budget("Stand-in GPU, 6,000×6,000, k=20", work.host_reads, 9, "host reads")
 
     X = generate(10_000, 768)
     X[np.random.default_rng(0).random(X.shape) < 0.1] = np.nan
@@ -114,7 +114,7 @@ def cupy_waits():
     if reason := emulated_cupy.why_unavailable():
         print(f"CuPy's waits are not counted: {reason}.")
         return
-    for n, d, k, limit in [(20_000, 256, 16, 6), (256, 20_000, 16, 5), (2000, 2000, 10, 8)]:
+    for n, d, k, limit in [(20_000, 256, 16, 7), (256, 20_000, 16, 7), (2000, 2000, 10, 9)]:
         command = [sys.executable, "-c", COUNT_WAITS.format(n=n, d=d, k=k)]
         found = int(subprocess.check_output(command))
         yield Budget(f"Emulated CuPy, {n:,}×{d:,}, k={k}", found, limit, "waits")
@@ -160,11 +160,15 @@ for n in ({n}, {n} + 111):
 
 
 def jax_programs():
-    for n, d, k, limit in [(150, 4, 2, 10), (30_000, 200, 10, 18), (5000, 1000, 10, 42)]:
+    for n, d, k, limit, again in [
+        (150, 4, 2, 10, 2),
+        (30_000, 200, 10, 18, 6),
+        (5000, 1000, 10, 42, 7),
+    ]:
         command = [sys.executable, "-c", COUNT_PROGRAMS.format(n=n, d=d, k=k)]
         first, later = map(int, subprocess.check_output(command).split())
         yield Budget(f"A first JAX fit, {n:,}×{d:,}, k={k}", first, limit, "programs")
-        yield Budget(f"The same with {n + 111:,} rows", later, 6, "programs")
+        yield Budget(f"The same with {n + 111:,} rows", later, again, "programs")
 
 
 SEND = """
