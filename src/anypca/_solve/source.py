@@ -94,7 +94,9 @@ class Block(NamedTuple):
         return product_over_rows(left, right)
 
     def column_squares(self, shifted: Array, ones: Array) -> Array:
-        return product_over_rows(ones, shifted * shifted)
+        """Sum each column's squares. It may overwrite `shifted`."""
+        shifted *= shifted  # With a second block, the allocator would map fresh pages each time.
+        return product_over_rows(ones, shifted)
 
     def residual_squares(self, shifted: Array, left: Array, right: Array) -> Array:
         """Return the column sums of `(shifted - left @ right) ** 2`."""
