@@ -115,7 +115,7 @@ def test_what_passes_the_check_is_accurate_in_every_direction(monkeypatch, place
             passed.append(share_of_the_bounds(moments.scatter, np.asarray(rows), place))
         return moments
 
-    monkeypatch.setattr(batch, "columns_to_spare", lambda _: math.inf)
+    monkeypatch.setattr(batch, "float32_saving", lambda _: math.inf)
     monkeypatch.setattr(batch, "checked_moments", compared)
     with StandIn("mps"):
         for seed in range(SEEDS):
