@@ -92,13 +92,20 @@ class Resampling(NamedTuple):
             weights / float(weight_sums.row_weight),
         )
 
+    def rows_at(self, uniform: Numbers) -> Any:
+        """Turn uniform numbers into drawn rows, by inverting the cumulative chances."""
+        if np.all(self.chances == self.chances[0]):  # A search would take as long as the fits.
+            return (uniform * len(self.chances)).astype(int)
+        edges = np.cumsum(self.chances)
+        return np.searchsorted(edges / edges[-1], uniform, side="right")
+
 
 def resamples(
     rows: TrainingRows, plan: Resampling, axes: Numbers, count: int, seed: int
 ) -> Iterator[Fitted]:
     """Yield groups of resamples, each fitted with one more component than the axes."""
     source = rows.source
-    (n, d), backend, rng = source.shape, source.backend, np.random.default_rng(seed)
+    d, backend, rng = source.shape[-1], source.backend, np.random.default_rng(seed)
     draws, chances, attached = plan
     k, group = min(len(axes) + 1, d), VALUES_AT_ONCE // (draws * d)
     small = type(source) is ArraySource and group > 1
@@ -110,14 +117,17 @@ def resamples(
             )
         return
 
-    def stack(chosen: Any) -> list[Fitted]:
+    def stack(uniform: Numbers) -> list[Fitted]:
+        chosen = plan.rows_at(uniform)
         values = take(source.storage, chosen.ravel(), ROWS)
         drawn = replace(source, storage=backend.xp.reshape(values, (*chosen.shape, d)))
         drawn = drawn.weighted(None if attached is None else attached[chosen])
         return [Fitted.of(rows.model(min(k, draws), drawn), axes)]
 
     workers = threads.allowed_threads() if backend.threads_only_in_blas else 1
+    if backend.threads_only_in_blas:  # Half as many stay in the cache, and take a fifth less time.
+        group //= 2
     sizes = [min(group, count - start) for start in range(0, count, group)]
     for start in range(0, len(sizes), 4 * workers):
-        chosen = [rng.choice(n, (b, draws), p=chances) for b in sizes[start:][: 4 * workers]]
-        yield from threads.fold(stack, chosen, list.__add__, min(workers, len(chosen)))
+        groups = [rng.random((b, draws)) for b in sizes[start:][: 4 * workers]]
+        yield from threads.fold(stack, groups, list.__add__, min(workers, len(groups)))
