@@ -7,6 +7,7 @@ import tempfile
 import time
 import warnings
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -57,12 +58,27 @@ def race(name, ours, theirs, floor=None, repeats=1, **facts):
 
 
 def small():
+    shapes = [(150, 4, 2, 1.5), (1000, 20, 5, 1.2), (1797, 64, 10, 1), (3442, 337, 21, 1)]
+    for (n, d, k, floor), dtype in product([*shapes, (1218, 994, 16, 1)], ["float32", "float64"]):
+        X = generate(n, d, dtype)
+        calls = (partial(PCA(k).fit, X), partial(SklearnPCA(k).fit, X))
+        repeats = min(3_000_000 // X.size, 300)
+        yield race(f"`fit`, {n:,}×{d} {dtype}, k={k}", *calls, floor, repeats=repeats)
+
     X = generate(150, 4, "float64")
-    ours, theirs, row = PCA(2), SklearnPCA(2), X[:1]
-    name = "`fit`, 150×4 float64, k=2"
-    yield race(name, lambda: ours.fit(X), lambda: theirs.fit(X), 1, repeats=300)
+    ours, theirs, row = PCA(2).fit(X), SklearnPCA(2).fit(X), X[:1]
     calls = (lambda: ours.transform(row), lambda: theirs.transform(row))
     yield race("`transform`, one row of 4, k=2", *calls, 3, repeats=1000)
+
+
+def low_rank():
+    rng = np.random.default_rng(0)
+    planted = rng.standard_normal((5000, 5)) @ rng.standard_normal((5, 3000))
+    for noise in (0, 1e-3):
+        X = (planted + noise * rng.standard_normal(planted.shape)).astype("float32")
+        name = f"Rank 5 in 5,000×3,000 with noise of {noise:g}, k=5"
+        calls = (partial(PCA(5).fit, X), partial(PCA(4).fit, X))
+        yield race(name, *calls, 1 / 4, peer="our own at k=4")
 
 
 def projection():
@@ -415,6 +431,7 @@ def importing():
 
 WORKLOADS = [
     small,
+    low_rank,
     many_components,
     projection,
     functions,
