@@ -237,7 +237,7 @@ def test_the_gradient_of_a_weight_of_zero(lib):
     assert_close(float(weights.grad[0]), float(expected), rtol=1e-4)
 
 
-def test_a_list_by_place_with_gradients_says_what_to_do():
+def test_a_list_of_tensors_with_gradients_says_what_to_do():
     with pytest.raises(TypeError, match="stack"):
         PCA().fit(list(torch.ones(3, 2, requires_grad=True)))
 

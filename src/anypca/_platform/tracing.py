@@ -90,9 +90,8 @@ def count_passed(*conditions: Array) -> PassCount:
 
     Several checks can then be read in one host synchronisation, with `read_count`.
     """
-    if isinstance(
-        conditions[0], NUMPY_TYPES
-    ):  # On small numpy arrays, a Python loop is several times quicker.
+    # On small numpy arrays, a Python loop is several times quicker.
+    if isinstance(conditions[0], NUMPY_TYPES):
         for held, each in enumerate(conditions):
             if np.count_nonzero(each) < each.size:
                 return held

@@ -57,10 +57,8 @@ def is_ordinary(source: DenseSource, settings: Settings) -> bool:
 def solve_ordinary(source: DenseSource, settings: Settings) -> Solution:
     backend, (n, d) = source.backend, source.shape
     precision = precision_for(backend, source.dtype, backend.widest_float)
-    weight_sums, request = (
-        WeightSums.of(None, n),
-        MomentsRequest(precision, backend.widest_float, True, settings),
-    )
+    weight_sums = WeightSums.of(None, n)
+    request = MomentsRequest(precision, backend.widest_float, scatter=True, settings=settings)
 
     # Steps 1 and 2: centre the rows and multiply them, a block at a time if they are many.
     if source.is_one_block():

@@ -38,9 +38,8 @@ ALLOWED_SHARE = 8e-5
 
 # Up to this many operations, float32 saves less time than checking its result takes.
 FEW_OPERATIONS = 2**23
-GPU_DITHERS_FROM = (
-    400  # From this order, the `eigh` that a dither may save costs ten times as much.
-)
+# From this order, the `eigh` that a dither may save costs a GPU ten times as much as the dither.
+GPU_DITHERS_FROM = 400
 # This is the same for a batch of a stream, whose check is of all directions.
 WORTH_CHECKING = 2**27
 CHECK_COST = 2.0  # That check takes about this times d³ operations, as measured.

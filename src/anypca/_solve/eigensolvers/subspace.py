@@ -20,6 +20,7 @@ from ..._platform.linalg import cholesky_solved
 from ..._platform.standard import Array
 from ..._platform.tracing import is_one_of_a_batch, known_true
 from ..._platform.vectors import as_factor, brought
+from ..arithmetic import diagonal
 from ..operators.base import Operator
 from ..precision import FLOAT32_EPSILON
 from ..products import matmul
@@ -63,7 +64,7 @@ def subspace_iteration(search: Search, operator: Operator, trace: Array) -> Solv
     (basis,) = _orthonormal(shrink, probed + shift * start)
     (basis,) = _orthonormal(shrink, (rough or operator.times)(basis) + shift * basis)
 
-    products, earlier, sorting = 3, math.inf, None
+    products, earlier, gained = 3, math.inf, None
     while True:
         image = operator.times(basis)
         inner, *measured = _examined(basis, image)
@@ -79,9 +80,8 @@ def subspace_iteration(search: Search, operator: Operator, trace: Array) -> Solv
             pairs, *measured = _rayleigh_ritz(basis, image, inner, start, probed, search.k)
             values, residuals, overlap, typical = brought([pairs.values, *measured], HOST)
             search, excess = _excess(host.sqrt(residuals), values, total, operator, search)
-            if (
-                worst := float(host.max(excess := host.maximum(excess, overlap)))
-            ) < 1 or is_past_rank:
+            excess = host.maximum(excess, overlap)
+            if (worst := float(host.max(excess))) < 1 or is_past_rank:
                 return _result(search, pairs, values, total, typical, converged=worst < 1)
         if not worst < math.inf:
             return None
@@ -99,11 +99,11 @@ def subspace_iteration(search: Search, operator: Operator, trace: Array) -> Solv
         rough = rough if worst * MIN_PROGRESS < earlier else None
         # Rough products put their own rounding along the strongest direction.
         floor = FLOAT32_EPSILON if rough or operator.precision.in_float32 else ridge
-        sorting = 2 * math.log(float(host.min(largest))) if sorting is None else sorting
-        stops = stops_for(degree, float(host.max(largest)), sorting, floor, ridge)
+        gained = 2 * math.log(float(host.min(largest))) if gained is None else gained
+        stops = stops_for(degree, float(host.max(largest)), gained, floor, ridge)
         scale = as_factor(2 / cut, backend)
         basis = _filtered(rough or operator.times, basis, image, scale, stops, shrink)
-        sorting += degree * growth_at(float(host.min(largest)))
+        gained += degree * growth_at(float(host.min(largest)))
         products, earlier = products + max(degree, 3), worst
 
 
@@ -177,11 +177,9 @@ def _examined(basis: Array, image: Array) -> tuple[Array, Array, Array]:
     Those parts are what `eigh` would leave of the residuals, so they tell when it is time for it.
     """
     xp, inner = namespace(basis), image @ basis.mT
-    *stack, block, _ = inner.shape
-    quotients = xp.reshape(inner, (*stack, block * block, 1))[..., :: block + 1, :]
     outside = inner @ basis
     outside -= image
-    return inner, quotients, xp.sum(outside * outside, axis=-1, keepdims=True)
+    return inner, diagonal(inner).mT, xp.sum(outside * outside, axis=-1, keepdims=True)
 
 
 @jittable

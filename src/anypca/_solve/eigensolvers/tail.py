@@ -14,7 +14,7 @@ from ..._platform.standard import Array
 from ..arithmetic import column_sums, row_sums, safe_divide
 from .eigenpairs import Eigenpairs, eigh
 
-# On noise, power laws and planted ranks, so many nodes brought the outlier limits within 1.5% of
+# On noise, power laws and planted ranks, so many nodes brought the outlier limits within 0.6% of
 # those from the whole spectrum.
 NODES = 8
 INSIDE = 1e-12  # A Beta distribution needs its moments this far inside their ranges.

@@ -29,10 +29,8 @@ def moments_for_solving(
 ) -> tuple[Moments, Backend]:
     """Return the moments and their device. Their vectors are on the host if that is quicker."""
     if isinstance(source, Moments):
-        moments, backend = (
-            source,
-            backend_of(source.mean if source.scatter is None else source.scatter),
-        )
+        moments = source
+        backend = backend_of(source.mean if source.scatter is None else source.scatter)
     elif isinstance(source, DenseSource):  # This is one slab, so there is nothing to merge.
         # A stack's weight sums are arrays, which must stay beside the vectors until those leave.
         may_use_host = source.weights is None or len(source.shape) == 2

@@ -15,6 +15,7 @@ from ..._platform.jit import jittable
 from ..._platform.standard import Array
 from ..._platform.tracing import is_one_of_a_batch
 from ..arithmetic import column_sums, diagonal
+from ..prices import GPU
 from ..products import PANEL, product_over_rows, square_in_slices
 from ..source import ROWS, Block, BlockHint, Source, sum_over_blocks
 from .dither import (
@@ -28,7 +29,6 @@ from .moments import WeightSums
 
 # Products of bytes add up exactly in float32 over this many rows.
 EXACT_RUN = 2**24 // 128**2
-GPU_TILE = 32
 SLIGHT_DITHER = 2**-14  # This is a share of the first row's distance from the origin.
 
 
@@ -112,7 +112,7 @@ def sums_about(origin: Array, block: Block) -> list[Array]:
     backend, (n, d) = backend_of(origin), block.values.shape[-2:]
     # A GPU multiplies in whole tiles. Where the last has room, a column of ones there gives the
     # plain sums for nothing, which saves one of the three passes over a narrow block.
-    has_room = backend.is_gpu and backend.is_mutable and d % GPU_TILE
+    has_room = backend.is_gpu and backend.is_mutable and d % GPU.tile
     in_float64 = origin.dtype != backend.xp.float32 and block.values.dtype in (
         backend.xp.float32,
         origin.dtype,
