@@ -11,6 +11,7 @@ from scipy.linalg import eigvalsh
 from anypca import PCA
 from anypca._model import batch, buffer
 from anypca._platform.linalg import is_positive_definite
+from anypca._solve import methods
 from conformance import datasets
 from conformance.oracle import assert_accurate, assert_one_read_accurate, bounds_for
 from conformance.stand_in import StandIn
@@ -115,7 +116,7 @@ def test_what_passes_the_check_is_accurate_in_every_direction(monkeypatch, place
             passed.append(share_of_the_bounds(moments.scatter, np.asarray(rows), place))
         return moments
 
-    monkeypatch.setattr(batch, "float32_saving", lambda _: math.inf)
+    monkeypatch.setattr(methods, "float32_saving", lambda _: math.inf)
     monkeypatch.setattr(batch, "checked_moments", compared)
     with StandIn("mps"):
         for seed in range(SEEDS):

@@ -1,30 +1,23 @@
 """Measuring the moments of one batch of a stream, in the cheapest way that serves.
 
-Any batch can be measured as `precision.accurate_precision` says. Where that is costly,
-the rows so far show which directions float32 products must treat apart, and each later
-batch tries those products first.
+Where `methods` finds that float32 products are worth checking, the rows so far show which
+directions those must treat apart, and each later batch tries them first. Any other batch is
+measured as a fit would be, in the precision that needs no check.
 """
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 from typing import NamedTuple
 
 from .._platform.tracing import is_in_graph
+from .._solve.methods import checked_products_saving, goes_to_host
 from .._solve.moments.checked import checked_moments
 from .._solve.moments.directions import Directions, choose_directions, guess_directions
 from .._solve.moments.measure import measure_moments
 from .._solve.moments.moments import Moments
 from .._solve.moments.request import MomentsRequest
-from .._solve.precision import (
-    WEIGHT_BITS,
-    accurate_precision,
-    float32_saving,
-    has_even_weights,
-    needs_the_host,
-    precision_for,
-)
+from .._solve.precision import accurate_precision, precision_for
 from .._sources.arrays import ArraySource
 from .._sources.base import BaseSource
 from .._sources.opening import with_all_ranks
@@ -32,8 +25,6 @@ from .decay import with_decay_weights
 from .parameters import Parameters
 from .without_float64 import on_host, with_square_root
 
-# With fewer rows for each column, a batch's smallest variances are too far below the whole's.
-LEAST_BATCH = 3
 LEAST_ESTIMATE = 4  # The directions are found from at least this many rows for each column.
 # Their `eigh` takes as long as a product of this many, so a shorter stream would not repay it.
 LEAST_STREAM = 16
@@ -56,16 +47,12 @@ def batch_moments(
     source: BaseSource, settings: Parameters, earlier: Moments | None, history: Float32History
 ) -> tuple[Moments, Float32History]:
     """Measure a batch, under any half-life. `earlier` are the moments of the rows before it."""
-    backend, (n, d) = source.backend, source.shape
-    if not (backend.has_float64 or is_in_graph(source.storage)) and _goes_to_host(source, settings):
-        source = source.on_host()
+    source = source.on_host() if goes_to_host(source, settings.half_life) else source
     source = with_decay_weights(source, settings.half_life)
-    whole = source.has_sample and source.ranks is None and source.density is None
-    if not (whole and n >= LEAST_BATCH * d and not is_in_graph(source.storage)):
-        return _accurate(source, settings), history
-    if (spare := float32_saving(source)) <= 0 or not has_even_weights(source):
+    if source.ranks is not None or not (spare := checked_products_saving(source)):
         return _accurate(source, settings), history
 
+    backend, (n, d) = source.backend, source.shape
     seen = earlier.weight_sums.rows if earlier else 0
     request = MomentsRequest.of(
         source, precision_for(backend, source.dtype, source.dtype), True, settings
@@ -95,14 +82,6 @@ def batch_moments(
 def _sample(source: BaseSource, count: int) -> ArraySource:
     values, weights, _ = source.sample(count)
     return ArraySource(values, source.dtype, source.backend, weights=weights)
-
-
-def _goes_to_host(source: BaseSource, settings: Parameters) -> bool:
-    """Tell whether a device without float64 should leave a batch to the host."""
-    n, d = source.shape
-    few = n <= d  # These rows are no more to send than their scatter.
-    uneven = n > WEIGHT_BITS * (settings.half_life or math.inf) or not has_even_weights(source)
-    return few or uneven or source.density is not None or needs_the_host(source.backend)
 
 
 def _accurate(source: BaseSource, settings: Parameters) -> Moments:

@@ -1,8 +1,12 @@
-"""The ways to form a covariance matrix, and the one function that chooses among them.
+"""The ways to form a covariance matrix, and the choice among them for each kind of caller.
+
+    A fit                             `choose_method`
+    A batch of a stream               `goes_to_host`, then `checked_products_saving`
+    Code that may read no value       `fixed_method`
 
 `precision` says which float types are worth trying on a device. Within one of those, the choice
-here affects only the time: `check_accuracy` bounds the rounding error from the whole pass, and
-asks for more precision if the guessed spectrum misled.
+here affects only the time: the rounding error is bounded from the whole pass, and more precision
+is paid for if the guessed spectrum misled.
 """
 
 from __future__ import annotations
@@ -10,14 +14,20 @@ from __future__ import annotations
 import math
 from enum import Enum
 
+from .._platform.backend import Backend
+from .._platform.tracing import is_in_graph
 from .moments.dither import ALIKE_WITHIN, OFFSET_SHARE
 from .power_law import PowerLaw, measured_power_law
 from .precision import (
     DITHERED_SHARE,
     PRODUCT_ERROR,
+    WEIGHT_BITS,
     Precision,
     allowed_error,
     float64_cost,
+    has_even_weights,
+    multiplies_float32_in_full,
+    needs_the_host,
     prefers_slices,
 )
 from .settings import Settings
@@ -32,6 +42,12 @@ FAINTEST = 1e-10
 MARGIN = 1.3  # The guessed spectrum may be too flat by this factor.
 SPLIT_MARGIN = 4.0  # A sample's directions leave more behind than the true ones would.
 
+# Up to this many operations, float32 saves a stream less time than checking a batch takes.
+WORTH_CHECKING = 2**27
+CHECK_COST = 2.0  # That check takes about this times d³ operations, as measured.
+# With fewer rows for each column, a batch's smallest variances are too far below the whole's.
+LEAST_BATCH = 3
+
 
 class Method(Enum):
     FLOAT32 = "float32 products of dithered rows"
@@ -40,6 +56,7 @@ class Method(Enum):
     DITHERED_FLOAT64 = "float64 products of dithered rows"
     SLICES = "exact float32 products of slices"
     BYTES = "exact float32 products of 8-bit integers"
+    SQUARE_ROOT = "a QR factorisation, which keeps twice the digits of a float32 product"
 
 
 def usual_method(slab: Source, precision: Precision) -> Method:
@@ -73,6 +90,46 @@ def choose_method(
     if count is None:
         return Method.SLICES if prefers_slices(backend) else Method.FLOAT64, 0
     return Method.SPLIT if count else Method.FLOAT32, count
+
+
+def checked_products_saving(batch: Source) -> float:
+    """Return what a stream's batch should save by float32 products, or 0 for not trying them.
+
+    It is gone before its moments are solved, so they must be checked for any later use.
+    """
+    n, d = batch.shape
+    is_slab = batch.has_sample and batch.density is None and not is_in_graph(batch.storage)
+    saving = float32_saving(batch) if is_slab and n >= LEAST_BATCH * d else 0.0
+    return saving if saving > 0 and has_even_weights(batch) else 0.0
+
+
+def float32_saving(batch: Source) -> float:
+    """Return what a stream saves by float32 products, in columns of their width.
+
+    Checking them must cost less. On a GPU with float64 nothing is saved, since the
+    check would wait for a float64 factorisation, and slices need none.
+    """
+    backend, (n, d) = batch.backend, batch.shape
+    if batch.dtype != backend.xp.float32 or n * d * d < WORTH_CHECKING:
+        return 0.0
+    if (backend.is_gpu and backend.has_float64) or not multiplies_float32_in_full(backend):
+        return 0.0
+    return (float64_cost(backend) - 1 - CHECK_COST * d / n) * d
+
+
+def goes_to_host(batch: Source, half_life: float | None) -> bool:
+    """Tell whether a device without float64 should leave a stream's batch to the host."""
+    if batch.backend.has_float64 or is_in_graph(batch.storage):
+        return False
+    n, d = batch.shape
+    few = n <= d  # These rows are no more to send than their scatter.
+    uneven = n > WEIGHT_BITS * (half_life or math.inf) or not has_even_weights(batch)
+    return few or uneven or batch.density is not None or needs_the_host(batch.backend)
+
+
+def fixed_method(backend: Backend) -> Method:
+    """Return the method that is accurate whatever the rows hold, and so needs no check."""
+    return Method.FLOAT64 if backend.has_float64 else Method.SQUARE_ROOT
 
 
 def directions_to_split(spectrum: PowerLaw, rule: object, n: int) -> int | None:

@@ -40,9 +40,6 @@ ALLOWED_SHARE = 8e-5
 FEW_OPERATIONS = 2**23
 # From this order, the `eigh` that a dither may save costs a GPU ten times as much as the dither.
 GPU_DITHERS_FROM = 400
-# This is the same for a batch of a stream, whose check is of all directions.
-WORTH_CHECKING = 2**27
-CHECK_COST = 2.0  # That check takes about this times d³ operations, as measured.
 
 # A row whose weight is this many bits below the heaviest matters only if it is 2²⁰ times as loud.
 # Then float32 could not even find a point near the mean.
@@ -189,20 +186,6 @@ def precisions(source: Source) -> list[Precision]:
         return [mixed, accurate]
     # Tensor cores also truncate as they add, which a dither does not make cancel.
     return [mixed._replace(in_slices=True)] * accurate.in_slices + [accurate]
-
-
-def float32_saving(batch: Source) -> float:
-    """Return what a stream saves by float32 products, in columns of their width.
-
-    Checking them must cost less. On a GPU with float64 nothing is saved, since the
-    check would wait for a float64 factorisation, and slices need none.
-    """
-    backend, (n, d) = batch.backend, batch.shape
-    if batch.dtype != backend.xp.float32 or n * d * d < WORTH_CHECKING:
-        return 0.0
-    if (backend.is_gpu and backend.has_float64) or operand_bits(backend) < FLOAT32_BITS:
-        return 0.0
-    return (float64_cost(backend) - 1 - CHECK_COST * d / n) * d
 
 
 def product_costs(backend: Backend, precision: Precision) -> tuple[float, float, float]:

@@ -13,6 +13,7 @@ from ..._platform.buffers import subtract_row
 from ..._platform.linalg import linalg
 from ..._platform.standard import Array, DType
 from ..arithmetic import column_sums, diagonal, power_of_two, safe_divide, two_sum
+from ..methods import Method, fixed_method
 from ..products import SHORT_RUN, product_over_rows, runs_of
 from ..source import ROWS, Block
 from .moments import Moments, WeightSums
@@ -42,7 +43,7 @@ def unchecked_moments(block: Block, dtype: DType) -> Moments:
     offset = column_sums(rows) / max(n, 1) if shares is None else product_over_rows(shares, rows)
 
     scatter = root = None
-    if backend.has_float64:
+    if fixed_method(backend) is Method.FLOAT64:
         rows = rows if sqrt_shares is None else rows * sqrt_shares
         scatter = product_over_rows(rows, rows)
         scatter = (scatter / max(n, 1) if shares is None else scatter) - offset.mT * offset
