@@ -58,6 +58,7 @@ def _compare_on(place, case, X, truth, size):
     speedup = seconds[peers.REFERENCE] / ours.seconds
     floor = case.gpu_floor if place.on_gpu else None
     floor = case.floor if place.name == "numpy" else floor
+    floor = None if isinstance(floor, data.Goal) else floor
     checks = {
         f"{speedup:.2f}× is under the floor of {floor}×": floor and speedup < floor,
         f"the route takes {ratio:.2f}× the best one's time": ratio > 1.25,

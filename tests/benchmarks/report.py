@@ -122,6 +122,8 @@ def workload_row(result):
 def describe_workload(result):
     target = result.limit if isinstance(result, Budget) else result.floor
     missed = f"  MISSED its target of {target:g}" if result.missed else ""
+    if getattr(result, "is_short", False):
+        missed = missed or f"  short of its goal of {target:g}"
     errors = [f"{error:.0e}" for error in getattr(result, "errors", None) or ()]
     return "  ".join(workload_row(result) + errors) + missed
 
