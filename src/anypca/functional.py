@@ -18,7 +18,7 @@ from ._platform.arrays import common_float, require_dense_array, require_togethe
 from ._platform.backend import backend_of, cast, is_array, namespace, widen
 from ._platform.buffers import compact
 from ._platform.context import (
-    computing_on,
+    call_on,
     has_hidden_float64,
     on_its_device,
     outside_inference_mode,
@@ -140,12 +140,7 @@ def fit(
     """
     require_dense_array(X)
     settings = _settings(n_components, center, scale, X.ndim > 2)
-    with computing_on(backend := backend_of(X)), outside_inference_mode():
-        widens = has_hidden_float64(backend, X, sample_weight)
-        with with_float64() if widens else nullcontext():
-            source = dense_source(X, sample_weight)
-            source = replace(source, dtype=backend.widest_float) if widens else source
-            return _public_model(fit_with_nulls(source, settings))
+    return call_on(backend_of(X), lambda: _fit(X, sample_weight, settings))
 
 
 def transform(
@@ -222,9 +217,7 @@ def moments(X: Array, sample_weight: Any = None) -> Moments:
     """
     require_dense_array(X)
     require_streamable_width(X.shape[-1] if X.ndim else 0)
-    with computing_on(backend_of(X)):
-        source = dense_source(X, sample_weight, reads_values=False)
-        return _public_moments(unchecked_moments(source.as_block(), source.dtype))
+    return call_on(backend_of(X), lambda: _moments(X, sample_weight))
 
 
 def merge(first: Moments, second: Moments, *, decay: float | Array = 1.0) -> Moments:
@@ -252,11 +245,7 @@ def merge(first: Moments, second: Moments, *, decay: float | Array = 1.0) -> Mom
             f"merge needs stacks of one shape; got {tuple(stack)} and "
             f"{tuple(second.mean.shape[:-1])}."
         )
-    with computing_on(backend_of(first.mean)):
-        a, b = _own_moments(first), _own_moments(second)
-        if is_array(decay) or checks.checked_size("decay", decay) != 1:
-            a = a._replace(weight_sums=a.weight_sums.times(_factor(decay, a)))
-        return _public_moments(a.merge(b))
+    return call_on(backend_of(first.mean), lambda: _merge(first, second, decay))
 
 
 def solve(
@@ -280,7 +269,31 @@ def solve(
     """
     checks.require_kind(state, Moments)
     settings = _settings(n_components, center, scale, state.mean.ndim > 1)
-    with computing_on(backend_of(state.mean)), outside_inference_mode():
+    return call_on(backend_of(state.mean), lambda: _solve(state, settings))
+
+
+def _fit(X: Array, weights: Any, settings: Settings) -> Model:
+    widens = has_hidden_float64(backend := backend_of(X), X, weights)
+    with outside_inference_mode(), with_float64() if widens else nullcontext():
+        source = dense_source(X, weights)
+        source = replace(source, dtype=backend.widest_float) if widens else source
+        return _public_model(fit_with_nulls(source, settings))
+
+
+def _moments(X: Array, weights: Any) -> Moments:
+    source = dense_source(X, weights, reads_values=False)
+    return _public_moments(unchecked_moments(source.as_block(), source.dtype))
+
+
+def _merge(first: Moments, second: Moments, decay: Any) -> Moments:
+    a, b = _own_moments(first), _own_moments(second)
+    if is_array(decay) or checks.checked_size("decay", decay) != 1:
+        a = a._replace(weight_sums=a.weight_sums.times(_factor(decay, a)))
+    return _public_moments(a.merge(b))
+
+
+def _solve(state: Moments, settings: Settings) -> Model:
+    with outside_inference_mode():
         constant = Moments._make(map(stop_gradient, state))
         return _public_model(solve_with_nulls(_own_moments(constant), settings))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from types import FunctionType
 from typing import Any, ParamSpec, TypeVar
 
@@ -13,7 +13,7 @@ import numpy as np
 from .._labels.grid import is_data_array
 from .._platform.arrays import is_plain_tensor
 from .._platform.backend import NUMPY, Backend, backend_of, is_array
-from .._platform.context import computing_on
+from .._platform.context import call_on
 from .._platform.namespaces import is_compiling
 from .._sources.values import is_dask
 from .state import State
@@ -42,8 +42,7 @@ def entry_point(function: Callable[P, T]) -> Callable[P, T]:
         data = arguments[1] if len(arguments) > 1 else options.get(data_name)
         if not is_model(model) and (arguments or model_name in options):
             raise not_a_model(model, function.__name__, data)
-        with computing_on(_backend_for(model, data)):
-            return function(*arguments, **options)
+        return call_on(_backend_for(model, data), partial(function, *arguments, **options))
 
     return entered
 

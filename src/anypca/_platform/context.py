@@ -3,14 +3,66 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextvars import copy_context
+from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from .backend import NUMPY, Backend, instance_of, is_tensor, namespace
+from .threads import end_team_of
+
+T = TypeVar("T")
+
+
+def call_on(backend: Backend, function: Callable[[], T]) -> T:
+    """Call a function while `computing_on` a device, and leave each setting as it was found.
+
+    A `with` statement cannot promise that, since Ctrl-C may raise while it is being entered or
+    left. Every public call goes through here, which then finishes the work.
+    """
+    context, changes = copy_context(), () if backend is NUMPY else _ways_back(backend)
+    try:
+        return context.run(_call_on, backend, function)  # numpy keeps its settings in the context.
+    except BaseException as error:
+        if not isinstance(error, Exception):  # This lets go of any half-closed context manager.
+            context.run(traceback.clear_frames, error.__traceback__)
+        end_team_of(context)
+        for found, read, write in changes:
+            if read() != found:
+                write(found)
+        raise
+
+
+def _call_on(backend: Backend, function: Callable[[], T]) -> T:
+    with computing_on(backend):
+        return function()
+
+
+def _ways_back(backend: Backend) -> list[tuple[Any, Callable[[], Any], Callable[[Any], Any]]]:
+    """List the settings that a call may change, each with the functions that read and write it."""
+    library: Any = sys.modules.get(backend.library)
+    pairs: list[Any] = []
+    if backend.library == "torch":
+        pairs = [(library.is_grad_enabled, library.set_grad_enabled)]
+        if library.amp.is_autocast_available(kind := backend.device.type):
+            of_autocast = library.is_autocast_enabled, library.set_autocast_enabled
+            pairs.append((partial(of_autocast[0], kind), partial(of_autocast[1], kind)))
+    elif backend.library == "cupy":
+        pairs = [(library.cuda.runtime.getDevice, library.cuda.runtime.setDevice)]
+    elif backend.library == "jax":  # It sets one for a single thread only on entering a context.
+        pairs = [
+            (partial(getattr, library.config, name), lambda x, of=context: of(x).__enter__())
+            for name, context in [
+                ("jax_enable_x64", with_float64),
+                ("jax_default_matmul_precision", library.default_matmul_precision),
+            ]
+        ]
+    return [(read(), read, write) for read, write in pairs]
 
 
 def computing_on(backend: Backend) -> AbstractContextManager[object]:
@@ -67,11 +119,11 @@ def has_hidden_float64(backend: Backend, *arrays: Any) -> bool:
     return platform in ("cpu", "gpu") and not is_traced
 
 
-def with_float64() -> AbstractContextManager[object]:
+def with_float64(is_on: bool = True) -> AbstractContextManager[object]:
     """Turn JAX's float64 on, for this thread alone."""
     jax = sys.modules["jax"]
     owner = jax if hasattr(jax, "enable_x64") else import_module("jax.experimental")
-    return owner.enable_x64(True)  # type: ignore[no-any-return]
+    return owner.enable_x64(is_on)  # type: ignore[no-any-return]
 
 
 def on_its_device(x: Any) -> AbstractContextManager[object]:

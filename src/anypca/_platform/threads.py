@@ -8,6 +8,9 @@ and on the release of threadpoolctl. That package also lets only one live thread
 OpenBLAS's limit. So the limit is first set from a short-lived thread, which affects
 exactly the process-wide libraries. Each working thread then limits the others for
 itself.
+
+Ctrl-C can raise between any two steps of the main thread, also in a `finally`. So that thread
+touches only locks and queues that are written in C, and each step of cleaning up can be repeated.
 """
 
 from __future__ import annotations
@@ -15,25 +18,15 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from contextvars import ContextVar, copy_context
-from functools import cache, reduce
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import Context, ContextVar, copy_context
+from functools import cache, partial, reduce
 from itertools import pairwise, takewhile
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 T = TypeVar("T")
-
-
-class _Team:
-    """The threads that work for one caller while it holds the limit. They start on first use."""
-
-    def __init__(self, allowed: int) -> None:
-        self.allowed, self.owner = allowed, threading.get_ident()  # The first is the user's limit.
-        self.pool: Any = None
-
-
-_team: ContextVar[_Team | None] = ContextVar("team", default=None)
 
 
 @cache
@@ -50,47 +43,43 @@ def has_small_kernels() -> bool:
     return not found.isdisjoint({"SkylakeX", "Cooperlake", "SapphireRapids"})
 
 
-def _set_from_passing_thread(counts: dict[Any, int]) -> None:
-    def set_all() -> None:
-        for library, count in counts.items():
-            library.set_num_threads(count)
-
-    thread = threading.Thread(target=set_all)
-    thread.start()
-    thread.join()
-
-
 class _SharedLimit:
-    """The process-wide limit. The last fit to release it restores the user's limit."""
+    """The process-wide limit, which holds while any thread wants it."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.holders: set[object] = set()
+        self.holders: set[int] = set()
         # These are the user's thread counts, while our limit holds.
         self.found: dict[Any, int] = {}
+        self.last_setter: threading.Thread | None = None
 
-    def hold(self, holder: object) -> None:
+    def update(self) -> None:
+        """Bring BLAS in step with the holders, on a thread that no signal can interrupt."""
+        thread = threading.Thread(target=self._update, daemon=True)
+        thread.start()
+        thread.join()
+
+    def _update(self) -> None:
         with self.lock:
-            self.holders.add(holder)
-            if len(self.holders) == 1:
+            if self.last_setter:
+                self.last_setter.join()
+            self.last_setter = threading.current_thread()
+            if self.holders and not self.found:
                 self.found = {x: x.num_threads for x in _blas().lib_controllers}
-                _set_from_passing_thread(dict.fromkeys(self.found, 1))
+                for library in self.found:
+                    library.set_num_threads(1)
                 self.found = {x: n for x, n in self.found.items() if x.num_threads < n}
-
-    def release(self, holder: object) -> None:
-        with self.lock:
-            self.holders.discard(holder)
-            if self.found and not self.holders:
-                # If a count is no longer 1, the user has set a new limit, which must
-                # stay.
-                ours = {x: n for x, n in self.found.items() if x.num_threads == 1}
-                _set_from_passing_thread(ours)
+            if not self.holders:
+                # If a count is no longer 1, the user has set a new limit, which must stay.
+                for library in (x for x in self.found if x.num_threads == 1):
+                    library.set_num_threads(self.found[library])
                 self.found = {}
 
     def after_fork(self) -> None:
         """Reset the state, since a child lacks the threads that held the limit."""
-        self.lock, self.holders = threading.Lock(), set()
-        self.release(None)
+        self.lock, self.holders, self.last_setter = threading.Lock(), set(), None
+        if self.found:
+            self.update()
 
 
 _shared = _SharedLimit()
@@ -98,9 +87,57 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_shared.after_fork)
 
 
+class _Team:
+    """The threads that work for one caller while it holds the limit. They start on first use."""
+
+    def __init__(self, is_outermost: bool) -> None:
+        self.allowed, self.owner = allowed_threads(), threading.get_ident()
+        self.is_outermost, self.has_ended = is_outermost, False
+        self.own_limits: dict[Any, int] = {}  # These libraries have a limit for each thread.
+        self.jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self.workers: list[threading.Thread] = []
+
+    def __enter__(self) -> _Team:
+        _team.set(self)
+        if self.is_outermost:
+            _shared.holders.add(self.owner)
+            _shared.update()
+        self.own_limits = {x: n for x in _blas().lib_controllers if (n := x.num_threads) > 1}
+        for library in self.own_limits:
+            library.set_num_threads(1)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.has_ended = True
+        self.jobs.put(None)
+        for library, count in self.own_limits.items():
+            library.set_num_threads(count)
+        if self.is_outermost:
+            _shared.holders.discard(self.owner)
+            _shared.update()
+        for worker in self.workers:
+            worker.join()
+
+    def start(self, jobs: Sequence[Callable[[], None]]) -> None:
+        for _ in range(len(jobs) - len(self.workers)):
+            (worker := threading.Thread(target=self._work, daemon=True)).start()
+            self.workers.append(worker)
+        for job in jobs:
+            self.jobs.put(partial(copy_context().run, job))
+
+    def _work(self) -> None:
+        while job := self.jobs.get():
+            job()
+            del job  # It holds the data.
+        self.jobs.put(None)  # This ends the next worker.
+
+
+_team: ContextVar[_Team | None] = ContextVar("team", default=None)
+
+
 def allowed_threads() -> int:
     """Return the number of threads that the user allows BLAS."""
-    if team := _team.get():
+    if (team := _team.get()) and not team.has_ended:
         return team.allowed
     with _shared.lock:
         counts = [_shared.found.get(x, x.num_threads) for x in _blas().lib_controllers]
@@ -108,27 +145,20 @@ def allowed_threads() -> int:
 
 
 def is_single_threaded() -> bool:
-    return _team.get() is not None
+    return (team := _team.get()) is not None and not team.has_ended
 
 
-@contextmanager
-def single_threaded_blas() -> Iterator[_Team]:
-    if (outer := _team.get()) and outer.owner == threading.get_ident():
-        yield outer
-        return
-    token = _team.set(team := _Team(allowed_threads()))
-    try:
-        if not outer:
-            _shared.hold(team)
-        threaded = [x.filepath for x in _blas().lib_controllers if x.num_threads > 1]
-        with _blas().select(filepath=threaded).limit(limits=1) if threaded else nullcontext():
-            yield team
-    finally:
-        if team.pool:
-            team.pool.shutdown()
-        if not outer:
-            _shared.release(team)
-        _team.reset(token)
+def single_threaded_blas() -> AbstractContextManager[_Team]:
+    outer = _team.get() if is_single_threaded() else None
+    if outer and outer.owner == threading.get_ident():
+        return nullcontext(outer)
+    return _Team(is_outermost=outer is None)
+
+
+def end_team_of(context: Context) -> None:
+    """End the team that was started in a copy of this context, in case that was cut short."""
+    if (team := context.get(_team)) and team is not _team.get():
+        team.__exit__()
 
 
 def split_evenly(items: Sequence[Item], parts: int) -> list[Sequence[Item]]:
@@ -147,25 +177,29 @@ def fold(
     """
     if workers == 1:
         return _total(combine, map(function, items))
-    from concurrent.futures import ThreadPoolExecutor, wait  # This module is slow to import.
-
-    abandoned = threading.Event()
-
-    def fold_share(own: Sequence[Item]) -> T:
-        wanted = takewhile(lambda _: not abandoned.is_set(), own)
-        with single_threaded_blas():
-            return _total(combine, map(function, wanted))
-
     first, *others = split_evenly(items, workers)
-    jobs = []
-    with single_threaded_blas() as team:
-        team.pool = team.pool or ThreadPoolExecutor(max(team.allowed, workers) - 1)
+    outcomes: list[SimpleQueue[Any]] = [SimpleQueue() for _ in others]
+    is_wanted = True
+
+    def fold_share(own: Sequence[Item], outcome: SimpleQueue[Any]) -> None:
         try:
-            jobs = [team.pool.submit(copy_context().run, fold_share, own) for own in others]
-            return reduce(combine, (job.result() for job in jobs), fold_share(first))
+            with single_threaded_blas():
+                outcome.put(_total(combine, map(function, takewhile(lambda _: is_wanted, own))))
+        except BaseException as error:
+            outcome.put(error)
+
+    with single_threaded_blas() as team:
+        try:
+            team.start([partial(fold_share, *each) for each in zip(others, outcomes, strict=True)])
+            return reduce(combine, map(_result, outcomes), _total(combine, map(function, first)))
         finally:
-            abandoned.set()  # After an interrupt, the workers stop at their next block.
-            wait(jobs)
+            is_wanted = False  # After an error, the workers stop at their next block.
+
+
+def _result(outcome: SimpleQueue[Any]) -> Any:
+    if isinstance(found := outcome.get(), BaseException):
+        raise found
+    return found
 
 
 def _total(combine: Callable[[T, T], T], terms: Iterator[T]) -> T:
