@@ -122,7 +122,8 @@ def test_rotation(lib, dtype, method, normalize):
     plain = signed(svd.axes[:3]).T * np.sqrt(svd.variances[:3])
     expected = varimax_by_search(plain, normalize)
     if method == "promax":
-        mix = np.linalg.pinv(expected) @ (expected**4 * np.sign(expected))
+        weighed = expected / (np.linalg.norm(plain, axis=1, keepdims=True) if normalize else 1)
+        mix = np.linalg.pinv(weighed) @ (weighed**4 * np.sign(weighed))
         expected = expected @ mix * np.sqrt(np.diag(np.linalg.inv(mix.T @ mix)))
     expected, close = in_order(expected, plain), {"atol": max(10 * slack(dtype), 2e-5)}
 
@@ -289,3 +290,40 @@ def test_a_model_that_cannot_answer(lib):
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def in_groups(groups, size, correlation, seed):
+    """Each group of columns follows a factor of its own, and the factors correlate."""
+    draws = datasets.noise(500, groups + 1 + groups * size, seed=seed)
+    factors = (1 - correlation) ** 0.5 * draws[:, :groups] + correlation**0.5 * draws[:, [groups]]
+    return np.repeat(factors, size, axis=1) + 0.5 * draws[:, groups + 1 :]
+
+
+@pytest.mark.parametrize("method", ["varimax", "promax", "oblimin"])
+@pytest.mark.parametrize("groups", [2, 3, 4])
+def test_a_rotation_finds_equal_groups_of_columns(lib, method, groups):
+    for seed, correlation in enumerate([0, 0.3, 0.5, 0.7]):
+        X = lib.array(in_groups(groups, 5, correlation, seed), np.float32)
+        loadings = lib.host(analysis.rotate(PCA(groups, scale=True).fit(X), method).loadings)
+        own = abs(loadings).argmax(axis=1).reshape(groups, 5)
+        assert np.all(own == own[:, :1])
+        assert sorted(own[:, 0]) == list(range(groups))
+
+
+def test_promax_of_unscaled_wine_gives_the_correlations_of_psych(lib, dtype):
+    pca = PCA(3).fit(lib.array(load_wine().data, dtype))
+    found = analysis.rotate(pca, "promax")
+    correlations = abs(lib.host(found.correlations)[np.triu_indices(3, 1)])
+    assert_close(np.sort(correlations), [0.21, 0.23, 0.47], atol=0.01)
+    assert_close(
+        lib.host(found.variances).sum(), SVD(load_wine().data).variances[:3].sum(), rtol=1e-4
+    )
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+def test_promax_gives_a_correlation_matrix_whatever_the_units(lib, dtype, normalize):
+    for k in (2, 5, 9):
+        pca = PCA(k).fit(lib.array(load_wine().data, dtype))
+        found = lib.host(analysis.rotate(pca, "promax", normalize).correlations)
+        assert_close(np.diag(found), 1, rtol=1e-6)
+        assert np.linalg.eigvalsh(found)[0] > 0

@@ -10,12 +10,17 @@ Matrix = NDArray[np.float64]
 PROMAX_POWER = 4
 # A search stops when a step improves its criterion by less than this share.
 SETTLED, MAX_STEPS = 1e-13, 10_000
+# Where a step that overshoots gains under a quarter of what it could, it leaves 87% of the angle.
+STALLED = 4.0
+# If a mix of the rotated scores has less variance than this, float32 cannot tell them apart.
+LEAST_EIGENVALUE = 1e-6
 
 
 def varimax(loadings: Matrix) -> Matrix:
     """Maximise the variance of each column's squared loadings (Kaiser, 1958).
 
-    Each step takes the orthogonal polar factor of the criterion's gradient.
+    A step takes the orthogonal polar factor of the criterion's gradient. That can stall at a saddle
+    point, or jump to and fro across the peak, and then one plane is rotated instead.
     """
     rotation = np.eye(loadings.shape[1])
     best = _criterion(loadings)
@@ -23,13 +28,12 @@ def varimax(loadings: Matrix) -> Matrix:
         turned = loadings @ rotation
         gradient = loadings.T @ (turned**3 - turned * np.mean(turned**2, axis=0))
         left, _, right = np.linalg.svd(gradient)
-        step, least = left @ right, best + SETTLED * np.mean(turned**4)
-        # The step has stalled, perhaps at a saddle point.
-        if _criterion(loadings @ step) <= least:
-            step = rotation @ _best_plane_rotation(turned)
-        if (reached := _criterion(loadings @ step)) <= least:
+        steps = [left @ right, rotation @ _best_plane_rotation(turned)]
+        gains = [_criterion(loadings @ step) - best for step in steps]
+        if max(gains) <= SETTLED * np.mean(turned**4):
             return rotation
-        rotation, best = step, reached
+        chosen = int(gains[1] > STALLED * gains[0])
+        rotation, best = steps[chosen], best + gains[chosen]
     raise _unsettled("varimax")
 
 
@@ -62,7 +66,7 @@ def promax(loadings: Matrix) -> Matrix:
     """Regress on sharpened loadings (Hendrickson and White), and rescale."""
     target = loadings * abs(loadings) ** (PROMAX_POWER - 1)
     mix = np.linalg.lstsq(loadings, target / abs(target).max(axis=0))[0]
-    return np.asarray(mix * np.linalg.norm(np.linalg.inv(mix), axis=1))
+    return np.asarray(mix * np.linalg.norm(np.linalg.pinv(mix), axis=1))
 
 
 def oblimin(loadings: Matrix) -> Matrix:
@@ -97,4 +101,12 @@ def oblimin(loadings: Matrix) -> Matrix:
 
 
 def correlations_after(rotation: Matrix) -> Matrix:
-    return np.asarray(np.linalg.inv(rotation.T @ rotation), float)
+    """Return the correlations of the rotated scores, and raise if those depend on one another."""
+    mixes = np.linalg.pinv(rotation)
+    mixes /= np.linalg.norm(mixes, axis=1, keepdims=True)
+    if not np.linalg.svd(mixes, compute_uv=False)[-1] ** 2 > LEAST_EIGENVALUE:
+        raise ValueError(
+            "Some of the rotated components coincide, as they can where a few features hold nearly "
+            'all the variance. Pass normalize=True or "varimax", or fit with scale=True.'
+        )
+    return np.asarray(np.clip(mixes @ mixes.T, -1, 1))

@@ -70,8 +70,8 @@ def rotate(pca: PCA, method: Method = "varimax", normalize: bool = True) -> Rota
         correlate for a simpler pattern: promax with a power of 4, and direct oblimin with a
         parameter of 0 (quartimin).
     normalize : bool, default=True
-        Give every feature the same influence (Kaiser's normalisation), as SPSS and R's
-        ``varimax`` do. R's ``oblimin`` does not by default.
+        Give every feature the same influence in each step (Kaiser's normalisation), as SPSS
+        does. R's ``oblimin`` and ``promax`` do not by default.
 
     Returns
     -------
@@ -100,11 +100,8 @@ def rotate(pca: PCA, method: Method = "varimax", normalize: bool = True) -> Rota
     nonzero = lengths > 64 * np.finfo(to_host(fit.model.mean).dtype).eps * lengths.max()
     weighed = loadings / np.where(nonzero, lengths, np.inf) if normalize else loadings
     rotation = varimax(weighed)
-    if method == "promax":
-        rotation = rotation @ promax(loadings @ rotation)
-    elif method == "oblimin":
-        rotation = rotation @ oblimin(weighed @ rotation)
-
+    if method != "varimax":
+        rotation = rotation @ (promax if method == "promax" else oblimin)(weighed @ rotation)
     turned = loadings @ rotation
     # For correlated scores, each column's variance is diag(Φ LᵀL), where Φ holds their
     # correlations.
