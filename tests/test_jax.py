@@ -247,3 +247,13 @@ def test_a_fit_of_a_constant_inside_a_trace_leaves_the_setting_alone():
     X = jnp.asarray(rows := datasets.decaying(60, 8).astype(np.float32))
     found = jax.jit(lambda factor: factor * PCA(3).fit(X).explained_variance_)(2.0)
     assert_close(np.asarray(found), 2 * SVD(rows).variances[:3], rtol=2e-4)
+
+
+@pytest.mark.parametrize("shape", [(100, 1500), (1500, 100)])
+@pytest.mark.parametrize(
+    ("options", "mean"), [({"center": False}, 3), ({"center": False, "scale": True}, 3), ({}, 1e4)]
+)
+def test_hard_rows_under_jit_without_float64(shape, options, mean):
+    X = (datasets.noise(*shape) + mean).astype(np.float32)
+    pca = jax.jit(lambda rows: PCA(5, **options).fit(rows))(X)
+    assert_accurate(pca, X, lib=Library("jax", None))

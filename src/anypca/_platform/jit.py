@@ -27,7 +27,8 @@ def jittable(function: Callable[P, T]) -> Callable[P, T]:
         if jax is None or not isinstance(_first_array(arguments), jax.Array):
             return function(*arguments, **options)
         inputs: list[Any] = []
-        structure, outputs = _compiled(function)(_flatten(arguments, inputs), inputs)
+        given = _flatten((arguments, [*options.items()]), inputs)
+        structure, outputs = _compiled(function)(given, inputs)
         result: T = _unflatten(structure.held, [*inputs, *outputs])
         return result
 
@@ -91,7 +92,8 @@ def _compiled(function: Callable[..., Any]) -> Any:
 
     def traced(structure: Any, inputs: list[Any]) -> Any:
         leaves = list(inputs)
-        result = _flatten(function(*_unflatten(structure, inputs)), leaves)
+        arguments, options = _unflatten(structure, inputs)
+        result = _flatten(function(*arguments, **dict(options)), leaves)
         return static(result), leaves[len(inputs) :]
 
     traced.__name__ = function.__name__
