@@ -9,6 +9,7 @@ import xarray as xr
 from scipy import sparse
 
 from anypca import PCA, analysis
+from anypca.analysis._criteria import correlations_after
 from conformance import datasets
 from conformance.oracle import SVD, assert_close
 
@@ -169,3 +170,8 @@ def test_decisions_on_the_same_rows_in_another_form(form, options):
     pca, plain = PCA(2, **options).fit(X := form(data)), PCA(2).fit(data)
     for function in (analysis.inliers, lambda *given: analysis.cross_validate(*given).press):
         assert_close(np.ravel(function(pca, X)) * 1.0, function(plain, data) * 1.0, rtol=1e-9)
+
+
+def test_rotated_components_that_coincide_raise():
+    with pytest.raises(ValueError, match="coincide"):
+        correlations_after(np.linalg.inv([[1, 0], [1, 1e-4]]))

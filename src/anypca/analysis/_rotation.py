@@ -35,7 +35,8 @@ class Rotation(NamedTuple):
     loadings : table of shape (d, k)
         These equal ``pca.loadings_ @ rotation``.
     variances : array of shape (k,)
-        The variance that each column accounts for. They add up to the kept variance.
+        The variance that each column accounts for. They add up to the kept variance. Where the
+        scores correlate and the features have very unequal units, one can be negative.
     rotation : array of shape (k, k)
         It is orthogonal for varimax.
     transform : callable
