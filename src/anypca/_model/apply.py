@@ -32,7 +32,7 @@ from .._sources.base import AxisRoles
 from .._sources.values import computed
 from .._statistics import likelihood
 from .._statistics.posterior import NewRows, RowPosterior, with_missing_values
-from .._statistics.span import departures
+from .._statistics.span import departures, rounding_of_constants
 from .fit import Fit
 from .missing import without_empty_rows
 from .unknown import known
@@ -139,19 +139,23 @@ class RowFunction(NamedTuple):
         wide = (self.is_statistic and self.takes == "data") or allow_nan or slab.density is not None
         dtype = products_for(slab, backend.widest_float if wide else result_type)
 
-        def prepared() -> tuple[Model, BlockFunction]:
+        def prepared() -> tuple[Model, BlockFunction, bool]:
             rows = NewRows(allow_nan, _epsilons(slab, model) if self.is_statistic else None)
-            return (own := model.astype(dtype)), self.prepare(own, rows)
+            own, measures = model.astype(dtype), self.is_statistic and self.takes == "data"
+            if not measures or (rounding := rounding_of_constants(own)) is None:
+                return own, self.prepare(own, rows), self.takes_sparse
+            own = own._replace(mean_low=xp.where(rounding[..., 0, :] > 0, 0.0, own.mean_low))
+            return own, partial(_rounded_to, own.mean, rounding, self.prepare(own, rows)), False
 
         if cache is None:
-            model, function = prepared()
+            model, function, takes_sparse = prepared()
         else:
-            model, function = _kept(
+            model, function, takes_sparse = _kept(
                 cache, (self.prepare, allow_nan, dtype, slab.storage.dtype), prepared
             )
         mean, pre_shifted = model.mean[..., None, :], self.takes == "shifted data" and not allow_nan
         # A sparse block can be shifted without being made dense.
-        if self.takes_sparse and slab.density is not None and not (allow_nan or skips):
+        if takes_sparse and slab.density is not None and not (allow_nan or skips):
             noise = model.noise_deviation
             if pre_shifted := hasattr(noise, "shape") and known_true(noise > 0):
                 mean = mean + model.mean_low
@@ -214,6 +218,11 @@ def _epsilons(slab: Any, model: Model) -> Array:
     stored = str(slab.storage.dtype).rpartition(".")[2]
     least = HALF_EPSILONS.get(stored, slab.backend.epsilon(model.mean.dtype))
     return slab.backend.xp.clip(slab.epsilons(), min=least)  # type: ignore[no-any-return]
+
+
+def _rounded_to(mean: Array, rounding: Array, function: BlockFunction, rows: Array) -> Array:
+    xp, mean = namespace(rows), mean[..., None, :]
+    return function(xp.where(xp.abs(rows - mean) < rounding, mean, rows))
 
 
 def _with_nan_rows_masked(function: BlockFunction, rows: Array) -> Array:

@@ -77,7 +77,7 @@ def solve_ordinary(source: DenseSource, settings: Settings) -> Solution:
 
     # Step 3: find its eigenpairs, or only the leading ones if that is quicker.
     result = None
-    for search in searches:
+    for search in () if data.hides_rounding else searches:
         result = result or search.run(FormedMatrix(matrix, precision))
     result = result or SolverResult(eigh(matrix, is_scaled=True), "covariance_eigh")
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from .._platform.backend import HOST, backend_of
+from .._platform.backend import HOST, backend_of, cast
 from .._platform.standard import Array
 from .._platform.vectors import brought, record_brought
 from .blocks import DenseSource
@@ -20,6 +20,7 @@ from .eigensolvers.contract import SolverResult
 from .eigensolvers.deflation import finish_at_low_rank
 from .eigensolvers.dense import refine, within_rank
 from .eigensolvers.eigenpairs import eigh
+from .eigensolvers.orthonormal import completed
 from .eigensolvers.weak_pairs import remeasure_weak_pairs
 from .model import Model
 from .moments.measure import moments_for_solving
@@ -117,6 +118,8 @@ def solve(
                 if spare:
                     k = min(k + spare, moments.weight_sums.most_rows, moments.width)
                 axes = operator.axes(result.pairs.leading(min(k, variances.values.shape[-2])))
+                if data.hides_rounding and not result.is_whole:
+                    axes = _outside_constant_columns(axes, result, on_device)
                 axes, null_share = fix_signs(variances.values, axes), operator.null_share(data)
                 spectrum = leading_spectrum(variances, axes, result.solver, null_share)
                 return Solution(data, spectrum, on_device.moments)
@@ -126,6 +129,12 @@ def solve(
         f"the limit of {MAX_ORDER:,} rows or columns. Raise n_oversamples or tol. "
         "If this is under jit or vmap, fit outside it: Krylov cannot be traced."
     )
+
+
+def _outside_constant_columns(axes: Array, result: SolverResult, data: Standardised) -> Array:
+    """Remove what a search left of its start there, which their rounding would make large."""
+    varies = cast(data.factor > 0, axes.dtype)
+    return completed(axes * varies, result.pairs.leading(axes.shape[-2]).values)
 
 
 def _results(

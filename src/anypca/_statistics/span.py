@@ -30,6 +30,8 @@ from .posterior import NewRows, RowPosterior, with_missing_values
 # float64's ε σ₁² / σ.
 FLOAT64_ERROR, FLOAT32_ERROR, ERROR_WITHOUT_FLOAT64 = 1e-13, 1e-10, 1e-5
 ROWS_IF_UNKNOWN = 10_000
+# A column that varies at all has a deviation of over a third of its rounding.
+UNEXPLAINED = 0.01
 
 
 def is_singular(model: Model) -> Array:
@@ -49,6 +51,25 @@ def departures(model: Model, rows: NewRows) -> Callable[[Array], Array] | None:
     span = Span(model.map(stop_gradient), rows)
     measure = with_missing_values(span.of_complete, span.model, rows, span.of_incomplete)
     return lambda X: namespace(X).where(singular, measure(stop_gradient(X)), 0.0)
+
+
+def rounding_of_constants(model: Model) -> Array | None:
+    """Return how far rounding can move each constant column, and 0 for the others, (..., 1, d).
+
+    The fit took no variance from such a column, so neither may a statistic. If no column has more
+    rounding than the model has noise, this returns None.
+    """
+    if model.rounding is None or not hasattr(model.noise_deviation, "shape"):
+        return None
+    xp, rounding = namespace(model.mean), stop_gradient(model.rounding[..., None, :])
+    is_coarse = rounding > model.noise_deviation[..., None, None]
+    if known_true(~is_coarse):
+        return None
+    explained = model.deviations[..., None, :] @ xp.abs(model.components)
+    is_constant = is_coarse & (explained < UNEXPLAINED * rounding)
+    if known_true(~is_constant):
+        return None
+    return xp.where(is_constant, rounding * stop_gradient(model.scale[..., None, :]), 0.0)
 
 
 class Span:

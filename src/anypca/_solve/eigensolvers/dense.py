@@ -19,6 +19,8 @@ from .contract import SolverResult
 from .eigenpairs import Eigenpairs, eigh
 from .graded import graded_pairs
 
+EIGH_ERROR = 16  # `eigh` errs by at most so many ε of its largest eigenvalue.
+
 
 def solve_by_eigh(operator: Operator) -> SolverResult:
     return SolverResult(within_rank(eigh(operator.matrix), operator.data.rank), operator.name)
@@ -115,7 +117,7 @@ def _first_to_refine(
     discarded = indicator(possible & ~kept)
     mean = safe_divide(column_sums(values * discarded), column_sums(discarded))
     unresolved = (values < limit) & (kept | (mean < limit)) & possible & (position > start)
-    error = 16 * backend.epsilon(backend.widest_float) * top
+    error = EIGH_ERROR * backend.epsilon(backend.widest_float) * top
     unresolved = unresolved & (error > precision.floor * values[..., :1, :])
     return backend.xp.min(backend.xp.where(unresolved, position, order))
 
@@ -144,13 +146,20 @@ def _refined_on_matrix(
         safe_divide(coupling * coupling, xp.maximum(xp.abs(found - found.mT), coupling))
     )
     rounding = FLOAT64_PRODUCT_ERROR * (small * small) @ operator.diagonal().mT
+    # The same holds for the coupling to the large pairs, which is the error of `eigh`.
+    error = EIGH_ERROR * backend.epsilon(small.dtype) * values[0, 0]
+    rounding += error * error / values[start - 1, 0]
     possible, kept = backend.index_column(order) < rank, is_reported(values, settings)
     # Coupling leaves the sum of the discarded variances as it is.
     rest = indicator(possible & ~kept)
     sizes = xp.where(kept, values, safe_divide(column_sums(values * rest), column_sums(rest)))
     allowed = precision.allowed_error(xp.clip(sizes[start:, :], min=0.0), values[:1, :])
     fails = (rounding + shifts * indicator(kept[start:, :]) >= allowed) & possible[start:, :]
-    first = xp.min(xp.where(fails, backend.index_column(order)[start:, :], order))
+    places = backend.index_column(order)[start:, :]
+    first = xp.min(xp.where(fails, places, order))
+    # The vectors that are solved again need with them those that they lean far toward.
+    leans = (places.mT >= first) & (coupling > _slight_angle(small) * found)
+    first = xp.minimum(first, xp.min(xp.where(leans, places, order)))
     return pairs._replace(values=values), int(read_scalar(first, 0))
 
 
@@ -167,16 +176,24 @@ def _resolved(pairs: Eigenpairs, image: Array, inner: Array) -> Eigenpairs:
     backend, order = backend_of(image), image.shape[-1]
     start = order - image.shape[-2]
     (large_values, large), small = pairs.leading(start), pairs.vectors[..., start:, :]
-    # Each small vector leans toward the large ones by a few ε, which would pass for
-    # variance. A first-order rotation removes that. A larger angle can only be between
-    # two nulls, and is left alone.
+    # Each small vector leans a little toward the large ones, which would pass for variance. A
+    # rotation removes that, and is orthogonal up to the fourth power of its angle. A larger
+    # angle can only be between two nulls, and is left alone.
     coupling = image @ large.mT
     angles = safe_divide(coupling, large_values.mT)
-    slight = 8 * (backend.epsilon(backend.widest_float) / order) ** 0.5
-    angles = backend.xp.where(backend.xp.abs(angles) < slight, angles, 0.0)
-    small, large = small - angles @ large, large + angles.mT @ small
+    angles = backend.xp.where(backend.xp.abs(angles) < _slight_angle(image), angles, 0.0)
+    to_large, to_small = angles @ large, angles.mT @ small
+    small, large = (
+        small - angles @ (large + to_small / 2),
+        large + angles.mT @ (small - to_large / 2),
+    )
     values, rotation = eigh(inner - angles @ coupling.mT)
     return Eigenpairs(large_values, large).followed_by(Eigenpairs(values, rotation @ small))
+
+
+def _slight_angle(vectors: Array) -> float:
+    """Turning a vector by this angle toward each other one leaves it orthogonal to 64 ε."""
+    return float(4 * backend_of(vectors).epsilon(vectors.dtype) ** 0.25 / vectors.shape[-1] ** 0.5)
 
 
 def zero_null_variances(operator: Operator, pairs: Eigenpairs, floor: float) -> Eigenpairs:

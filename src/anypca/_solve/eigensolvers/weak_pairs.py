@@ -20,7 +20,7 @@ from ..precision import FLOAT32_EPSILON, PRODUCT_ERROR, allowed_error
 from ..settings import Settings
 from .accuracy import are_accurate
 from .contract import SolverResult
-from .dense import zero_null_variances
+from .dense import refine, zero_null_variances
 from .eigenpairs import Eigenpairs, eigh
 
 # A pass for some pairs takes 4 operations for each pair, and a full pass 1 for each
@@ -81,8 +81,17 @@ def remeasure_weak_pairs(
         if dtype == xp.float64 or _float32_served(operator, new, sensitivity, values[:1, :]):
             break
     others = others._replace(vectors=others.vectors + angles.mT @ weak.vectors)
-    pairs = others.followed_by(new).sorted()
-    return replace(result, pairs=zero_null_variances(operator, pairs, operator.precision.floor))
+    pairs = zero_null_variances(
+        operator, others.followed_by(new).sorted(), operator.precision.floor
+    )
+    # Columns in tiny units pass the test of rounding, and may still be too faint for `eigh`.
+    is_resolved = pairs.values > operator.precision.refine_below * values[:1, :]
+    result = replace(result, pairs=pairs)
+    return (
+        result
+        if known_true(is_resolved | (pairs.values == 0))
+        else refine(operator, result, settings)
+    )
 
 
 def _angles(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..._platform.backend import HOST, backend_of, cast, namespace, widen
 from ..._platform.jit import jittable
 from ..._platform.standard import Array, DType
+from ..._platform.tracing import known_true
 from ..._platform.vectors import brought
 from ..arithmetic import indicator, safe_divide
 from ..settings import Settings
@@ -53,6 +54,13 @@ class Standardised(NamedTuple):
     working_unit: Array
     rank: Array  # At most this many directions have any variance, (..., 1, 1).
     dof: Array | float  # This is n - 1, or its equivalent under weights.
+    # Some column may count as constant though its values differ, so that only its factor hides it.
+    hides_rounding: bool
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether one factor can stand for those of all the columns."""
+        return self.scale is None and self.moments.unit is None and not self.hides_rounding
 
     @jittable
     def origin(self, dtype: DType, dithered: bool = True) -> tuple[Array, Array]:
@@ -73,8 +81,7 @@ class Standardised(NamedTuple):
         """Return the covariance matrix, on the scatter's device. Its largest entry is 1."""
         scatter, factor = self.moments.scatter, self.factor
         assert scatter is not None
-        is_uniform = self.centred and self.scale is None and self.moments.unit is None
-        if is_uniform and factor.ndim == 2 and namespace(factor) is HOST.xp:
+        if self.is_uniform and self.centred and factor.ndim == 2 and namespace(factor) is HOST.xp:
             # All columns that vary then share one factor, which needs no copy to a GPU.
             return scatter / (float(HOST.xp.max(factor)) or 1.0) ** -2
         factor, mean = brought([factor, self.moments.mean], backend_of(scatter))
@@ -105,6 +112,8 @@ def standardise(
     spacing = moments.epsilon * 2.0 ** xp.floor(xp.log2(xp.abs(mean)))
     varies = spread > CONSTANT_BELOW * spacing
 
+    hides_rounding = not (known_true(varies) or known_true(varies | (spread == 0)))
+    deviation = xp.where(varies, deviation, 0.0) if hides_rounding else deviation
     scale = own_scale = None
     if settings.scale:
         varies = varies & (
@@ -123,9 +132,8 @@ def standardise(
     factor = safe_divide(relative, spread)
 
     rounding = moments.epsilon * (xp.abs(mean) + SPREAD_ROUNDINGS * spread)
-    # All the variance of a constant column is rounding. For any other column the
-    # rounding is capped, so that the column itself is never taken for null.
-    rounding = xp.where(varies, xp.minimum(rounding, spread / 2), 2 * spread) * factor
+    # The rounding is capped, so that a column that varies is never itself taken for null.
+    rounding = xp.minimum(rounding, spread / 2) * factor
     live = xp.sum(xp.sign(relative), axis=-1, keepdims=True)
     most = moments.weight_sums.rows - float(settings.center)
     return Standardised(
@@ -141,4 +149,5 @@ def standardise(
         working_unit,
         xp.where(live > most, most, live),
         dof,
+        hides_rounding,
     )

@@ -59,7 +59,7 @@ class Gram:
         self.source, self.explicit = source, explicit
         self.precision, self.data, self.order = precision, data, source.shape[ROWS]
         self.in_slices = explicit and precision.in_slices
-        self.uniform = data.scale is None and data.moments.unit is None
+        self.uniform = data.is_uniform
 
     @cached_property
     def sqrt_weights(self) -> Array:
