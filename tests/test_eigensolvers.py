@@ -2,8 +2,11 @@
 
 import numpy as np
 import pytest
+from scipy import sparse
 
 from anypca import PCA
+from anypca import functional as F
+from anypca._platform.linalg import linalg
 from anypca._solve import route
 from anypca._solve.eigensolvers.contract import SolverResult
 from anypca._solve.eigensolvers.eigenpairs import eigh
@@ -86,3 +89,47 @@ def test_the_outlier_limits_are_those_of_the_whole_spectrum(rank, k):
     found, expected = (monitor(x, X[:1]) for x in (searched, whole))
     assert_close(found.t2_limit, expected.t2_limit, rtol=0.015)
     assert_close(found.q_limit, expected.q_limit, rtol=0.015)
+
+
+def repeated(values, vectors):
+    vectors[..., -2] = vectors[..., -1]
+    return values, vectors
+
+
+def swapped(values, vectors):
+    return values, np.roll(vectors, 1, axis=-1)
+
+
+@pytest.mark.parametrize("spoil", [repeated, swapped])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((60, 8), {}),
+        ((8, 60), {}),
+        ((3, 60, 8), {"batched": True}),
+        ((900, 300), {"svd_solver": "covariance_eigh"}),
+        ((900, 300), {"svd_solver": "krylov"}),
+        ((300, 900), {"svd_solver": "krylov"}),
+    ],
+)
+def test_no_route_returns_what_a_broken_eigh_gave(monkeypatch, spoil, dtype, shape, options):
+    monkeypatch.setitem(vars(linalg), "eigh", lambda x: spoil(*np.linalg.eigh(x)))
+    X = (datasets.noise(*shape) / np.arange(1, shape[-1] + 1)).astype(dtype)
+    with pytest.raises(ValueError, match="did not converge"):
+        PCA(3, **options).fit(X)
+    with pytest.raises(ValueError, match="did not converge"):
+        F.solve(F.moments(X), 3)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("groups", "k"), [(5, 10), (5, 6), (5, 4), (2, 3), (20, 30), (40, 10)])
+def test_the_last_resort_on_a_few_equal_variances(dtype, groups, k):
+    n = 25_000
+    X = sparse.csr_array((np.ones(n, dtype), (np.arange(n), np.arange(n) % groups)), shape=(n, n))
+    pca, live = PCA(k).fit(X), min(k, groups - 1)
+    expected = np.r_[np.full(live, n / (n - 1) / groups), np.zeros(k - live)]
+    assert_close(pca.explained_variance_, expected, rtol=1e-5)
+    assert_close(pca.components_ @ pca.components_.T, np.eye(k), atol=1e-5)
+    assert_close(pca.components_[:live, :groups].sum(axis=1), 0, atol=1e-4)
+    assert_close(pca.components_[:live, groups:], 0, atol=1e-4)

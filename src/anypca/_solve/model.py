@@ -71,7 +71,7 @@ class Model(NamedTuple):
         variances, axes, tail, solver, null_share, correlations = spectrum
         deviations = safe_sqrt(variances.mT) * data.working_unit
         total = xp.sum(variances, axis=-2, keepdims=True) + tail.total
-        dof = 0 * total + data.dof
+        dof = (zero := 0 * total) + data.dof
         mean, mean_low = data.mean, data.mean_low
         if moments.unit is not None:
             mean, mean_low = mean * moments.unit, mean_low * moments.unit
@@ -96,7 +96,7 @@ class Model(NamedTuple):
             rows["own_scale"] = data.own_scale
         fields = noise_fields(tail, data.working_unit, axes.shape)
         fields["effective_rows"] = (dof + 1)[..., 0, 0]
-        fields["kish_size"] = (0 * total + moments.weight_sums.kish_size)[..., 0, 0]
+        fields["kish_size"] = (zero + moments.weight_sums.kish_size)[..., 0, 0]
         for name, row in rows.items():
             fields[name] = row[..., 0, :]
         if correlations is not None:

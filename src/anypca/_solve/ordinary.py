@@ -13,7 +13,8 @@ from .._platform.tracing import is_one_of_a_batch, read_count
 from .blocks import DenseSource
 from .eigensolvers.accuracy import count_if_clearly_accurate
 from .eigensolvers.contract import SolverResult
-from .eigensolvers.eigenpairs import eigh
+from .eigensolvers.eigenpairs import Eigenpairs, eigh
+from .eigensolvers.probe import passes, probed
 from .moments.from_sums import moments_from_sums
 from .moments.measure import measured_again
 from .moments.moments import WeightSums
@@ -76,19 +77,28 @@ def solve_ordinary(source: DenseSource, settings: Settings) -> Solution:
     matrix = data.covariance()
 
     # Step 3: find its eigenpairs, or only the leading ones if that is quicker.
-    result = None
+    result, pairs = None, None
     for search in () if data.hides_rounding else searches:
-        result = result or search.run(FormedMatrix(matrix, precision))
-    result = result or SolverResult(eigh(matrix, is_scaled=True), "covariance_eigh")
+        if not result and (result := search.run(FormedMatrix(matrix, precision))):
+            pairs = result.pairs.leading(max(result.kept or search.search.k, 1))
+    if not (result and pairs):
+        result = SolverResult(pairs := eigh(matrix, is_scaled=True), "covariance_eigh")
 
-    # Step 4: fix their signs, and keep the leading ones. Step 5 is `maps.project`.
-    axes, *extremes = signed_by_largest(result.pairs.vectors)
-    variances, extremes = variances_of(result, data, *extremes)
-    if not (k := count_if_clearly_accurate(result, variances, data, precision, settings)):
+    # Step 4: test them, fix their signs, and keep the leading ones. Step 5 is `maps.project`.
+    axes, *vectors = _signed_and_probed(pairs, matrix)
+    variances, (above, below, *probe) = variances_of(result, data, *vectors)
+    k = count_if_clearly_accurate(result, variances, data, precision, settings)
+    if not (k and read_count(passes(probe, variances.values, data, precision, settings.tol), 1)):
         return solve(source, settings, begun=Begun(Attempt(precision, request), moments, result))
-    axes = with_ties_settled(variances.values, axes[:k, :], *extremes)
+    axes = with_ties_settled(variances.values, axes[:k, :], above, below)
     spectrum = leading_spectrum(variances, axes, result.solver, NULL_DEVIATION)
     return Solution(data, spectrum, moments)
+
+
+@jittable
+def _signed_and_probed(pairs: Eigenpairs, matrix: Array) -> list[Array]:
+    probe = probed(pairs, matrix)
+    return [*signed_by_largest(pairs.vectors), *probe]
 
 
 @jittable

@@ -13,21 +13,24 @@ from typing import NamedTuple
 
 from .._platform.backend import HOST, backend_of, cast
 from .._platform.standard import Array
+from .._platform.tracing import read_count
 from .._platform.vectors import brought, record_brought
+from .arithmetic import column_sums
 from .blocks import DenseSource
 from .eigensolvers.accuracy import Verdict, check_accuracy, count_if_clearly_accurate
 from .eigensolvers.contract import SolverResult
 from .eigensolvers.deflation import finish_at_low_rank
-from .eigensolvers.dense import refine, within_rank
+from .eigensolvers.dense import eigh_failure, refine, within_rank
 from .eigensolvers.eigenpairs import eigh
 from .eigensolvers.orthonormal import completed
+from .eigensolvers.probe import passes, probed
 from .eigensolvers.weak_pairs import remeasure_weak_pairs
 from .model import Model
 from .moments.measure import moments_for_solving
 from .moments.moments import Moments
 from .moments.standardise import Standardised, standardise
 from .operators import matrix_free, operator_for
-from .operators.base import Operator
+from .operators.base import Operator, moments_rounding_bound
 from .operators.covariance import Covariance
 from .operators.gram import Gram
 from .plan import Attempt, plan
@@ -114,6 +117,10 @@ def solve(
                     variances, _ = variances_of(result, data)
                     k = count_kept(variances.values, data, asked)
 
+                if not _is_sound(operator, result, k, variances.values, data, settings):
+                    if result.is_whole and not precision.is_mixed:
+                        raise eigh_failure(result.pairs)
+                    continue
                 # Step 4: keep the leading ones, and fix their signs. Step 5 is `maps.project`.
                 if spare:
                     k = min(k + spare, moments.weight_sums.most_rows, moments.width)
@@ -129,6 +136,26 @@ def solve(
         f"the limit of {MAX_ORDER:,} rows or columns. Raise n_oversamples or tol. "
         "If this is under jit or vmap, fit outside it: Krylov cannot be traced."
     )
+
+
+def _is_sound(
+    operator: Operator,
+    result: SolverResult,
+    k: int,
+    values: Array,
+    data: Standardised,
+    settings: Settings,
+) -> bool:
+    """Probe the k leading pairs. The values and the data are wherever the vectors are worked on."""
+    if k == 0:
+        return True
+    pairs, image = result.pairs.leading(k), result.image
+    if image is None and not operator.explicit:
+        image = operator.times(column_sums(pairs.vectors))
+    probe = probed(pairs, operator.matrix if operator.explicit else None, image)
+    probe, rounding = brought(probe, backend_of(values)), moments_rounding_bound(data)
+    passed = passes(probe, values, data, operator.precision, settings.tol, rounding)
+    return read_count(passed, if_traced=1) == 1
 
 
 def _outside_constant_columns(axes: Array, result: SolverResult, data: Standardised) -> Array:

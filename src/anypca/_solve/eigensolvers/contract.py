@@ -57,6 +57,8 @@ class SolverResult:
     kept: int = 0  # If a search was for a share, so many of its pairs make that up.
     is_refined: bool = False  # A search has measured its nulls and its tail on the data.
     values_read: Array | None = None  # A search may already have its values on the host.
+    # From the products that it has taken, a search may know that with the sum of its k vectors.
+    image: Array | None = None
 
     def __post_init__(self) -> None:
         count, order = self.pairs.vectors.shape[-2:]

@@ -60,6 +60,8 @@ def solve_by_deflation(
     """
     backend, least = backend_of(trace), operator.precision.refine_below
     unseen = (LEFT_BY_PROJECTING * backend.epsilon(backend.widest_float)) ** 2 * trace
+    # A sparse sum of n equal terms errs by up to n ε / 4, and the locked vectors with it.
+    left_by_sums = unseen * (operator.data.moments.weight_sums.rows / 4 / LEFT_BY_PROJECTING) ** 2
     rounding = row_sums(operator.data.rounding**2)
     locked = Eigenpairs(backend.full((0, 1), 0.0), backend.full((0, operator.order), 0.0))
     wanted, noise = search.k, rounding
@@ -75,6 +77,8 @@ def solve_by_deflation(
         if start is None:
             result = lanczos(search._replace(k=wanted, ignore_below=least), deflated, trace)
             if not (result and result.converged):
+                if known_true(trace < left_by_sums):
+                    break
                 return None
         found = start or result.pairs  # type: ignore[union-attr]
         new, residuals = _after_power_step(operator, deflated, found.leading(wanted), least)

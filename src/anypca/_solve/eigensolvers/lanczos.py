@@ -198,7 +198,9 @@ def lanczos(search: Search, operator: LinearOperator, trace: Array) -> SolverRes
     quadrature = quadrature or lanczos_quadrature(ritz, space.start_factor)
     tail = tail_from_quadrature(*quadrature, pairs, trace)
     converged = converged and known_true(overlap_excess(pairs.vectors, search.k) < 1)
-    return SolverResult(pairs, "krylov", tail, converged, search.k if search.share else 0)
+    image = _image_of_sum(ritz.leading(search.k), space.coefficients, space.rows.array)
+    kept = search.k if search.share else 0
+    return SolverResult(pairs, "krylov", tail, converged, kept, image=image)
 
 
 def _count_for_share(
@@ -223,6 +225,11 @@ def _count_for_share(
 @jittable
 def _ritz_vectors(ritz: Eigenpairs, basis: Array) -> Eigenpairs:
     return Eigenpairs(ritz.values, ritz.vectors @ basis[: ritz.vectors.shape[-1], :])
+
+
+@jittable
+def _image_of_sum(ritz: Eigenpairs, coefficients: Array, basis: Array) -> Array:
+    return column_sums(ritz.vectors) @ coefficients @ basis
 
 
 @jittable

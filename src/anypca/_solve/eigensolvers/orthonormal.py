@@ -97,13 +97,17 @@ def _probes_find_no_error(axes: Array, strengths: Array) -> bool:
 def orthonormal_beyond(basis: Array, block: Array) -> Array:
     """Return orthonormal rows that span the block's part outside the basis.
 
-    Where the block has no independent direction left, its rounding errors supply one.
+    Where the block has no independent direction left, its rounding errors supply one. Those of
+    sparse data can lie inside the basis too, and then random directions take their place.
     """
     block, _ = _projected_round(basis, block)
-    for _ in range(MAX_ROUNDS - 1):
+    for round_ in range(2 * MAX_ROUNDS):
         block, settled = _projected_round(basis, block)
         if known_true(settled):
             break
+        if round_ == MAX_ROUNDS - 2:
+            anywhere = random_normal(backend_of(block), block.shape, seed=basis.shape[-2])
+            block = namespace(block).where(settled, block, anywhere)
     return block
 
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from ..._platform.backend import HOST, backend_of, cast, namespace, widen
@@ -20,7 +21,7 @@ from ..._platform.linalg import cholesky_solved
 from ..._platform.standard import Array
 from ..._platform.tracing import is_one_of_a_batch, known_true
 from ..._platform.vectors import as_factor, brought
-from ..arithmetic import diagonal
+from ..arithmetic import column_sums, diagonal
 from ..operators.base import Operator
 from ..precision import FLOAT32_EPSILON
 from ..products import matmul
@@ -77,12 +78,15 @@ def subspace_iteration(search: Search, operator: Operator, trace: Array) -> Solv
             wanted < faintest_seen(operator.precision) * quotients[..., :1, :]
         )
         if worst < 1 or is_past_rank:
-            pairs, *measured = _rayleigh_ritz(basis, image, inner, start, probed, search.k)
+            pairs, images, *measured = _rayleigh_ritz(basis, image, inner, start, probed, search.k)
             values, residuals, overlap, typical = brought([pairs.values, *measured], HOST)
             search, excess = _excess(host.sqrt(residuals), values, total, operator, search)
             excess = host.maximum(excess, overlap)
             if (worst := float(host.max(excess))) < 1 or is_past_rank:
-                return _result(search, pairs, values, total, typical, converged=worst < 1)
+                result = _result(search, pairs, values, total, typical, converged=worst < 1)
+                if operator.explicit:
+                    return result
+                return replace(result, image=column_sums(images[..., : search.k, :]))
         if not worst < math.inf:
             return None
 
@@ -185,21 +189,22 @@ def _examined(basis: Array, image: Array) -> tuple[Array, Array, Array]:
 @jittable
 def _rayleigh_ritz(
     basis: Array, image: Array, inner: Array, start: Array, probed: Array, k: int
-) -> tuple[Eigenpairs, Array, Array, Array]:
-    """Return the Ritz pairs, squared residuals and overlap, and Σλ² / Σλ of the variances beyond.
+) -> tuple[Eigenpairs, Array, Array, Array, Array]:
+    """Return the Ritz pairs, their products, squared residuals and overlap, and Σλ² / Σλ beyond.
 
     That ratio is estimated from the random start and its product, as Hutchinson estimates a trace.
     The last half of the spare pairs is left out, since they still depend on that start.
     """
     xp, (values, mix) = namespace(inner), eigh(inner)
     mix = mix[..., : (k + inner.shape[-1] + 1) // 2, :]
-    vectors = mix @ basis
-    residuals = mix @ image - values[..., : mix.shape[-2], :] * vectors
+    vectors, images = mix @ basis, mix @ image
+    residuals = images - values[..., : mix.shape[-2], :] * vectors
     residuals = xp.sum(residuals * residuals, axis=-1, keepdims=True)
     beyond = probed - (probed @ vectors.mT) @ vectors
     squares = xp.sum(beyond * beyond, axis=(-2, -1), keepdims=True)
     total = xp.sum(beyond * start, axis=(-2, -1), keepdims=True)
-    return Eigenpairs(values, vectors), residuals, overlap_excess(vectors, k), squares / total
+    overlap = overlap_excess(vectors, k)
+    return Eigenpairs(values, vectors), images, residuals, overlap, squares / total
 
 
 def _excess(

@@ -10,13 +10,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..._platform.backend import namespace
+from ..._platform.backend import backend_of, namespace
 from ..._platform.standard import Array
 from ..._platform.tracing import known_true, read_scalar
 from ..arithmetic import diagonal, row_sums, safe_divide, safe_sqrt
 from ..operators.base import Operator
 from ..operators.covariance import Covariance
 from ..precision import FLOAT32_EPSILON, PRODUCT_ERROR, allowed_error
+from ..rank import is_reported
 from ..settings import Settings
 from .accuracy import are_accurate
 from .contract import SolverResult
@@ -55,6 +56,11 @@ def remeasure_weak_pairs(
     xp = namespace(values)
     flags = are_accurate(operator, result.pairs, settings)
     accurate, discarded_are_accurate = flags[:-1, 0], flags[-1:, :]
+    # Columns in tiny units pass the test of rounding, and may still be too faint for `eigh`.
+    refine_below, backend = operator.precision.refine_below, backend_of(values)
+    is_possible = backend.index_column(operator.order) < operator.data.rank
+    is_faint = is_possible & is_reported(values, settings) & (values < refine_below * values[:1, :])
+    accurate = accurate & ~is_faint[:, 0]
     count = int(read_scalar(xp.count_nonzero(~accurate), 0))
     if not (
         0 < count <= MAX_REMEASURED_SHARE * operator.order and known_true(discarded_are_accurate)
@@ -84,14 +90,10 @@ def remeasure_weak_pairs(
     pairs = zero_null_variances(
         operator, others.followed_by(new).sorted(), operator.precision.floor
     )
-    # Columns in tiny units pass the test of rounding, and may still be too faint for `eigh`.
-    is_resolved = pairs.values > operator.precision.refine_below * values[:1, :]
+    # The weak pairs may themselves lie too far apart for one `eigh`.
+    is_resolved = (pairs.values > refine_below * new.values[:1, :]) | (pairs.values == 0)
     result = replace(result, pairs=pairs)
-    return (
-        result
-        if known_true(is_resolved | (pairs.values == 0))
-        else refine(operator, result, settings)
-    )
+    return result if known_true(is_resolved) else refine(operator, result, settings)
 
 
 def _angles(

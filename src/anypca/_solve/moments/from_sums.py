@@ -7,7 +7,7 @@ from typing import Any
 from ..._platform.backend import backend_of, namespace, widen
 from ..._platform.jit import jittable
 from ..._platform.standard import Array
-from ..._platform.tracing import PassCount, count_passed
+from ..._platform.tracing import PassCount, count_passed, known_true
 from ..._platform.vectors import backend_for_vectors, brought
 from ..arithmetic import diagonal, two_sum
 from ..source import Source
@@ -74,7 +74,7 @@ def _moments_of(
 
     sizes = xp.abs(mean) + xp.sqrt(squares)
     sound = in_range(sizes, largest)
-    if not may_be_scaled:
+    if not (may_be_scaled or known_true(sound)):
         # A size of 0 may be an underflow. Unscaled, that matters only if all columns
         # are 0, but the moments from slices must serve any later scaling.
         sound = sound | ((sizes == 0) & (xp.sum(sizes, axis=-1, keepdims=True) > 0))

@@ -56,11 +56,7 @@ class Standardised(NamedTuple):
     dof: Array | float  # This is n - 1, or its equivalent under weights.
     # Some column may count as constant though its values differ, so that only its factor hides it.
     hides_rounding: bool
-
-    @property
-    def is_uniform(self) -> bool:
-        """Whether one factor can stand for those of all the columns."""
-        return self.scale is None and self.moments.unit is None and not self.hides_rounding
+    is_uniform: bool  # One factor can stand for those of all the columns.
 
     @jittable
     def origin(self, dtype: DType, dithered: bool = True) -> tuple[Array, Array]:
@@ -109,11 +105,12 @@ def standardise(
     # The small term is for a single row, which has no degrees of freedom.
     deviation = spread * (1 + 1 / (dof + 1e-30)) ** 0.5
     deviation = deviation if moments.unit is None else deviation * moments.unit
-    spacing = moments.epsilon * 2.0 ** xp.floor(xp.log2(xp.abs(mean)))
-    varies = spread > CONSTANT_BELOW * spacing
-
-    hides_rounding = not (known_true(varies) or known_true(varies | (spread == 0)))
-    deviation = xp.where(varies, deviation, 0.0) if hides_rounding else deviation
+    storage = moments.epsilon * xp.abs(mean)  # This is one to two spacings of floats at the mean.
+    hides_rounding = False
+    if not known_true(varies := spread > storage):
+        varies = spread > CONSTANT_BELOW * moments.epsilon * 2.0 ** xp.floor(xp.log2(xp.abs(mean)))
+        hides_rounding = not known_true(varies | (spread == 0))
+        deviation = xp.where(varies, deviation, 0.0)
     scale = own_scale = None
     if settings.scale:
         varies = varies & (
@@ -131,7 +128,7 @@ def standardise(
     relative = safe_divide(deviation, working_unit)
     factor = safe_divide(relative, spread)
 
-    rounding = moments.epsilon * (xp.abs(mean) + SPREAD_ROUNDINGS * spread)
+    rounding = storage + SPREAD_ROUNDINGS * moments.epsilon * spread
     # The rounding is capped, so that a column that varies is never itself taken for null.
     rounding = xp.minimum(rounding, spread / 2) * factor
     live = xp.sum(xp.sign(relative), axis=-1, keepdims=True)
@@ -150,4 +147,5 @@ def standardise(
         xp.where(live > most, most, live),
         dof,
         hides_rounding,
+        scale is None and moments.unit is None and not hides_rounding,
     )

@@ -46,6 +46,8 @@ class LinearOperator(Protocol):
 class FormedMatrix:
     """A linear operator that is a matrix and no more."""
 
+    explicit = True
+
     def __init__(self, matrix: Array, precision: Precision) -> None:
         self.matrix, self.precision, self.order = matrix, precision, matrix.shape[-1]
 
