@@ -249,3 +249,38 @@ def test_rows_with_fewer_values_than_the_rank_get_their_conditional_mean(lib, dt
     assert_close(filled, X.mean(axis=0, dtype=float) + solved @ C[seen], atol=0.05 * unit)
     t2 = lib.host(pca.hotelling_t2(lib.array(rows)))
     assert_close(t2, np.sum(solved * centred, axis=1), rtol=0.01)
+
+
+@pytest.mark.parametrize("how", ["fit", "refit", "one batch", "two batches", "merge"])
+@pytest.mark.parametrize("weight", [1e-4, 1e-12, 1e-25])
+@pytest.mark.parametrize("k", [3, None])
+def test_no_fitted_row_is_outside_whatever_its_weight(lib, dtype, how, weight, k):
+    rows, weights = datasets.planted(60, 8, 3, 0), np.r_[weight, np.ones(59)]
+    rows[0, 0] += min(1, np.finfo(dtype).eps * 10 / weight**0.5)
+    X = lib.array(rows, dtype)
+    if how in ("fit", "refit"):
+        pca = PCA(k, scale=how == "refit").fit(X, sample_weight=weights).refit(scale=False)
+    elif how == "one batch":
+        pca = PCA(k).partial_fit(X, sample_weight=weights)
+    else:
+        pca, rest = PCA(k).partial_fit(X[:1, :], sample_weight=weight), X[1:, :]
+        pca = pca.merge(PCA(k).fit(rest)) if how == "merge" else pca.partial_fit(rest)
+    assert np.isfinite(lib.host(pca.score_samples(X))).all()
+
+
+def test_a_light_row_inside_the_span_hides_no_fault(lib, dtype):
+    rows = datasets.planted(60, 8, 3, 0)
+    pca = PCA().fit(lib.array(rows, dtype), sample_weight=np.r_[1e-20, np.ones(59)])
+    rows[1, 0] += 0.01
+    assert np.array_equal(
+        np.isinf(lib.host(pca.score_samples(lib.array(rows, dtype)))), np.arange(60) == 1
+    )
+
+
+def test_a_light_row_in_one_matrix_of_a_stack(lib):
+    rows = np.stack([datasets.planted(60, 8, 3, 0)] * 2)
+    rows[0, 0, 0] += 1
+    X = lib.array(rows, np.float32)
+    pca = PCA(batched=True).fit(X, sample_weight=np.r_[1e-12, np.ones(59)])
+    found = lib.host(pca.score_samples(lib.array(rows[[0, 0]], np.float32)))
+    assert np.array_equal(np.argwhere(np.isinf(found)), [[1, 0]])

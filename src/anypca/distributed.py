@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -98,7 +100,9 @@ def all_reduce(pca: Model, group: Any = None) -> Model:
             name = ranks.first_text(shared.shared_part(moments).name, preferred=True)
             (weighted,) = ranks.reduce([bool(fit and fit.weighted)], "MAX")
             parts = (shared.Part(moments, name),)
+            (least,) = ranks.reduce([(fit.lightest or 1.0) if fit else math.inf], "MIN")
             whole = Fit(settings, features, moments, weighted=bool(weighted), parts=parts)
+            whole = replace(whole, lightest=None if least == 1 else float(least))
         target = (
             backend_named(np, None) if first_place[0] == "numpy" else backend_named(torch, device)
         )

@@ -25,6 +25,7 @@ from .._solve.solve import solve
 from . import shared
 from .batch import Float32History
 from .decay import decay_after
+from .light_rows import widened_for
 from .parameters import Parameters, require_streamable
 from .truncation import truncated
 from .unknown import NotFittedError
@@ -60,6 +61,8 @@ class Fit:
     history: Float32History = field(default_factory=Float32History)
     # If other ranks hold some of the rows too, these add up to the moments.
     parts: shared.Parts = ()
+    # If a `sample_weight` was given, this is the least positive one. It is not saved.
+    lightest: float | None = None
     # This keeps what the statistics work out from the model. A changed fit starts without it.
     cache: dict[Any, Any] = field(default_factory=dict, init=False)
 
@@ -143,6 +146,8 @@ class Fit:
         ):
             sqrt_feature_weights = self.features.sqrt_weights_on(backend_of(self._mean))
             model = solve(self.moments, self.settings, sqrt_feature_weights).model(self.settings)
+            if self.lightest is not None:
+                model = widened_for(model, self.lightest, self.moments.weight_sums)
             model = _with_all_features(model, self.features)
             if self.device_marker is not None:
                 model = model.to(self.backend, self.backend.widest_float)
@@ -227,7 +232,7 @@ class Fit:
             if not (backend.has_float64 or all(map(is_in_graph, means))):
                 both = [fit.with_moments(on_host) for fit in both]
             parts = join(both[0].all_parts, both[1].all_parts)
-            moments = shared.total(parts)
+            moments, weights = shared.total(parts), (self.lightest, other.lightest)
             return Fit(
                 self.settings,
                 features,
@@ -235,6 +240,7 @@ class Fit:
                 device_marker=marker_for(moments, backend),
                 weighted=self.weighted or other.weighted,
                 parts=parts if any(part.name for part in parts) else (),
+                lightest=min(x or 1.0 for x in weights) if any(weights) else None,
             )
 
     @property

@@ -26,6 +26,7 @@ from .._sources.base import BaseSource
 from .._sources.opening import with_all_ranks
 from .decay import with_decay_weights
 from .fit import Fit, marker_for
+from .light_rows import lightest_weight, with_rows_inside
 from .missing import imputed_model, require_imputable, without_empty
 from .parameters import Parameters
 from .without_float64 import on_host, with_square_root
@@ -64,12 +65,16 @@ def fit_at_once(settings: Parameters, feature_weight: Any, data: Input, weights:
         source, features, complete = without_skipped(settings, data.weighted(weights), features)
         if source is None:
             raise ValueError("X has no values in any row of positive weight.")
-        source = with_decay_weights(source, settings.half_life)
+        given, source = source, with_decay_weights(source, settings.half_life)
         if not (takes_single_pass(source, settings) and len(source.shape) == 2):
             source = source.with_row_count()
         weighted = weights is not None or settings.half_life is not None
         model, moments = model_of(source, settings, features, complete)
-        return Fit.of(settings, features, moments, model, weighted).shared_by(data.samples.mesh)
+        if weighted:
+            model = with_rows_inside(model, source, settings.center, complete)
+        fit = Fit.of(settings, features, moments, model, weighted)
+        fit = fit if weights is None else replace(fit, lightest=lightest_weight(given))
+        return fit.shared_by(data.samples.mesh)
 
 
 def fit_in_float64(

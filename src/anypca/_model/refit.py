@@ -44,7 +44,7 @@ def refit(fit: Fit, settings: Parameters, features: Features, recount: bool) -> 
         if count is not None:
             model = truncated(fit.model, count)
             new = Fit.of(settings, features, fit.moments, model, fit.weighted)
-            return replace(new, parts=fit.parts)
+            return replace(new, parts=fit.parts, lightest=fit.lightest)
 
         if fit.moments is None:
             lacks = "more components" if same_axes else "another centring or scaling"

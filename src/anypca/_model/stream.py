@@ -26,6 +26,7 @@ from . import buffer
 from .batch import Float32History, batch_moments
 from .fit import Fit, marker_for
 from .fitting import read_more_training_data, read_training_data, without_skipped
+from .light_rows import lightest_weight
 from .parameters import Parameters, require_streamable
 
 
@@ -179,4 +180,5 @@ def _measured(
         device_marker=marker_for(moments, source.backend),
         weighted=weighted or settings.half_life is not None,
         history=history,
+        lightest=lightest_weight(source) if weighted else None,
     )
