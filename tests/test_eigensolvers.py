@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from anypca import PCA
+from anypca import PCA, analysis
 from anypca import functional as F
 from anypca._platform.linalg import linalg
 from anypca._solve import route
@@ -133,3 +133,15 @@ def test_the_last_resort_on_a_few_equal_variances(dtype, groups, k):
     assert_close(pca.components_ @ pca.components_.T, np.eye(k), atol=1e-5)
     assert_close(pca.components_[:live, :groups].sum(axis=1), 0, atol=1e-4)
     assert_close(pca.components_[:live, groups:], 0, atol=1e-4)
+
+
+@pytest.mark.parametrize("method", ["lanczos", "subspace_iteration"])
+def test_a_search_on_wide_rows_gives_their_own_outlier_limits(monkeypatch, method):
+    X, priced = datasets.planted(500, 5000, 2, 0.5).astype(np.float32), route.priced_searches
+    expected = analysis.monitor(PCA(2, svd_solver="full").fit(X), X)
+    monkeypatch.setattr(route, "MAX_ORDER", 50)  # No matrix is then formed.
+    monkeypatch.setattr(
+        route, "priced_searches", lambda *x: [y for y in priced(*x) if y.method.__name__ == method]
+    )
+    found = analysis.monitor(PCA(2).fit(X), X)
+    assert_close(found.q_limit, expected.q_limit, atol=0.2 * expected.q.std())

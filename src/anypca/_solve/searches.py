@@ -87,6 +87,8 @@ def priced_searches(problem: Problem, settings: Settings, k: int, product: Produ
     )
     share = rule if isinstance(rule, float) else 0.0
     search, found = Search(k, n_pairs, n_pairs, 0, settings.tol, settings.seed, share), []
+    has_few_rows = problem.n < 2 * problem.d and not problem.needs_quadrature
+    search = search._replace(has_few_rows=has_few_rows)
     # Sparse sums are too long for the float32 error bound, and only Lanczos measures the error.
     if problem.is_mixed and problem.density is not None:
         search = search._replace(measures_rounding=True)

@@ -15,6 +15,7 @@ from ..._platform.backend import backend_of, namespace
 from ..._platform.buffers import add_to_diagonal
 from ..._platform.jit import jittable
 from ..._platform.standard import Array
+from ..arithmetic import indicator
 from ..precision import FLOAT32_EPSILON, Precision
 from .eigenpairs import Eigenpairs
 from .tail import Tail
@@ -42,6 +43,8 @@ class Search(NamedTuple):
     # The products' rounding is measured, since sparse sums have no bound on it.
     measures_rounding: bool = False
     filters_in_float32: bool = False
+    # With few rows, the outlier limits rest on small differences among the tail's variances.
+    has_few_rows: bool = False
     first_check: int = 0
     steps_per_check: float = 0.0  # A check costs as much as so many steps.
 
@@ -107,6 +110,12 @@ def allowed_residuals(
     if tol > rtol:
         limit = xp.maximum(limit, xp.minimum(tol * values, tol**0.5 * for_tail))
     return promised, limit
+
+
+def are_unsettled(squared_residuals: Array, values: Array) -> Array:
+    """Give 1 for each Ritz pair that still depends on the random start. `values` may go further."""
+    gaps = values[..., : squared_residuals.shape[-2], :] - values[..., -1:, :]
+    return indicator(squared_residuals > (GAP_SHARE * gaps) ** 2)
 
 
 @jittable

@@ -34,6 +34,8 @@ MAX_STEPS = 30  # A search among the faint variances then gives way to `eigh`.
 class DeflatedOperator:
     """An operator with some orthonormal vectors projected out of it."""
 
+    explicit = False
+
     def __init__(self, operator: Operator, locked: Array) -> None:
         self.order, self.precision = operator.order, operator.precision
         self.whole = operator

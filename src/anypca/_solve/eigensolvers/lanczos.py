@@ -7,7 +7,7 @@ pair has a residual ‖Cv - λv‖ within the promised accuracy.
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..._platform.backend import backend_of, namespace
 from ..._platform.buffers import GrowingRows
@@ -19,10 +19,23 @@ from ..arithmetic import column_maxima, column_sums, indicator, row_sums, safe_d
 from ..operators.base import LinearOperator
 from ..precision import Precision
 from ..rank import share_to_exceed
-from .contract import Search, SolverResult, allowed_residuals, faintest_seen, overlap_excess
+from .contract import (
+    Search,
+    SolverResult,
+    allowed_residuals,
+    are_unsettled,
+    faintest_seen,
+    overlap_excess,
+)
 from .eigenpairs import Eigenpairs, eigh
 from .orthonormal import orthonormal_beyond, svqb
-from .tail import lanczos_quadrature, tail_from_quadrature
+from .tail import (
+    Tail,
+    lanczos_quadrature,
+    squares_beyond,
+    tail_from_quadrature,
+    tail_from_ratio,
+)
 
 # The first check comes after at least this many steps, and later ones at most so many apart.
 MIN_STEPS, MAX_UNCHECKED = 3, 8
@@ -149,7 +162,7 @@ def _ritz(coefficients: Array) -> Eigenpairs:
     return eigh((square + square.mT) / 2)
 
 
-def lanczos(search: Search, operator: LinearOperator, trace: Array) -> SolverResult | None:
+def lanczos(search: Search, operator: Any, trace: Array) -> SolverResult | None:
     """Iterate until the residuals converge, or until that would take too long."""
     block, order, spare = search.block, operator.order, search.n_pairs - search.k
     most_pairs = min(MAX_MISJUDGED * search.n_pairs, order // 4) if search.share else search.n_pairs
@@ -196,11 +209,37 @@ def lanczos(search: Search, operator: LinearOperator, trace: Array) -> SolverRes
         return lanczos(search._replace(block=search.n_pairs, first_check=0), operator, trace)
     pairs = _ritz_vectors(ritz.leading(search.n_pairs), space.rows.array)
     quadrature = quadrature or lanczos_quadrature(ritz, space.start_factor)
-    tail = tail_from_quadrature(*quadrature, pairs, trace)
+    if search.has_few_rows:
+        tail = _tail_of_few_rows(
+            space, ritz.leading(search.n_pairs), *quadrature, operator, trace, search.k
+        )
+    else:
+        tail = tail_from_quadrature(*quadrature, pairs, trace)
     converged = converged and known_true(overlap_excess(pairs.vectors, search.k) < 1)
     image = _image_of_sum(ritz.leading(search.k), space.coefficients, space.rows.array)
     kept = search.k if search.share else 0
     return SolverResult(pairs, "krylov", tail, converged, kept, image=image)
+
+
+def _tail_of_few_rows(
+    space: KrylovBasis,
+    ritz: Eigenpairs,
+    nodes: Array,
+    counts: Array,
+    operator: Any,
+    trace: Array,
+    k: int,
+) -> Tail:
+    """Take only two moments from the quadrature, which gives those with no bias."""
+    values, squares = ritz.values, _residuals(space.coefficients, ritz) ** 2
+    is_unsettled = are_unsettled(squares, values)
+    is_beyond = backend_of(trace).index_column(nodes.shape[0]) >= column_sums(1 - is_unsettled)
+    sizes = counts * nodes * indicator(is_beyond)
+    ratio = safe_divide(column_sums(sizes * nodes), column_sums(sizes))
+    exact = squares_beyond(operator.matrix, values, squares[:k, :]) if operator.explicit else None
+    return tail_from_ratio(
+        values, operator.order - values.shape[0], trace, ratio, is_unsettled, exact
+    )
 
 
 def _count_for_share(

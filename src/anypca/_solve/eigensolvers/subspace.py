@@ -12,6 +12,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from ..._platform.backend import HOST, backend_of, cast, namespace, widen
 from ..._platform.buffers import add_to_diagonal
@@ -26,9 +27,16 @@ from ..operators.base import Operator
 from ..precision import FLOAT32_EPSILON
 from ..products import matmul
 from ..rank import share_to_exceed
-from .contract import Search, SolverResult, allowed_residuals, faintest_seen, overlap_excess
+from .contract import (
+    Search,
+    SolverResult,
+    allowed_residuals,
+    are_unsettled,
+    faintest_seen,
+    overlap_excess,
+)
 from .eigenpairs import Eigenpairs, eigh
-from .tail import tail_from_sums
+from .tail import squares_beyond, tail_from_ratio
 
 Multiply = Callable[[Array], Array]
 
@@ -78,12 +86,16 @@ def subspace_iteration(search: Search, operator: Operator, trace: Array) -> Solv
             wanted < faintest_seen(operator.precision) * quotients[..., :1, :]
         )
         if worst < 1 or is_past_rank:
-            pairs, images, *measured = _rayleigh_ritz(basis, image, inner, start, probed, search.k)
-            values, residuals, overlap, typical = brought([pairs.values, *measured], HOST)
+            pairs, images, *measured = _rayleigh_ritz(basis, image, inner, start, probed, search)
+            exact = None
+            if search.has_few_rows and operator.explicit:
+                own = pairs.leading(images.shape[-2]).values, measured[0][..., : search.k, :]
+                exact = squares_beyond(operator.matrix, *own)
+            values, residuals, overlap, *sums = brought([pairs.values, *measured, exact], HOST)
             search, excess = _excess(host.sqrt(residuals), values, total, operator, search)
             excess = host.maximum(excess, overlap)
             if (worst := float(host.max(excess))) < 1 or is_past_rank:
-                result = _result(search, pairs, values, total, typical, converged=worst < 1)
+                result = _result(search, pairs, values, total, sums, converged=worst < 1)
                 if operator.explicit:
                     return result
                 return replace(result, image=column_sums(images[..., : search.k, :]))
@@ -188,23 +200,28 @@ def _examined(basis: Array, image: Array) -> tuple[Array, Array, Array]:
 
 @jittable
 def _rayleigh_ritz(
-    basis: Array, image: Array, inner: Array, start: Array, probed: Array, k: int
-) -> tuple[Eigenpairs, Array, Array, Array, Array]:
+    basis: Array, image: Array, inner: Array, start: Array, probed: Array, search: Search
+) -> tuple[Eigenpairs, Array, Array, Array, Array, Any]:
     """Return the Ritz pairs, their products, squared residuals and overlap, and Σλ² / Σλ beyond.
 
     That ratio is estimated from the random start and its product, as Hutchinson estimates a trace.
-    The last half of the spare pairs is left out, since they still depend on that start.
+    Spare pairs that still depend on that start bias it. So their last half is left out. With few
+    rows, the ratio is that beyond the settled pairs, and the last result flags the others.
     """
-    xp, (values, mix) = namespace(inner), eigh(inner)
-    mix = mix[..., : (k + inner.shape[-1] + 1) // 2, :]
+    xp, (values, mix), k = namespace(inner), eigh(inner), search.k
+    mix = mix[..., : (count := (k + inner.shape[-1] + 1) // 2), :]
     vectors, images = mix @ basis, mix @ image
-    residuals = images - values[..., : mix.shape[-2], :] * vectors
+    residuals = images - values[..., :count, :] * vectors
     residuals = xp.sum(residuals * residuals, axis=-1, keepdims=True)
-    beyond = probed - (probed @ vectors.mT) @ vectors
+    along, is_unsettled = probed @ vectors.mT, None
+    if search.has_few_rows:
+        is_unsettled = are_unsettled(residuals, values)
+        along = along - along * is_unsettled.mT
+    beyond = probed - along @ vectors
     squares = xp.sum(beyond * beyond, axis=(-2, -1), keepdims=True)
-    total = xp.sum(beyond * start, axis=(-2, -1), keepdims=True)
+    ratio = squares / xp.sum(beyond * start, axis=(-2, -1), keepdims=True)
     overlap = overlap_excess(vectors, k)
-    return Eigenpairs(values, vectors), images, residuals, overlap, squares / total
+    return Eigenpairs(values, vectors), images, residuals, overlap, ratio, is_unsettled
 
 
 def _excess(
@@ -220,12 +237,10 @@ def _excess(
 
 
 def _result(
-    search: Search, pairs: Eigenpairs, values: Array, trace: Array, typical: Array, converged: bool
+    search: Search, pairs: Eigenpairs, values: Array, trace: Array, sums: list[Any], converged: bool
 ) -> SolverResult:
-    xp, (count, order) = namespace(values), pairs.vectors.shape[-2:]
-    total = trace - xp.sum(values[..., :count, :], axis=-2, keepdims=True)
-    top = xp.maximum(values[..., count - 1 : count, :], 1e-30 * trace)
-    tail = tail_from_sums(order - count, total, xp.where(typical > 0, typical * total, 0.0), top)
+    count, order = pairs.vectors.shape[-2:]
+    tail = tail_from_ratio(values[..., :count, :], order - count, trace, *sums)
     kept = search.k if search.share else 0
     return SolverResult(
         pairs.leading(count), "krylov", tail, converged, kept, values_read=values[..., :count, :]

@@ -17,6 +17,7 @@ from .eigenpairs import Eigenpairs, eigh
 # On noise, power laws and planted ranks, so many nodes brought the outlier limits within 0.6% of
 # those from the whole spectrum.
 NODES = 8
+CANCELLED = 1e4  # A difference of so many ε of its terms is still good to a thousandth.
 INSIDE = 1e-12  # A Beta distribution needs its moments this far inside their ranges.
 
 
@@ -67,6 +68,43 @@ def tail_from_sums(count: int, total: Array, squares: Array, top: Array) -> Tail
     factor += xp.where(j.mT == j + 1, xp.sqrt(even * (1 - odd)), 0.0)
     nodes, vectors = eigh(factor @ factor.mT)
     return Tail(top * xp.clip(nodes, min=0.0), count * vectors[..., :1] ** 2, total)
+
+
+def tail_from_ratio(
+    values: Array,
+    count: int,
+    trace: Array,
+    ratio: Array,
+    is_unsettled: Array | None,
+    exact: Array | None,
+) -> Tail:
+    """Estimate the `count` variances beyond these, from Σλ² / Σλ or any `exact` sum of squares.
+
+    That ratio also takes in the values that are flagged as unsettled.
+    """
+    xp = namespace(values)
+    total = trace - xp.sum(values, axis=-2, keepdims=True)
+    squares = ratio * total
+    if is_unsettled is not None:
+        squares += column_sums(is_unsettled * values * (ratio - values))
+    squares = squares if exact is None else xp.where(exact > 0, exact, squares)
+    squares = xp.where(squares > 0, squares, 0.0)
+    top = xp.maximum(values[..., -1:, :], 1e-30 * trace)
+    if is_unsettled is not None:  # The last value may be far short of those that it stands above.
+        top = xp.maximum(top, xp.minimum(safe_divide(squares, total), values[..., :1, :]))
+    return tail_from_sums(count, total, squares, top)
+
+
+@jittable
+def squares_beyond(matrix: Array, values: Array, residuals: Array) -> Array:
+    """Return the sum of squares that some Ritz values leave of a matrix's, or 0 if that cancels.
+
+    The `residuals` are the squared ones of the converged pairs, whose values they still lack.
+    """
+    xp, flat = namespace(matrix), namespace(matrix).reshape(matrix, (*matrix.shape[:-2], 1, -1))
+    whole = flat @ flat.mT
+    rest = whole - column_sums(values * values) - 2 * column_sums(residuals)
+    return xp.where(rest > CANCELLED * backend_of(matrix).epsilon(matrix.dtype) * whole, rest, 0.0)
 
 
 @jittable
