@@ -35,7 +35,7 @@ def test_pvalues_of_gaussian_rows_are_uniform(lib, spectrum, holes):
 @pytest.mark.main_path
 def test_with_nothing_discarded_t2_takes_the_whole_level(lib, dtype):
     X = lib.array(DATA, dtype)
-    found = analysis.monitor(PCA().fit(X), X, 0.05)
+    found = analysis.monitor(PCA().fit(X), X, 0.05, fitted=False)
     textbook = 8 * 59 * 61 / (60 * 52) * stats.f.isf(0.05, 8, 52)
     assert_close(lib.host(found.t2_limit), np.full(60, textbook), rtol=slack(dtype))
     assert np.all(lib.host(found.q_limit) == np.inf)
@@ -211,7 +211,7 @@ def test_a_bootstrap_refuses_other_rows_and_ambiguous_weights(lib):
     plain, weighted = PCA(2).fit(X), PCA(2).fit(X, sample_weight=weights)
     for pca, rows in [(plain, DATA[::2]), (plain, DATA[:, ::-1]), (weighted, DATA)]:
         with pytest.raises(ValueError, match="does not reproduce"):
-            analysis.bootstrap(pca, lib.array(rows, np.float32), 9)
+            analysis.bootstrap(pca, lib.array(rows, np.float32), 9, sample_weight=1)
     with pytest.raises(ValueError, match="frequency_weights=True"):
         analysis.bootstrap(weighted, X, 9, sample_weight=weights)
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from scipy import optimize
+from sklearn.datasets import load_iris
 
 from anypca import PCA, analysis
 
@@ -306,3 +307,88 @@ def test_correlations_are_those_of_the_rotated_scores(lib, method):
     found = analysis.rotate(PCA(3, scale=True).fit(X), method)
     expected = np.corrcoef(lib.host(found.transform(X)).T)
     assert_close(lib.host(found.correlations), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "function", [analysis.cross_validate, analysis.inliers, analysis.bootstrap]
+)
+@pytest.mark.parametrize("half_life", [None, 50])
+def test_fitting_a_weighted_model_again_needs_its_weights(lib, function, half_life):
+    X = lib.array(DATA, np.float32)
+    pca = PCA(2, half_life=half_life).fit(X, sample_weight=np.arange(len(DATA)) > 5)
+    with pytest.raises(ValueError, match=r"fitted with weights.*sample_weight"):
+        function(pca, X)
+
+
+def test_inliers_with_weights(lib):
+    X, count = with_a_cluster(300, 10, 0.1, "beside")
+    weights = np.random.default_rng(0).uniform(0.5, 2, 300)
+    X[-100:], weights[-100:] = np.nan, 0
+    X = lib.array(X, np.float32)
+    pca = PCA(3).fit(X, sample_weight=weights)
+    mask = lib.host(analysis.inliers(pca, X, sample_weight=weights))
+    assert not mask[:count].any()
+    assert not mask[200:].any()
+    assert mask[count:200].mean() > 0.95
+
+
+@pytest.mark.parametrize("share", [0.02, 0.2])
+@pytest.mark.parametrize(("k", "spread"), [(3, 0), (9, 0), (3, 0.3), (9, 0.3)])
+def test_a_column_that_few_rows_have_set_condemns_none_of_them(lib, share, k, spread):
+    X, is_set = datasets.planted(300, 8, 3, 0.5), np.arange(300) < share * 300
+    masks = []
+    for unit in (1, 1000, 1e-3):
+        rows = lib.array(np.c_[X, unit * is_set * (1 + spread * datasets.noise(300))], np.float32)
+        masks.append(lib.host(analysis.inliers(PCA(k, scale=True).fit(rows), rows)))
+    assert np.array_equal(masks[0], masks[1])
+    assert np.array_equal(masks[0], masks[2])
+    assert masks[0].mean() > 0.97
+    assert masks[0][is_set].mean() > 0.8
+
+
+@pytest.mark.parametrize("scale", [False, True])
+@pytest.mark.parametrize(("k", "indicators"), [(2, 3), (3, 2), (4, 3)])
+def test_inliers_drops_no_species_of_iris_for_its_indicator(lib, scale, k, indicators):
+    X, species = load_iris(return_X_y=True)
+    X = lib.array(np.c_[X, np.eye(3)[species, :indicators]], np.float32)
+    mask = lib.host(analysis.inliers(PCA(k, scale=scale).fit(X), X))
+    assert mask.reshape(3, 50).mean(axis=1).min() > 0.8
+
+
+def test_a_column_that_only_the_rows_left_out_have(lib):
+    X, count = with_a_cluster(200, 10, 0.1, "beside")
+    X = np.c_[X, np.where(np.arange(200) < count, datasets.noise(200), np.nan)]
+    X = lib.array(X, np.float32)
+    pca = PCA(3, missing="impute").fit(X)
+    mask = lib.host(analysis.inliers(pca, X))
+    assert not mask[:count].any()
+    assert mask[count:].mean() > 0.95
+    with pytest.raises(ValueError, match=r"fold 0 .* no values in column 10, .* of 0\.$"):
+        analysis.cross_validate(pca, X, folds=np.arange(200) // 50)
+
+
+def rolling(rows, length=150, step=10):
+    return np.lib.stride_tricks.sliding_window_view(rows, length, axis=0)[::step].mT
+
+
+@pytest.mark.parametrize("k", [1, 2])
+def test_a_component_keeps_its_sign_where_variances_cross_and_cross_back(lib, k):
+    sizes = np.ones((2000, 6)) * [3, 2, 0.5, 0.4, 0.3, 0.2]
+    sizes[:, 1] += 2.5 * np.sin(np.linspace(0, np.pi, 2000)) ** 4
+    for seed in range(8):
+        axes = datasets.rotation(6, 6, seed)
+        windows = rolling(datasets.noise(2000, 6, seed=seed) * sizes @ axes.T)
+        aligned = analysis.align(PCA(k, batched=True).fit(lib.array(windows, np.float32)))
+        for cosines in (lib.host(aligned.components_) @ axes[:, :2]).reshape(-1, 2).T:
+            assert len(set(np.sign(cosines[abs(cosines) > 0.95]))) == 1
+
+
+@pytest.mark.parametrize("k", [1, 2])
+@pytest.mark.parametrize("second", [1, 2.2])
+def test_components_that_turn_slowly_are_followed(lib, k, second):
+    angles = np.linspace(0, 2 * np.pi, 4000)[:, None]
+    rows = datasets.noise(4000, 6) * [3, second, 0.5, 0.4, 0.3, 0.2]
+    rows[:, :2] = rows[:, :2] * np.cos(angles) + rows[:, 1::-1] * [-1, 1] * np.sin(angles)
+    aligned = analysis.align(PCA(k, batched=True).fit(lib.array(rolling(rows), np.float32)))
+    found = lib.host(aligned.components_)
+    assert np.all(np.vecdot(found[1:], found[:-1]) > 0)

@@ -260,3 +260,13 @@ def test_a_few_loud_float32_rows_keep_their_own_rounding(lib, float64):
     X = np.c_[parts, parts.sum(axis=1)]
     pca = PCA().partial_fit(lib.array(X[:10], np.float32)).partial_fit(lib.array(X[10:]))
     assert lib.host(pca.explained_variance_)[-1] == 0
+
+
+@pytest.mark.parametrize("change", [{"n_components": 4}, {"scale": True}, {"center": False}])
+@pytest.mark.parametrize("other_rows", [0, 30])
+def test_a_merge_follows_parameters_that_were_set_since(lib, change, other_rows):
+    rows = datasets.decaying(60, 8).astype(np.float32)
+    own, others = (lib.array(x) for x in np.split(rows, [60 - other_rows]))
+    first = PCA(2).fit(own).set_params(**change)
+    second = PCA(2).partial_fit(others).set_params(**change)
+    assert_accurate(first.merge(second), rows, lib=lib)

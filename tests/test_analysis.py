@@ -81,7 +81,8 @@ def test_fields_keep_their_coordinates():
 def test_lazy_input_gives_lazy_tables():
     lazy = da.from_array(DATA, 30)
     for call in (
-        lambda X: analysis.monitor(PLAIN, X).t2_pvalue,
+        lambda X: analysis.monitor(PLAIN, X, fitted=None if X is lazy else False).t2_pvalue,
+        lambda X: analysis.monitor(PLAIN, X, fitted=True).q_pvalue,
         lambda X: analysis.blame(PLAIN, X).q,
         lambda X: analysis.cos2(PLAIN, X),
     ):

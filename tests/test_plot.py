@@ -14,7 +14,7 @@ import torch
 import xarray as xr
 from sklearn.datasets import load_breast_cancer
 
-from anypca import PCA, analysis, plot
+from anypca import PCA, analysis, convert, plot
 from conformance import datasets
 from conformance.oracle import SVD, assert_close, signed
 
@@ -151,7 +151,34 @@ def test_the_circle_shows_correlations(scale):
     expected = np.corrcoef(FRAME.T, pca.transform(FRAME).T)[:5, 5:]
     assert_close([tips[name] for name in "abcde"], expected, atol=1e-9)
     with pytest.raises(ValueError, match="Pass X"):
-        plot.correlation_circle(PCA(2).fit(FRAME))
+        plot.correlation_circle(PCA(2).fit(FRAME).truncate())
+
+
+@pytest.mark.parametrize("statistic", ["corr", "cov"])
+def test_the_circle_of_a_published_matrix(statistic):
+    pca = convert.from_covariance(getattr(FRAME, statistic)(), n_samples=len(FRAME), n_components=2)
+    tips = {text.get_text(): text.xy for text in plot.correlation_circle(pca).texts}
+    rows = FRAME / FRAME.std() if statistic == "corr" else FRAME
+    expected = np.corrcoef(FRAME.T, pca.transform(rows).T)[:5, 5:]
+    assert_close([tips[name] for name in "abcde"], expected, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [plot.loadings, plot.correlation_circle, analysis.rotate, lambda x: plot.biplot(x, FRAME)],
+)
+def test_edited_loadings_are_refused_until_the_components_agree(call):
+    pca = PCA(2, scale=True).fit(FRAME)
+    pca.loadings_[:, 0] *= -1
+    with pytest.raises(ValueError, match="components_"):
+        call(pca)
+    pca.components_[0] *= -1
+    call(pca)
+    pca.loadings_ = "my own"
+    with pytest.raises(ValueError, match="components_"):
+        call(pca)
+    pca.loadings_ = pd.DataFrame(pca.components_.T * np.sqrt(pca.explained_variance_))
+    call(pca)
 
 
 def test_the_circle_leaves_out_a_skipped_feature():

@@ -159,7 +159,8 @@ class FittedAttributes:
 
         They are in the data's units, with any feature weights undone. With ``scale=True`` they are
         the correlations of features and scores. You may store your own array here, as many
-        scikit-learn programs do, but no method reads or saves it.
+        scikit-learn programs do, but no method reads or saves it. Plots and `rotate` raise while it
+        differs from the true loadings.
         """
         if (state := self._state).backend.uses_jit:
             return state.after_reading_loadings().overlay["loadings_"]

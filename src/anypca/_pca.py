@@ -34,7 +34,7 @@ from ._model.parameters import (
     one_of,
     settings_from,
 )
-from ._model.refit import CHANGEABLE, in_step_with, refit
+from ._model.refit import CHANGEABLE, in_step_with, refit, with_parameters
 from ._model.state import Snapshot, State
 from ._model.stream import checked_batch, read_batch, with_batch
 from ._model.summary import Summary, summarise
@@ -358,6 +358,10 @@ class PCA(FittedAttributes, Transformer):
         if not isinstance(other, PCA):
             raise TypeError(f"merge takes another PCA; got {type(other).__name__}.")
         ours, theirs = self._fit_of_rows("merge"), other._fit_of_rows("merge")
+        ours, theirs = (
+            fit and with_parameters(fit, x._settings())
+            for x, fit in ((self, ours), (other, theirs))
+        )
         if ours and theirs:
             merged = ours.merge(theirs)
             merged.features.require_labels_of(self._feature_weight, ours.features)
@@ -823,7 +827,7 @@ class PCA(FittedAttributes, Transformer):
         """
         return apply.q_residuals(*self._read(X))
 
-    def outliers(self, X: Any, alpha: float = 0.01) -> Array:
+    def outliers(self, X: Any, alpha: float = 0.01, *, fitted: bool | None = None) -> Array:
         """Flag the rows whose `hotelling_t2` or `q_residuals` is too large.
 
         This needs scipy. `anypca.analysis.monitor` also gives the limits and p-values.
@@ -833,8 +837,12 @@ class PCA(FittedAttributes, Transformer):
         X : array-like of shape (..., d)
             As in `transform`.
         alpha : float, default=0.01
-            The share of new Gaussian rows that the two tests flag together. Real data
+            The share of Gaussian rows that the two tests flag together. Real data
             has heavier tails, so expect more.
+        fitted : bool, optional
+            Whether the model was fitted to these rows, which it then fits better than new ones. By
+            default, True if X is the whole fitted table, in any order. Lazy and sharded X count as
+            new, as do any rows of a model that was weighted or imputed, where True raises.
 
         Returns
         -------
@@ -847,9 +855,11 @@ class PCA(FittedAttributes, Transformer):
         >>> PCA(1).fit(X).outliers([[5, 0, 0], [50, 0, 0], [0, 5, 0]])
         array([False,  True,  True])
         """
+        from ._model.outliers import are_fitted, is_outlier, with_limits
+
         fit, data = self._read(X)
-        found = apply.outlier_tests(fit, alpha).flat(fit, data)
-        return data.samples.wrap(apply.is_outlier(found))
+        found = with_limits(fit, alpha, are_fitted(fit, data, fitted)).flat(fit, data)
+        return data.samples.wrap(is_outlier(found))
 
     # Moving and keeping
 

@@ -19,7 +19,6 @@ from .._platform.standard import Array
 from .._platform.tracing import is_in_graph, known_false, known_true, python_float, read_scalar
 from .._solve import maps
 from .._solve.blocks import MIN_ROWS
-from .._solve.checks import checked_level
 from .._solve.model import Model
 from .._solve.moments.magnitudes import column_magnitudes
 from .._solve.precision import multiplies_float32_in_full, products_for
@@ -35,7 +34,6 @@ from .._statistics.posterior import NewRows, RowPosterior, with_missing_values
 from .._statistics.span import departures, rounding_of_constants
 from .fit import Fit
 from .missing import without_empty_rows
-from .unknown import known
 
 BlockFunction = Callable[[Array], Array]
 
@@ -150,7 +148,7 @@ class RowFunction(NamedTuple):
         if cache is None:
             model, function, takes_sparse = prepared()
         else:
-            model, function, takes_sparse = _kept(
+            model, function, takes_sparse = kept_in(
                 cache, (self.prepare, allow_nan, dtype, slab.storage.dtype), prepared
             )
         mean, pre_shifted = model.mean[..., None, :], self.takes == "shifted data" and not allow_nan
@@ -206,7 +204,7 @@ def _can_keep(fit: Fit, source: Source) -> bool:
     return not (fit.backend.uses_jit or any(map(is_in_graph, arrays)))
 
 
-def _kept(cache: dict[Any, Any], key: Any, make: Callable[[], T]) -> T:
+def kept_in(cache: dict[Any, Any], key: Any, make: Callable[[], T]) -> T:
     if (found := cache.get(key)) is None:
         if len(cache) > MOST_KEPT:
             cache.clear()
@@ -301,34 +299,6 @@ def _t2(model: Model, rows: NewRows) -> BlockFunction:
 def _q(model: Model, rows: NewRows) -> BlockFunction:
     complete = partial(likelihood.q_residuals, model)
     return with_missing_values(complete, model, rows, lambda x: x.distances().q * x.unit * x.unit)
-
-
-def null_distributions(fit: Fit) -> Any:
-    """Return the distributions of T² and Q on new rows."""
-    from .._statistics.limits import NullDistributions
-
-    model = fit.model
-    known(model.deviations)  # The error should name what can be assigned.
-    if model.kish_size is None and fit.moments:  # An older file may have it here.
-        model = model._replace(kish_size=fit.backend.full((), fit.moments.weight_sums.kish_size))  # type: ignore[arg-type]
-    return NullDistributions.of(model)
-
-
-def outlier_tests(fit: Fit, alpha: float, *, pvalues: bool = False) -> RowFunction:
-    """Return the row function for the outlier tests, whose columns `outliers` names."""
-    from .._statistics import outliers
-
-    def make() -> RowFunction:
-        prepare = partial(outliers.outlier_tests, null_distributions(fit), level, pvalues)
-        return RowFunction(prepare, is_statistic=True, takes_sparse=True, checked=2)
-
-    level = checked_level(alpha)
-    return _kept(fit.cache, (level, pvalues), make)
-
-
-def is_outlier(found: Any) -> Any:
-    """Flag the rows of `outlier_tests` whose T² or Q is beyond its limit."""
-    return (found[..., 0] > found[..., 2]) | (found[..., 1] > found[..., 3])
 
 
 def mean_log_density(fit: Fit, data: Input) -> float:

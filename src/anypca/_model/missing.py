@@ -112,14 +112,12 @@ def imputed_model(source: BaseSource, settings: Parameters, features: Features) 
     backend = source.backend
     if not backend.has_float64:
         return imputed_model(source.on_host(), settings, features).to(backend, source.dtype)
-    if source.density is not None:
-        source = mapped(source, _dense)
-    columns = ObservedColumns.of(source)
+    columns = ObservedColumns.of(source := as_dense(source))
     if known_false(columns.counts > 0):
         raise ValueError(
-            f"There are no values in {source.first_flagged(columns.counts == 0)}, and all "
-            "matrices must have the same features. Skip it with a feature_weight of 0, or fit "
-            "each matrix alone."
+            f"These rows have no values in {source.first_flagged(columns.counts == 0)}, which "
+            "other rows have. Skip it with a feature_weight of 0"
+            + (", or fit each matrix alone." if settings.batched else ".")
         )
     sqrt_feature_weights = features.sqrt_weights_on(backend)
 
@@ -138,6 +136,10 @@ def imputed_model(source: BaseSource, settings: Parameters, features: Features) 
         noise_shares=cast(safe_divide(left, row_sums(left))[..., 0, :], model.mean.dtype),
         observed_fraction=compact((0 * data.rank + observed_fraction)[..., 0, 0], model.mean.dtype),
     )
+
+
+def as_dense(source: BaseSource) -> BaseSource:
+    return source if source.density is None else mapped(source, _dense)
 
 
 def _dense(slab: Source, axis: int) -> Array:

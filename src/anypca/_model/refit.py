@@ -67,6 +67,13 @@ def with_settings(fit: Fit, settings: Parameters) -> Fit:
     return new
 
 
+def with_parameters(fit: Fit, settings: Parameters) -> Fit:
+    """Bring into a fit that has moments those of a model's parameters that can change."""
+    changes = {name: getattr(settings, name) for name in CHANGEABLE}
+    wanted = replace(fit.settings, **changes)
+    return fit if wanted == fit.settings or not fit.moments else with_settings(fit, wanted)
+
+
 def in_step_with(
     stream: Stream | None, settings: Parameters, feature_weight: Any, seeded: bool
 ) -> Stream | None:

@@ -13,17 +13,20 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from .._labels.names import Names
 from .._platform.backend import NUMPY, Backend, backend_of, cast, is_array
 from .._platform.context import computing_on, outside_inference_mode, own_copy
+from .._platform.host import to_host
 from .._platform.tracing import known_false, stop_gradient
 from .._solve.checks import is_count, raise_bad_parameter
 from . import edits
-from .edits import FIELDS, PROJECTING, SIZES
+from .edits import FIELDS, PROJECTING, SAME_WITHIN, SIZES
 from .fit import Fit
 from .parameters import Parameters
 from .stream import Stream, as_fit
@@ -133,6 +136,20 @@ class State:
             return self
         both = {"loadings_": own_copy(loadings), LOADINGS_AS_READ: loadings}
         return replace(self, overlay=self.overlay | both)
+
+    def require_true_loadings(self, purpose: str) -> None:
+        """Raise if `loadings_` was edited, and now says otherwise than the components do."""
+        if not self._has_own_loadings():
+            return
+        true = to_host(self.consistent().loadings())
+        with suppress(TypeError, ValueError):  # Users may store anything there.
+            own = to_host(self.overlay["loadings_"])
+            if own.shape == true.shape and np.allclose(own, true, 0, SAME_WITHIN * abs(true).max()):
+                return
+        raise ValueError(
+            f"{purpose} follows components_, and loadings_ was edited so that it no longer does. "
+            "Make that change to components_, as in pca.components_[0] *= -1."
+        )
 
     def _has_own_loadings(self) -> bool:
         if "loadings_" not in self.overlay or LOADINGS_AS_READ not in self.overlay:

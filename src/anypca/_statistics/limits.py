@@ -48,7 +48,7 @@ class NullDistributions(NamedTuple):
         *stack, k, d = model.components.shape
         arrays = [model.deviations, model.tail_deviations, model.tail_counts]
         host = [to_host(array).astype(float) for array in (*arrays, model.noise_deviation)]
-        n, inflation = _effective_rows(model)
+        n, inflation = effective_rows(model)
         fraction = model.observed_fraction
         host += [n, np.ones(stack) if fraction is None else to_host(fraction)]
         fields, gains = np.empty((7, *stack, 1)), np.zeros((*stack, k))
@@ -101,8 +101,7 @@ class NullDistributions(NamedTuple):
         """Return the limits of T² and Q, which together flag `alpha` of new rows."""
         stats = optional("scipy.stats")
         n, k, tests_q = self.rows, self.dimensions, self.q_mean > 0
-        # The two statistics are independent, so each is tested at this level (Šidák).
-        level = np.where(tests_q, -math.expm1(math.log1p(-alpha) / 2), alpha)
+        level = level_of_each(alpha, tests_q)
         with np.errstate(all="ignore"):
             # The F quantile is taken through the beta's, which stays accurate at tiny
             # levels.
@@ -135,7 +134,12 @@ class NullDistributions(NamedTuple):
         return self.q_second**3 / self.q_third**2, self.q_third / self.q_second
 
 
-def _effective_rows(model: Model) -> tuple[Numbers, Numbers]:
+def level_of_each(alpha: float, tests_both: Numbers) -> Numbers:
+    """Share a level between two independent tests (Šidák)."""
+    return np.where(tests_both, -math.expm1(math.log1p(-alpha) / 2), alpha)
+
+
+def effective_rows(model: Model) -> tuple[Numbers, Numbers]:
     """Return `NullDistributions.rows` and `inflation`, and raise if the rows are too few."""
     (k, d), counted = model.components.shape[-2:], to_host(model.effective_rows).astype(float)
     n = np.minimum(counted, model.n_samples)  # An older file tells no more than this.

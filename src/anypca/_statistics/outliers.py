@@ -13,9 +13,12 @@ from .._platform.tracing import known_true
 from .._solve.arithmetic import indicator
 from .._solve.model import Model
 from . import likelihood
+from .fitted_limits import FittedDistributions
 from .limits import NullDistributions
 from .posterior import NewRows, RowPosterior, with_missing_values
 from .span import departures, is_singular
+
+Distributions = NullDistributions | FittedDistributions
 
 
 def measured(model: Model, rows: NewRows) -> Callable[[Array], Array]:
@@ -33,7 +36,7 @@ def measured(model: Model, rows: NewRows) -> Callable[[Array], Array]:
 
 
 def outlier_tests(
-    distributions: NullDistributions, alpha: float, pvalues: bool, model: Model, rows: NewRows
+    distributions: Distributions, alpha: float, pvalues: bool, model: Model, rows: NewRows
 ) -> Callable[[Array], Array]:
     """Return a function for the distances and their limits, each a column for T² and one for Q.
 

@@ -16,12 +16,14 @@ from numpy.typing import NDArray
 from .._model import apply
 from .._model.entry import entry_point
 from .._model.fit import Fit
+from .._model.outliers import on_new_rows, with_limits
 from .._pca import PCA
 from .._platform.host import move, to_host
 from .._platform.releases import optional
 from .._solve.checks import checked_level
 from .._sources.values import computed
 from .._statistics.outliers import measured
+from ._columns import are_varying, have_three_values
 from ._refits import Numbers, TrainingRows
 from ._tables import single_fit
 
@@ -41,12 +43,13 @@ MAX_REWEIGHTINGS = 20  # They take about 4, unless a few rows go in and out by t
 
 
 @entry_point
-def inliers(pca: PCA, X: Any, *, alpha: float = 0.01) -> Any:
+def inliers(pca: PCA, X: Any, *, alpha: float = 0.01, sample_weight: Any = None) -> Any:
     """Find the rows that follow the bulk of X, for a fit that outliers have not turned.
 
     `PCA.outliers` needs a model of normal rows. This finds such rows, even if a fifth of X lies in
     one faulty cluster, and also if d exceeds n. It draws no random numbers, takes about six fits
-    with the model's parameters, and needs scipy.
+    with the model's parameters, and needs scipy. A feature that is constant among the central
+    rows takes no part. Nor does one that has only two values, unless all are like that.
 
     Parameters
     ----------
@@ -56,11 +59,14 @@ def inliers(pca: PCA, X: Any, *, alpha: float = 0.01) -> Any:
         The rows, in any form that `PCA.fit` takes.
     alpha : float, default=0.01
         About this share of Gaussian rows is left out too. Of any data, at most 40% is.
+    sample_weight : array-like of shape (n,), optional
+        Weights the rows in each fit, and is required if the model had weights.
 
     Returns
     -------
     boolean array or Series of shape (n,)
-        False for each outlier. Pass it to `PCA.fit` as the `sample_weight`.
+        False for each outlier, and for a row of weight 0. Pass it to `PCA.fit` as the
+        `sample_weight`, times any weights.
 
     Examples
     --------
@@ -71,7 +77,7 @@ def inliers(pca: PCA, X: Any, *, alpha: float = 0.01) -> Any:
     0 20
     """
     fit, k, alpha = single_fit(pca, "inliers"), pca._count, checked_level(alpha)
-    rows = TrainingRows.of(fit, X)
+    rows = TrainingRows.of(fit, X, sample_weight)
     counted = rows.weights() > 0
     if (core := math.ceil(CORE * counted.sum())) < k + 2:
         raise ValueError(
@@ -79,38 +85,51 @@ def inliers(pca: PCA, X: Any, *, alpha: float = 0.01) -> Any:
             f"beyond {k} components. Keep fewer components, as with truncate."
         )
 
+    # As in `PCA.outliers`, a row without values is no outlier.
+    given = rows.data.weighted(sample_weight).with_row_count().weights
+    mask = np.ones(len(counted)) if given is None else to_host(given)[:, 0] * 1.0
+    mask[counted] = _central_rows(rows, k, core, alpha)
+    return rows.data.samples.series(move(mask, fit.backend, fit.backend.widest_float) > 0, "inlier")
+
+
+def _central_rows(rows: TrainingRows, k: int, core: int, alpha: float) -> Mask:
     def least(sizes: Numbers, limit: float = 0.0) -> Mask:
         """Select the rows up to a limit, or up to the core's size if that is more."""
         return np.asarray(sizes <= max(np.partition(sizes, core - 1)[core - 1], limit))
 
-    kept, outlyingness = np.ones(counted.sum(), bool), np.zeros(counted.sum())
-    for _ in range(SEARCHES):
-        search = _fit_of(rows, kept, min(k + SPARE_COMPONENTS, core - 2))
-        outlyingness = np.maximum(outlyingness, _outlyingness(search, rows, kept))
-        kept = least(outlyingness)
-
-    level = max(alpha, LEAST_LEVEL)
-    for _ in range(MAX_REWEIGHTINGS):
-        before, robust = kept, _fit_of(rows, kept, k)
+    # An indicator tells groups apart, and would set the smallest aside however normal it is.
+    if (are_measures := have_three_values(rows.source)).any():
+        rows = rows.of_features(are_measures)
+    kept = np.ones(np.count_nonzero(rows.weights()), bool)
+    outlyingness, level = np.zeros(len(kept)), max(alpha, LEAST_LEVEL)
+    for step in range(SEARCHES + MAX_REWEIGHTINGS):
+        weights, before = rows.weights(), kept
+        weights[weights > 0] *= kept
+        if not (varies := are_varying(rows.weighted(weights), rows.complete)).any():
+            return np.ones(len(kept), bool)
+        rows = rows.of_features(varies)
+        if step < SEARCHES:
+            search = _fit_of(rows, weights, min(k + SPARE_COMPONENTS, core - 2))
+            outlyingness = np.maximum(outlyingness, _outlyingness(search, rows, kept))
+            kept = least(outlyingness)
+            continue
+        robust = _fit_of(rows, weights, k)
         kept = least(_multiples_of_limits(robust, rows, level, level), 1.0)
         if np.count_nonzero(kept != before) <= level * len(kept) / 10:
             break
-    if alpha < level:
-        kept = least(_multiples_of_limits(robust, rows, alpha, level), 1.0)
-    mask = np.ones(len(counted))  # As in `PCA.outliers`, a row without values is no outlier.
-    mask[counted] = kept
-    return rows.data.samples.series(move(mask, fit.backend, fit.backend.widest_float) > 0, "inlier")
+    return least(_multiples_of_limits(robust, rows, alpha, level), 1.0) if alpha < level else kept
 
 
-def _fit_of(rows: TrainingRows, kept: Mask, count: int) -> Fit:
-    weights = rows.weights()
-    weights[weights > 0] *= kept
+def _fit_of(rows: TrainingRows, weights: Numbers, count: int) -> Fit:
     fit = rows.fit.with_whitening(True, 0.0)
     return Fit.of(fit.settings, fit.features, None, rows.model_with(count, weights), True)
 
 
 def _on_rows(function: apply.RowFunction, fit: Fit, rows: TrainingRows) -> Numbers:
-    return to_host(computed(function.flat(fit, rows.data)))[rows.weights() > 0].astype(float)
+    """A row that has values only in skipped features gets zeros."""
+    found = to_host(computed(function.flat(fit, rows.data, rows.sample_weight)))
+    found = found[rows.weights() > 0].astype(float)
+    return np.where(np.isnan(found), 0.0, found)
 
 
 def _outlyingness(fit: Fit, rows: TrainingRows, fitted: Mask) -> Numbers:
@@ -155,9 +174,9 @@ def _multiples_of_limits(fit: Fit, rows: TrainingRows, alpha: float, trimmed: fl
     limits are raised by the consistency factor of a truncated χ² (Croux and Haesbroeck, 1999).
     """
     stats = optional("scipy.stats")
-    null = apply.null_distributions(fit)
+    null = on_new_rows(fit)
     dofs = np.nan_to_num(np.r_[null.t2_dof, 1 / null.q_second], nan=1).clip(1)
     share = (1 - trimmed) ** (0.5 if null.q_mean > 0 else 1)
     factors = share / stats.chi2.cdf(stats.chi2.ppf(share, dofs), dofs + 2)
-    found = _on_rows(apply.outlier_tests(fit, alpha), fit, rows)
+    found = _on_rows(with_limits(fit, alpha), fit, rows)
     return np.asarray(np.max(found[:, :2] / (factors * found[:, 2:]), axis=1))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from .._model import apply
 from .._model.entry import entry_point
+from .._model.outliers import are_fitted, is_outlier, with_limits
 from .._pca import PCA
 from .._platform.backend import backend_of, namespace
 from .._platform.linalg import linalg
@@ -31,7 +32,7 @@ class Monitoring(NamedTuple):
     t2_limit, q_limit : array or Series
         The largest values that are not flagged.
     t2_pvalue, q_pvalue : array or Series
-        The chance of a larger value in a new Gaussian row.
+        The chance of a larger value in a Gaussian row.
     flagged : boolean array or Series
         Whether either statistic is beyond its limit.
     """
@@ -59,7 +60,7 @@ class Blame(NamedTuple):
 
 
 @entry_point
-def monitor(pca: PCA, X: Any, alpha: float = 0.01) -> Monitoring:
+def monitor(pca: PCA, X: Any, alpha: float = 0.01, *, fitted: bool | None = None) -> Monitoring:
     """Test each row with T² and Q, and give their limits and p-values.
 
     This needs scipy. A row with missing values has limits of its own. Where the model has no
@@ -68,11 +69,13 @@ def monitor(pca: PCA, X: Any, alpha: float = 0.01) -> Monitoring:
     Parameters
     ----------
     pca : PCA
-        A model that was fitted on normal rows.
+        A model that was fitted on normal rows, or on these.
     X : array-like of shape (m, d)
         The rows to test.
     alpha : float, default=0.01
-        The share of new Gaussian rows that the two tests flag together.
+        The share of Gaussian rows that the two tests flag together.
+    fitted : bool, optional
+        As in `PCA.outliers`.
 
     Returns
     -------
@@ -88,10 +91,11 @@ def monitor(pca: PCA, X: Any, alpha: float = 0.01) -> Monitoring:
     (array([ True, False]), array([False,  True]))
     """
     fit = single_fit(pca, "monitor")
-    tests = apply.outlier_tests(fit, alpha, pvalues=True)
+    data = apply.read(fit, X)
+    tests = with_limits(fit, alpha, are_fitted(fit, data, fitted), pvalues=True)
     widened = tests._replace(prepare=_WithQ(tests.prepare))
-    found = widened.flat(fit, data := apply.read(fit, X))
-    columns = [found[..., i] for i in (0, 6, 2, 7, 4, 5)] + [apply.is_outlier(found)]
+    found = widened.flat(fit, data)
+    columns = [found[..., i] for i in (0, 6, 2, 7, 4, 5)] + [is_outlier(found)]
     named = zip(Monitoring._fields, columns, strict=True)
     return Monitoring(*(data.samples.series(values, name) for name, values in named))
 

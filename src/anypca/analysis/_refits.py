@@ -27,9 +27,16 @@ class TrainingRows(NamedTuple):
     data: Input
     source: BaseSource  # It has weights, and lacks the skipped features.
     complete: bool  # No value needs imputing.
+    sample_weight: Any  # This is as the user gave it.
 
     @classmethod
     def of(cls, fit: Fit, X: Any, weights: Any = None) -> TrainingRows:
+        had_weights = fit.lightest is not None or (fit.weighted and not fit.settings.half_life)
+        if had_weights and weights is None:
+            raise ValueError(
+                "This PCA was fitted with weights, and fitting it again without them would give "
+                "another model. Pass sample_weight, which is 1 to count all rows alike."
+            )
         data = read_more_training_data(X, fit.features, fit.settings, fit.backend)
         data.samples.require_all_here()
         source, features, complete = without_skipped(
@@ -47,7 +54,7 @@ class TrainingRows(NamedTuple):
                 f"X has no values at {features.name(int(lacking.argmax()))}, which the fit had."
             )
         source = with_decay_weights(source, fit.settings.half_life)
-        return cls(fit, data, source.with_row_count().detached(), complete)
+        return cls(fit, data, source.with_row_count().detached(), complete, weights)
 
     def weights(self) -> Numbers:
         """Return each row's weight on the host. A row without values has 0."""
@@ -65,5 +72,17 @@ class TrainingRows(NamedTuple):
 
     def model_with(self, count: int, weights: Any) -> Model:
         """Fit with other weights: so many components, or as many as those rows allow."""
-        most = min(int(np.count_nonzero(weights)), self.fit.width)
+        most = min(int(np.count_nonzero(weights)), self.source.shape[-1])
         return self.model(min(count, most), self.weighted(weights))
+
+    def of_features(self, are_kept: NDArray[np.bool_]) -> TrainingRows:
+        """Skip more features. The flags are for those that are not skipped yet."""
+        if are_kept.all():
+            return self
+        features = self.fit.features
+        skipped = np.ones(features.width, bool)
+        skipped[np.arange(features.width)[features.kept].ravel()[are_kept]] = False
+        features = replace(features, empty=skipped)
+        source = features.kept_of(self.data.source).detached().weighted(self.weights())
+        fit = replace(self.fit, features=features)
+        return self._replace(fit=fit, source=source.with_row_count())

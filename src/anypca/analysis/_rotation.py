@@ -86,6 +86,7 @@ def rotate(pca: PCA, method: Method = "varimax", normalize: bool = True) -> Rota
     array([2.7, 1.1])
     """
     fit = single_fit(pca, "rotate")
+    pca._whole_state.require_true_loadings("rotate")
     one_of("method", method, get_args(Method))
     if not isinstance(normalize, bool | np.bool_):
         raise_bad_parameter("normalize", normalize, "True or False")

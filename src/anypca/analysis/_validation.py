@@ -75,7 +75,7 @@ def cross_validate(
         How many folds to draw, from the model's `random_state`. Or a label for each row, to leave
         out together the rows that are not independent, such as replicates or a block of time.
     sample_weight : array-like of shape (n,), optional
-        Weights the rows in the fits and in the errors.
+        Weights the rows in the fits and in the errors. It is required if the model had weights.
 
     Returns
     -------

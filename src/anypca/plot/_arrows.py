@@ -12,6 +12,8 @@ from .._model.summary import feature_label
 from .._pca import PCA
 from .._platform.host import to_host
 from .._platform.releases import optional
+from .._solve.moments.standardise import standardise
+from .._solve.settings import Settings
 from ..analysis._interpretation import correlations_with_scores
 from . import _canvas as canvas
 from ._canvas import Numbers
@@ -102,8 +104,8 @@ def correlation_circle(
     pca : PCA
         A fitted model.
     X : array-like of shape (m, d), optional
-        The rows to correlate over. It is needed unless the fit had ``scale=True``,
-        where the loadings are the correlations.
+        The rows to correlate over. By default the fitted rows, which needs ``scale=True`` or a
+        model that kept its covariance matrix, as a stream and `convert.from_covariance` do.
     components : pair of int, default=(0, 1)
         The components on the horizontal and the vertical axis.
     sample_weight : array-like of shape (m,), optional
@@ -118,15 +120,19 @@ def correlation_circle(
     matplotlib.axes.Axes
         The axes that were drawn on.
     """
-    titles, settings = canvas.titles(pca, components), pca._fit.settings
+    titles, settings = canvas.titles(pca, components), (fit := pca._fit).settings
+    rows = pca._state.fit
     if X is not None:
         found = _correlations_with_own_features(canvas.moved_to_data(pca, X), X, sample_weight)
     elif sample_weight is not None:
         raise ValueError("sample_weight weights the rows of X. Pass X too.")
     elif settings.scale and settings.center:
-        found = to_host(pca._fit.loadings())
+        found = to_host(fit.loadings())
+    elif settings.center and rows and rows.moments and fit.model.rounding is not None:
+        scale: Any = standardise(rows.moments, Settings(None, scale=True)).scale
+        found = to_host(fit.loadings()) / to_host(fit.features.expanded(scale, 1.0)).T
     else:
-        raise ValueError("Pass X too: without scale=True, loadings are no correlations.")
+        raise ValueError("Pass X too: this model's loadings are no correlations.")
     arrows = np.nan_to_num(found[:, list(components)].astype(float))
     shown, ax = canvas.largest(np.hypot(*arrows.T), top), canvas.axes(ax)
     ax.add_patch(optional("matplotlib.patches").Circle((0, 0), 1, fill=False, color="grey"))

@@ -12,8 +12,10 @@ from numpy.typing import NDArray
 
 from .._labels.grid import is_data_array
 from .._labels.names import as_objects
+from .._labels.reading import Input
 from .._labels.samples import Samples
 from .._model import apply
+from .._model.fit import Fit
 from .._model.summary import printable, require_single
 from .._model.unknown import known
 from .._pca import PCA
@@ -51,8 +53,7 @@ def moved_to_data(pca: PCA, X: Any) -> PCA:
     return pca if place.same_device(pca._base.backend) else pca.to(place.xp, place.device)
 
 
-def on_rows(pca: PCA, row_function: apply.RowFunction, X: Any) -> tuple[Numbers, Samples]:
-    """Run a row function on X, and return a flat table on the host with its labels."""
+def read(pca: PCA, X: Any) -> tuple[Fit, Input]:
     features, k = pca._base.features, pca._count
     if features.sample_axes is None and getattr(X, "shape", ())[-1:] == (k,) != features.shape:
         raise ValueError(
@@ -61,8 +62,13 @@ def on_rows(pca: PCA, row_function: apply.RowFunction, X: Any) -> tuple[Numbers,
         )
     fit, data = moved_to_data(pca, X)._read(X)
     data.samples.require_all_here()
+    return fit, data
+
+
+def on_rows(row_function: apply.RowFunction, fit: Fit, data: Input) -> Numbers:
+    """Run a row function, and return a flat table on the host."""
     found = host(row_function.flat(fit, data))
-    return found.astype(float).reshape(-1, found.shape[-1]), data.samples
+    return found.astype(float).reshape(-1, found.shape[-1])
 
 
 def row_names(samples: Samples, count: int) -> Numbers:
@@ -73,6 +79,7 @@ def row_names(samples: Samples, count: int) -> Numbers:
 
 def shares(pca: PCA) -> Numbers:
     require_single(fit := pca._fit, "A plot")
+    pca._whole_state.require_true_loadings("A plot")
     return to_host(known(fit.whole_model.ratios)).astype(float)
 
 

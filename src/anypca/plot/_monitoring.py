@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._labels.samples import Samples
-from .._model import apply
 from .._model.entry import entry_point
+from .._model.outliers import are_fitted, distributions, with_limits
 from .._pca import PCA
 from .._platform.host import to_host
 from .._statistics.span import is_singular
@@ -25,7 +25,9 @@ FAR = 5  # On a linear axis, a row at this multiple of its limit would squeeze t
 
 
 @entry_point
-def outliers(pca: PCA, X: Any, *, alpha: float = 0.01, ax: Axes | None = None) -> Axes:
+def outliers(
+    pca: PCA, X: Any, *, alpha: float = 0.01, fitted: bool | None = None, ax: Axes | None = None
+) -> Axes:
     """Draw each row's T² against its Q, with their limits.
 
     The most extreme rows are labelled with their index or position. A row with missing
@@ -40,6 +42,8 @@ def outliers(pca: PCA, X: Any, *, alpha: float = 0.01, ax: Axes | None = None) -
         The rows to test.
     alpha : float, default=0.01
         As in `PCA.outliers`.
+    fitted : bool, optional
+        As in `PCA.outliers`.
     ax : matplotlib.axes.Axes, optional
         The axes to draw on. By default, those of a new figure.
 
@@ -49,8 +53,8 @@ def outliers(pca: PCA, X: Any, *, alpha: float = 0.01, ax: Axes | None = None) -
         The axes that were drawn on.
     """
     share, fit = canvas.shares(pca).sum(), pca.to(np)._fit
-    multiples, samples = _multiples_of_limits(pca, X, alpha)
-    limits, axis = apply.null_distributions(fit).limits(alpha)[0], "Q"
+    multiples, samples, fitted = _multiples_of_limits(pca, X, alpha, fitted)
+    limits, axis = distributions(fit, fitted).limits(alpha)[0], "Q"
     if to_host(is_singular(fit.model)).any():  # Each row's Q has its own rounding as its limit.
         limits[1], axis = 1.0, "Q over its limit"
     limits[1] *= float(fit.model.noise_variance) or 1
@@ -78,7 +82,9 @@ def outliers(pca: PCA, X: Any, *, alpha: float = 0.01, ax: Axes | None = None) -
 
 
 @entry_point
-def control_chart(pca: PCA, X: Any, *, alpha: float = 0.01, ax: Axes | None = None) -> Axes:
+def control_chart(
+    pca: PCA, X: Any, *, alpha: float = 0.01, fitted: bool | None = None, ax: Axes | None = None
+) -> Axes:
     """Draw T² and Q row by row, each as a multiple of its limit.
 
     Parameters
@@ -90,6 +96,8 @@ def control_chart(pca: PCA, X: Any, *, alpha: float = 0.01, ax: Axes | None = No
         and otherwise by position.
     alpha : float, default=0.01
         As in `PCA.outliers`.
+    fitted : bool, optional
+        As in `PCA.outliers`.
     ax : matplotlib.axes.Axes, optional
         The axes to draw on. By default, those of a new figure.
 
@@ -99,7 +107,7 @@ def control_chart(pca: PCA, X: Any, *, alpha: float = 0.01, ax: Axes | None = No
         The axes that were drawn on.
     """
     canvas.shares(pca)
-    multiples, samples = _multiples_of_limits(pca, X, alpha)
+    multiples, samples, _ = _multiples_of_limits(pca, X, alpha, fitted)
     times = samples.times()
     times = np.arange(len(multiples)) if times is None else times
     order, ax = np.argsort(times, kind="stable"), canvas.axes(ax)
@@ -135,10 +143,13 @@ def _logarithmic_beyond(limit: float, ax: Axes, name: str, largest: float) -> No
     ax.set(**{f"{name}lim": (0, top)})
 
 
-def _multiples_of_limits(pca: PCA, X: Any, alpha: float) -> tuple[Numbers, Samples]:
-    pca = canvas.moved_to_data(pca, X)
-    found, samples = canvas.on_rows(pca, apply.outlier_tests(pca._fit, alpha), X)
-    return found[:, :2] / found[:, 2:], samples
+def _multiples_of_limits(
+    pca: PCA, X: Any, alpha: float, fitted: bool | None
+) -> tuple[Numbers, Samples, bool]:
+    fit, data = canvas.read(pca, X)
+    fitted = are_fitted(fit, data, fitted)
+    found = canvas.on_rows(with_limits(fit, alpha, fitted), fit, data)
+    return found[:, :2] / found[:, 2:], data.samples, fitted
 
 
 def _count(flagged: Numbers, alpha: float) -> str:

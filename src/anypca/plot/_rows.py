@@ -85,7 +85,8 @@ def draw_rows(
 ) -> Axes:
     """Draw the rows. `add` draws more, and may change the limits, before the names."""
     titles = canvas.titles(pca, components)
-    points, samples = canvas.on_rows(pca, apply.component_scores, X)
+    fit, data = canvas.read(pca, X)
+    points, samples = canvas.on_rows(apply.component_scores, fit, data), data.samples
     points, count = points[:, list(components)], len(points)
     groups, kinds = (
         (np.zeros(count, int), [])
