@@ -8,6 +8,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from anypca import PCA
+from anypca import functional as F
 from conformance import datasets
 from conformance.oracle import SVD, assert_close, signed
 
@@ -116,3 +117,20 @@ def test_shards_of_columns():
 def test_the_options_that_shards_do_not_take():
     with pytest.raises(ValueError, match='svd_solver="auto"'):
         PCA(3, svd_solver="gram_eigh").fit(sharded(X))
+
+
+@pytest.mark.parametrize("mesh", ["explicit", "auto"])
+@pytest.mark.parametrize("spec", [P("d"), P(None, "d")], ids=["rows", "columns"])
+@pytest.mark.parametrize("wrap", [lambda x: x, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: PCA(3).fit_transform(x, sample_weight=x.sum(1) * 0 + 1),
+        lambda x: PCA(3).partial_fit(x).transform(x),
+        lambda x: F.transform(F.fit(x, 3), x),
+        lambda x: F.transform(F.solve(F.moments(x), 3), x),
+    ],
+    ids=["fit", "stream", "F.fit", "F.moments"],
+)
+def test_any_sharding_in_and_out_of_jit(mesh, spec, wrap, call):
+    assert_scores(wrap(call)(jax.device_put(X, NamedSharding(MESHES[mesh], spec))), X)

@@ -51,11 +51,13 @@ class Names:
         plain = all(type(x) in (str, int) for x in index) and index.dtype != "category"
         return None if plain and index.name is None else encode_index(index)
 
-    def require_same(self, given: Names, what: str = "The columns") -> None:
-        own = vars(self).get("original")
-        theirs = vars(given).get("original")
+    def are_same(self, given: Names) -> bool:
+        own, theirs = vars(self).get("original"), vars(given).get("original")
         indexes = all(instance_of(x, "pandas", "Index") for x in (own, theirs))
-        if (indexes and own.equals(theirs)) or _are_alike(self.keys, given.keys):  # type: ignore[union-attr]
+        return (indexes and own.equals(theirs)) or _are_alike(self.keys, given.keys)  # type: ignore[union-attr]
+
+    def require_same(self, given: Names, what: str = "The columns") -> None:
+        if self.are_same(given):
             return
         known, present = set(self.keys), set(given.keys)
         faults = {

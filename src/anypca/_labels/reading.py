@@ -22,10 +22,10 @@ from .._sources.base import UNKNOWN_LENGTH, AxisRoles, BaseSource
 from .._sources.frames import is_column, listed
 from .._sources.memory import in_memory
 from .._sources.opening import as_source, flattened, side_by_side
-from .._sources.values import Indices, computed, rearranged
+from .._sources.values import Indices, computed, is_dask, rearranged
 from .._sources.view import mapped
 from . import frames
-from .features import Features, scatter_into
+from .features import Features, labels_of_last_axis, scatter_into
 from .grid import (
     COMPONENT,
     Dims,
@@ -139,6 +139,9 @@ def _by_position(X: Any, source: BaseSource, axes: AxisRoles | None) -> Input:
     features = Features(tuple(shape[axis] for axis in roles.features), axes and axes.samples)
     samples = Samples(tuple(shape[axis] for axis in rows), axes)
 
+    names = _labels_of_items(X)
+    if names and roles.features == (len(shape) - 1,):
+        features = replace(features, names=names)
     if is_data_array(X):
         dims, own = (tuple(X.dims[i] for i in group) for group in (rows, roles.features))
         features = replace(features, grid=Grid.of(X, (Variable.of(X, own),)))
@@ -150,10 +153,31 @@ def _by_position(X: Any, source: BaseSource, axes: AxisRoles | None) -> Input:
         flat.ranks, samples = placement.ranks, samples._replace(placement=placement)
     elif library := frames.library_of(X):
         labels = [frames.index_of(X), frames.columns_of(X, source)]
-        names = computed(labels[roles.features[0]])
-        features = replace(features, names=None if names is None else Names(names), library=library)
+        names = (
+            features.names
+            if (given := computed(labels[roles.features[0]])) is None
+            else Names(given)
+        )
+        features = replace(features, names=names, library=library)
         samples = samples._replace(library=library, frame_index=labels[rows[0]] if rows else None)
     return Input(flat, features, samples)
+
+
+def _labels_of_items(X: Any) -> Names | None:
+    """Return the labels that the Series, frames or DataArrays in a list share, or else raise."""
+    holds_objects = getattr(X, "ndim", 0) == 1 and str(X.dtype) == "object" and not is_dask(X)
+    if not (isinstance(X, list | tuple) or holds_objects):
+        return None
+    first = None
+    for place, item in enumerate(X):
+        if type(item) not in (list, np.ndarray, float) and (own := labels_of_last_axis(item)):
+            first = first or own
+            if not first.are_same(own):
+                raise ValueError(
+                    f"Item {place} of X has other labels than the first, or has them in another "
+                    "order. Make one table of them, as pandas.DataFrame does, which matches labels."
+                )
+    return first if first and first.keys != tuple(range(len(first.keys))) else None
 
 
 def _by_name(X: Any, grid: Grid, masks_allowed: bool) -> Input:

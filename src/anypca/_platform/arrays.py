@@ -25,14 +25,14 @@ def is_plain_tensor(x: Any) -> bool:
     torch = sys.modules.get("torch")
     if torch is None or type(x) not in (torch.Tensor, torch.nn.Parameter):
         return False
-    return x.layout == torch.strided and not x.is_nested
+    return x.layout == torch.strided and not (x.is_nested or x.is_quantized)
 
 
 def require_dense_array(X: Any) -> None:
     if type(X) is np.ndarray or is_plain_tensor(X):
         return
     if is_tensor(X):
-        dense = X.layout == sys.modules["torch"].strided and not X.is_nested
+        dense = X.layout == sys.modules["torch"].strided and not (X.is_nested or X.is_quantized)
     else:
         dense = is_array(X) and not hasattr(X, "nnz") and not hasattr(X, "mask")
     if not dense or any(instance_of(X, *kind) for kind in NOT_PLAIN):

@@ -155,3 +155,15 @@ def own_copy(x: Any) -> Any:
 def _without_gradients() -> Iterator[None]:
     with sys.modules["torch"].inference_mode(False), sys.modules["torch"].no_grad():
         yield
+
+
+def gathered(x: Any, *, keeps_rows: bool = False) -> Any:
+    """Replicate a JAX array along its explicit mesh axes, where JAX refuses to sum over them."""
+    if not instance_of(x, "jax", "Array") or not hasattr(jax := sys.modules["jax"], "typeof"):
+        return x
+    sharding = jax.typeof(x).sharding
+    if not any(sharding.spec[keeps_rows:]):
+        return x
+    if not instance_of(x, "jax.core", "Tracer"):
+        return jax.numpy.asarray(np.asarray(x))
+    return jax.sharding.reshard(x, jax.NamedSharding(sharding.mesh, jax.sharding.PartitionSpec()))

@@ -14,6 +14,8 @@ from typing import Any, Self
 import numpy as np
 
 from .backend import backend_of, cast, is_tensor
+from .host import to_host
+from .releases import optional
 from .standard import Array, DType, Shape
 
 
@@ -59,6 +61,11 @@ class Compressed(ABC):
 
     def astype(self, dtype: DType) -> Self:
         return self if self.dtype == dtype else self.with_values(cast(self.values, dtype))
+
+    def on_host(self) -> ScipyCompressed:
+        optional("scipy.sparse")
+        values, indices, indptr = map(to_host, (self.values, self.indices, self.indptr))
+        return ScipyCompressed(values, indices, indptr, self.shape, self.by_rows)
 
     def lines(self, span: slice) -> Self:
         """Return consecutive rows of CSR, or columns of CSC, without a copy."""
@@ -191,7 +198,7 @@ class TorchCompressed(Compressed):
                 return own
             # torch does not check that a row's indices rise, and adds any that repeat.
             places = torch.stack([own._lines, own.indices.long()])
-            given = torch.sparse_coo_tensor(places, own.values, shape, check_invariants=False)
+            given = torch.sparse_coo_tensor(places, own.values, shape, **own._options)
         entries = (given if given.is_sparse else given.to_sparse()).coalesce()
         if entries.dense_dim():  # It stores whole rows.
             values = entries.values().reshape(-1, shape[1])
@@ -200,6 +207,11 @@ class TorchCompressed(Compressed):
             return cls._from_sorted(values[stored, columns], rows, columns, shape)
         rows, columns = entries.indices()
         return cls._from_sorted(entries.values(), rows, columns, shape)
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        """Without a device, torch would move a new sparse tensor to the default one."""
+        return {"device": self.values.device, "check_invariants": False}
 
     def _is_canonical(self) -> bool:
         """Tell whether the indices rise within each line."""
@@ -231,7 +243,7 @@ class TorchCompressed(Compressed):
         parts = (self.indptr, self.indices, self.values, self.shape)
         # torch warns that its sparse tensors are in beta.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
-            matrix = sys.modules["torch"].sparse_csr_tensor(*parts, check_invariants=False)
+            matrix = sys.modules["torch"].sparse_csr_tensor(*parts, **self._options)
         return matrix @ dense.contiguous()
 
     @cached_property
@@ -270,7 +282,5 @@ class TorchCompressed(Compressed):
         torch = sys.modules["torch"]
         places = torch.stack([x.long() for x in self._places])
         with warnings.catch_warnings(action="ignore", category=UserWarning):
-            matrix = torch.sparse_coo_tensor(
-                places, self.values, self.shape, check_invariants=False
-            )
+            matrix = torch.sparse_coo_tensor(places, self.values, self.shape, **self._options)
             return torch.sparse.mm(matrix.t(), matrix).to_dense()

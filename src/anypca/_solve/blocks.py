@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from .._platform import buffers, threads
 from .._platform.backend import backend_of, is_array
+from .._platform.context import gathered
 from .._platform.dtypes import float_type_on
 from .._platform.host import to_host
 from .._platform.standard import Array, Shape
@@ -223,4 +224,4 @@ def dense_source(X: Array, weights: Any, *, reads_values: bool = True) -> DenseS
         weights = stop_gradient(weights) if is_array(weights) else to_host(weights)
         weights = weights_column(weights, shape, backend, reads_values=reads_values)
     dtype = float_type_on(backend, X.dtype, "X")
-    return DenseSource(stop_gradient(X), dtype, backend, weights=weights)
+    return DenseSource(gathered(stop_gradient(X)), dtype, backend, weights=weights)

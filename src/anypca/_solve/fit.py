@@ -64,7 +64,10 @@ def fit_source(
         length = max(most // (math.prod(stack[1:]) * n * d), 1)
         if length < stack[0] and not backend.uses_jit:
             return in_parts(source, settings, fit, length), None
-    if not (traced or backend.has_float64) and needs_the_host(backend):
+    # Sparse sums are too long for float32.
+    if not (traced or backend.has_float64) and (
+        needs_the_host(backend) or source.density is not None
+    ):
         factors = None if sqrt_feature_weights is None else host_float64(sqrt_feature_weights)
         model, moments = fit_source(source.on_host(), settings, factors)
         return model.to(backend, source.dtype), moments

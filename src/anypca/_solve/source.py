@@ -14,8 +14,9 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self, TypeVar
 
-from .._platform.backend import Backend, backend_of, cast, namespace, widen
+from .._platform.backend import HOST, Backend, backend_of, cast, namespace, widen
 from .._platform.buffers import subtract_row
+from .._platform.context import gathered
 from .._platform.host import host_float64, move, to_host
 from .._platform.standard import Array, DType, Shape
 from .._platform.tracing import known_false, require_scalar, stop_gradient
@@ -197,16 +198,16 @@ class Source(ABC):
     def detached(self) -> Self:
         """Detach the values and the weights from any graph of gradients."""
         storage, weights = stop_gradient(self.storage), stop_gradient(self.weights)
+        storage = gathered(storage) if self.backend.uses_jit and self.has_whole_columns else storage
         unchanged = storage is self.storage and weights is self.weights
         return self if unchanged else replace(self, storage=storage, weights=weights)
 
     def on_host(self) -> Self:
         """Copy the rows to the host, for a device without float64."""
         weights = None if self.weights is None else host_float64(self.weights)
-        storage: Any = to_host(self.storage)
-        host = backend_of(storage)
-        dtype = host.xp.float32 if self.backend.itemsize(self.dtype) == 4 else host.widest_float
-        return replace(self, storage=storage, dtype=dtype, backend=host, weights=weights)
+        storage = to_host(self.storage) if self.density is None else self.storage.on_host()
+        dtype = HOST.xp.float32 if self.backend.itemsize(self.dtype) == 4 else HOST.widest_float
+        return replace(self, storage=storage, dtype=dtype, backend=HOST, weights=weights)
 
     # Errors
 

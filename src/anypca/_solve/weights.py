@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from .._platform.backend import Backend, backend_of, namespace
+from .._platform.context import gathered
 from .._platform.dtypes import float_type_on
 from .._platform.host import move
 from .._platform.standard import Array, Shape
@@ -34,7 +35,7 @@ def weights_column(
             f"sample_weight has shape {tuple(weights.shape)}; X of shape {shape} "
             f"needs one weight per row, shape {shape[:-1]}."
         )
-    weights = move(weights, backend, backend.widest_float)
+    weights = move(gathered(weights), backend, backend.widest_float)
     weights = weights if weights.ndim else xp.broadcast_to(weights, (shape[ROWS],))
     allowed = xp.isfinite(weights) & (weights >= 0)
     if not reads_values:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -86,8 +87,8 @@ def lazy_frame_source(given: Any, vector_lengths: tuple[int | None, ...]) -> Sca
         head = given.head(HEAD_ROWS).collect()
         count = given.select(sys.modules["polars"].len()).collect(engine="streaming").item()
     else:
-        scanner = _scanner(given, HEAD_ROWS)
-        head, count = scanner.head(HEAD_ROWS), scanner.count_rows()
+        with _scanning(given, HEAD_ROWS) as scanner:
+            head, count = scanner.head(HEAD_ROWS), scanner.count_rows()
     first = frame_source(head, vector_lengths=vector_lengths)
     if 0 in first.vector_lengths and not vector_lengths:  # A column starts with only nulls.
         for batch in _batches(given, MIN_BATCH_ROWS):
@@ -115,27 +116,31 @@ def lazy_frame_source(given: Any, vector_lengths: tuple[int | None, ...]) -> Sca
     )
 
 
-def _batches(given: Any, rows: int) -> Any:
+def _batches(given: Any, rows: int) -> Iterator[Any]:
     if instance_of(given, "polars", "LazyFrame"):
-        return given.collect_batches(chunk_size=rows)
-    return _scanner(given, rows).to_batches()
+        yield from given.collect_batches(chunk_size=rows)
+    else:
+        with _scanning(given, rows) as scanner:
+            yield from scanner.to_batches()
 
 
-def _scanner(given: Any, rows: int) -> Any:
-    """Limit Arrow's reading ahead, which by default keeps all that it has read."""
-    datasets = sys.modules["pyarrow.dataset"]
-    if isinstance(given, datasets.Scanner):
-        return given
-    parquet = isinstance(getattr(given, "format", None), datasets.ParquetFileFormat)
-    return given.scanner(
-        batch_size=rows,
-        batch_readahead=1,
-        fragment_readahead=1,
-        use_threads=False,
-        fragment_scan_options=datasets.ParquetFragmentScanOptions(pre_buffer=False)
-        if parquet
-        else None,
-    )
+@contextmanager
+def _scanning(given: Any, rows: int) -> Iterator[Any]:
+    """Limit Arrow's reading ahead, which by default keeps all that it has read.
+
+    A format's options may hold keys that Python cannot copy, so one is changed in place meanwhile.
+    """
+    if instance_of(given, "pyarrow.dataset", "Scanner"):
+        yield given
+        return
+    options: Any = getattr(getattr(given, "format", None), "default_fragment_scan_options", None)
+    with ExitStack() as stack:
+        if getattr(options, "pre_buffer", False):
+            stack.callback(setattr, options, "pre_buffer", True)
+            options.pre_buffer = False
+        yield given.scanner(
+            batch_size=rows, batch_readahead=1, fragment_readahead=1, use_threads=False
+        )
 
 
 def _at_least(rows: int, batches: Iterable[Any]) -> Iterator[Any]:

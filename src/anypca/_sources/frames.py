@@ -30,6 +30,7 @@ _COLUMNS = (
 )
 # Fill values are compared as text, since comparing pandas' NA raises.
 ZEROS = ("0", "0.0", "False")
+UNNAMED_INDEXES = ("__index_level_", "__null_dask_index__")  # pandas and Dask store them so.
 
 
 class _UnequalLengths(Exception):
@@ -124,7 +125,7 @@ def index_columns(names: Iterable[Any], schema: Any) -> list[str]:
     """List the columns in which pandas has stored its index, for Arrow or Parquet."""
     arrow = instance_of(schema, "pyarrow", "Schema")
     marked = ((arrow and schema.pandas_metadata) or {}).get("index_columns", [])
-    return [x for x in names if type(x) is str and (x in marked or x.startswith("__index_level_"))]
+    return [x for x in names if type(x) is str and (x in marked or x.startswith(UNNAMED_INDEXES))]
 
 
 def _is_mostly_sparse(given: Any) -> bool:
@@ -153,7 +154,8 @@ def _plain(column: Any) -> Any:
         array = array.cast(kind.value_type)
     elif isinstance(kind, pa.FixedShapeTensorType):
         # The entries may be stored with the tensors' axes in another order.
-        order = np.arange(math.prod(kind.shape)).reshape(kind.shape).transpose(kind.permutation)
+        order = np.arange(math.prod(kind.shape)).reshape(kind.shape)
+        order = order.transpose(kind.permutation) if kind.permutation else order
         places = (array.offset + np.arange(len(array)))[:, None] * order.size + order.ravel()
         entries = array.storage.values.take(places.ravel())
         array = pa.FixedSizeListArray.from_arrays(entries, order.size, mask=array.is_null())
@@ -186,7 +188,7 @@ def _vector_length(column: Any) -> int | None:
     import narwhals as nw
 
     if column.dtype == nw.Array:
-        return int(column.dtype.size)
+        return int(math.prod(column.dtype.shape))
     if column.dtype not in (nw.List, nw.Object):
         return None
     first = column[:1] if column[:1].null_count() == 0 else column.drop_nulls()[:1]
@@ -212,14 +214,21 @@ def _vectors(column: Any, length: int) -> Any:
     else:
         arrow = present.to_arrow()
         compute = import_module("pyarrow.compute")
-        lengths = compute.list_value_length(arrow).to_numpy()
+        lengths = (
+            length if column.dtype == nw.Array else compute.list_value_length(arrow).to_numpy()
+        )
         entries = compute.list_flatten(arrow)
     if len(odd := np.setdiff1d(lengths, length)):
         raise _UnequalLengths(
             f"Column {column.name!r} holds vectors of {length} and of {odd[0]} "
             "entries, and PCA needs the same features in each row."
         )
-    values = _floats(list(native)) if entries is None else _numbers(_as_frame(entries)[:, 0])
+    if entries is None:
+        values = _floats(list(native))
+    elif (inner := _as_frame(entries)[:, 0]).dtype == nw.Array and column.dtype == nw.Array:
+        values = _vectors(inner, math.prod(inner.dtype.shape))
+    else:
+        values = _numbers(inner)
     values = values.reshape(len(present), length)
     if present is column:
         return values

@@ -8,6 +8,7 @@ import numpy as np
 
 from .._platform.arrays import is_plain_tensor
 from .._platform.backend import NUMPY, backend_of
+from .._platform.context import gathered
 from .._platform.dtypes import float_type, float_type_on
 from .._platform.sparse import is_sparse
 from .arrays import ArraySource, MappedSource
@@ -28,7 +29,7 @@ def in_memory(given: Any, *, masks_allowed: bool = False) -> ArraySource:
         return sparse_source(given)
     if is_frame(given) or is_column_of_vectors(given):
         return frame_source(given)
-    array = as_array(given, "X", masks_allowed=masks_allowed)
+    array = gathered(as_array(given, "X", masks_allowed=masks_allowed), keeps_rows=True)
     backend = backend_of(array)
     kind = MappedSource if isinstance(given, np.memmap) else ArraySource
     return kind(array, float_type_on(backend, array.dtype, "X"), backend)

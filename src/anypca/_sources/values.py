@@ -66,12 +66,15 @@ def as_array(given: Any, name: str, *, masks_allowed: bool = False) -> Any:
     if instance_of(given, "torch.masked", "MaskedTensor"):
         values, observed = given.get_data(), given.get_mask()
         _require_unmasked(name, masks_allowed or bool(observed.all()))
-        return (values * 1.0).masked_fill(~observed, np.nan)
+        floats: Any = cast(values, float_type_on(backend_of(values), values.dtype, name))
+        return floats.masked_fill(~observed, np.nan)
     # marray makes this class anew for each library.
     if type(given).__name__ == "MArray":
         return _with_nan_under_mask(given, name, masks_allowed)
     if is_tensor(given) and given.is_nested:
         raise unsupported.NESTED_TENSOR.error()
+    if is_tensor(given) and given.is_quantized:
+        return given.dequantize()
     if is_sparse(given):
         raise TypeError(f"{name} is sparse, which only X may be. Make it dense.")
     if type(given).__module__.startswith("cupyx.scipy.sparse"):
