@@ -241,3 +241,13 @@ def test_whitening_where_the_variances_leave_the_range(lib, unit):
     X = rows(np.float32) * np.float32(unit)
     scores = lib.host(F.transform(F.fit(lib.array(X), 3), lib.array(X), whiten=True))
     assert_close(np.cov(scores.T), np.eye(3), atol=1e-2)
+
+
+@pytest.mark.arithmetic
+def test_a_long_stream_loses_nothing_in_its_merges(lib):
+    rows = datasets.decaying(32, 8).astype(np.float32)
+    state = batch = F.moments(lib.array(rows))
+    for _ in range(400):
+        state = F.merge(state, batch)
+    expected = SVD(np.tile(rows, (401, 1))).variances
+    assert_close(lib.host(F.solve(state).explained_variance), expected, rtol=4e-6)

@@ -346,3 +346,10 @@ def test_many_bytes_meet_the_float64_bound(lib, float64, kind):
     X[:, 0], X[:, 1], X[7, 1] = (0, 255, 254)  # the largest products, and the least spread
     X = {"uint8": X, "int8": X - 128, "bool": X > 128}[kind]
     assert_accurate(PCA().fit(lib.array(X, kind)), X.astype(float), lib=lib)
+
+
+@pytest.mark.arithmetic
+@pytest.mark.parametrize("scale", [False, True])
+def test_wide_rows_about_a_mean_that_is_left_in(lib, scale):
+    X = (datasets.noise(100, 1500) + 3).astype(np.float32)
+    assert_accurate(PCA(5, center=False, scale=scale).fit(lib.array(X)), X, lib=lib)

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from anypca import PCA
+from anypca import functional as F
 from conformance import datasets
 from conformance.library import Library
 from conformance.oracle import SVD, assert_accurate, assert_close, bounds_for, signed
@@ -257,3 +258,29 @@ def test_hard_rows_under_jit_without_float64(shape, options, mean):
     X = (datasets.noise(*shape) + mean).astype(np.float32)
     pca = jax.jit(lambda rows: PCA(5, **options).fit(rows))(X)
     assert_accurate(pca, X, lib=Library("jax", None))
+
+
+@pytest.mark.parametrize(("count", "height"), [(100_000, 32), (300_000, 1), (3, 3000)])
+def test_the_error_of_a_stream_without_float64_does_not_grow(count, height):
+    X = datasets.spread(count * height, 8, np.r_[np.logspace(0, -4, 7), 0], mean=0.3).astype("f4")
+    X[: len(X) // 2] *= 2
+    batches = jnp.asarray(X.reshape(count, height, 8))
+    state, _ = jax.lax.scan(
+        lambda state, x: (F.merge(state, F.moments(x)), None), F.moments(batches[0, :0]), batches
+    )
+    expected = np.sqrt(SVD(X).variances)
+    for solve in (F.solve, jax.jit(F.solve)):
+        found = np.asarray(solve(state).deviations)
+        assert_close(found, expected, rtol=1e-5, atol=1e-6 * expected[0])
+
+
+def test_a_stream_without_float64_goes_on_counting_its_weight():
+    rows = jnp.asarray(datasets.noise(2, 3), jnp.float32)
+    state = jax.lax.fori_loop(
+        0,
+        20_000,
+        lambda _, state: F.merge(state, F.moments(rows[1:], 1e-8)),
+        F.moments(rows[jnp.zeros(4, int)]),
+    )
+    total = np.asarray(state.weights, float)[[1, 2, 4]].sum()
+    assert_close(total, 4 + 2e-4, rtol=1e-9)

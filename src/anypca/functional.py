@@ -32,9 +32,10 @@ from ._solve.arithmetic import safe_divide, safe_sqrt
 from ._solve.blocks import dense_source
 from ._solve.few_rows import fit_with_nulls, solve_with_nulls
 from ._solve.moments import moments as summed
-from ._solve.moments.unchecked import moments_of, triangular_root, unchecked_moments
+from ._solve.moments.unchecked import moments_of, unchecked_moments
 from ._solve.settings import Settings
 from ._solve.size_limits import require_streamable_width
+from ._solve.two_floats import TwoFloats
 
 __all__ = ["Model", "Moments", "fit", "inverse_transform", "merge", "moments", "solve", "transform"]
 
@@ -81,6 +82,9 @@ class Model(NamedTuple):
 class Moments(NamedTuple):
     """All that a PCA needs of some rows. Pass it to `merge` and `solve`.
 
+    A device without float64 also keeps what rounding cut from two fields: as a fifth entry of
+    `weights`, and as d more rows of `scatter`.
+
     Parameters
     ----------
     weights : array of shape (..., 4)
@@ -88,8 +92,7 @@ class Moments(NamedTuple):
     mean, mean_low : arrays of shape (..., d)
         The mean in two parts, as multiples of `unit`.
     scatter : array of shape (..., d, d)
-        The mean outer product of the centred rows, in those units. On a device without float64 it
-        is a square root of that.
+        The mean outer product of the centred rows, in those units.
     unit : array of shape (..., d)
         A power of two for each column, which keeps squares in range.
     epsilon : array of shape (..., d)
@@ -287,9 +290,28 @@ def _moments(X: Array, weights: Any) -> Moments:
 
 def _merge(first: Moments, second: Moments, decay: Any) -> Moments:
     a, b = _own_moments(first), _own_moments(second)
+    factor = 1.0
     if is_array(decay) or checks.checked_size("decay", decay) != 1:
-        a = a._replace(weight_sums=a.weight_sums.times(_factor(decay, a)))
-    return _public_moments(a.merge(b))
+        a = a._replace(weight_sums=a.weight_sums.times(factor := _factor(decay, a)))
+    merged = _public_moments(a.merge(b))
+    if backend_of(a.mean).has_float64:
+        return merged
+    weights = [x.weights[..., None, :] for x in (first, second, merged)]
+    return merged._replace(weights=_without_rounding(factor, *weights)[..., 0, :])
+
+
+def _without_rounding(decay: Array, first: Array, second: Array, merged: Array) -> Array:
+    """Add up the weights again in two floats, since one stops counting at 2²⁴ rows."""
+    xp, (rows, heaviest, others, squares, low) = namespace(merged), _entries(merged)
+    a, b = (TwoFloats(x[2], x[4]) + TwoFloats.of(x[1]) for x in map(_entries, (first, second)))
+    exact = a * (low + decay) + b - TwoFloats.of(heaviest)
+    # Where the heaviest row has most of the weight, that difference has cancelled.
+    others, low = (xp.where(others > heaviest, *x) for x in zip(exact, (others, low), strict=True))
+    return xp.concat([rows, heaviest, others, squares, low], axis=-1)
+
+
+def _entries(weights: Array) -> list[Array]:
+    return [weights[..., i : i + 1] for i in range(weights.shape[-1])]
 
 
 def _solve(state: Moments, settings: Settings) -> Model:
@@ -377,8 +399,9 @@ def _public_model(model: full.Model) -> Model:
 
 def _public_moments(own: summed.Moments) -> Moments:
     """Drop the axis that the solver keeps on each value for a feature."""
-    xp, sums = namespace(own.mean), own.weight_sums
-    scatter = own.scatter if own.sqrt_scatter is None else triangular_root(own.sqrt_scatter)
+    xp, sums, scatter = namespace(own.mean), [*own.weight_sums], own.scatter
+    if isinstance(scatter, TwoFloats):
+        sums, scatter = [*sums, 0 * sums[0]], xp.concat(scatter, axis=-2)
     unit = xp.ones_like(own.mean) if own.unit is None else own.unit
     epsilon = cast(own.epsilon, xp.float32 if own.result_bits == 32 else xp.float64)
     rows = (xp.concat(sums, axis=-1), own.mean, own.mean_low, unit, epsilon)  # type: ignore[arg-type]
@@ -392,9 +415,11 @@ def _own_moments(state: Moments) -> summed.Moments:
         x[..., None, :]
         for x in (state.mean, state.mean_low, state.unit, state.epsilon, state.weights)
     )
-    sums = summed.WeightSums._make(weights[..., i : i + 1] for i in range(4))
+    sums = summed.WeightSums._make(_entries(weights)[:4])
     bits = 8 * backend.itemsize(epsilon.dtype)
     # Float32 rows cannot leave the range of float64, so their unit is always 1.
     unit = unit if epsilon.dtype == backend.widest_float else None
-    both = (state.scatter, None) if backend.has_float64 else (None, state.scatter)
-    return moments_of(sums, bits, mean, mean_low, widen(epsilon), unit, *both)
+    scatter, d = state.scatter, mean.shape[-1]
+    if not backend.has_float64:
+        scatter = TwoFloats(scatter[..., :d, :], scatter[..., d:, :])
+    return moments_of(sums, bits, mean, mean_low, widen(epsilon), unit, scatter)

@@ -56,7 +56,7 @@ def stream_of(given: Any, n: int, mean: Any, settings: Parameters, feature_weigh
     if isinstance(settings.n_components, int):
         settings.require_fittable(int(n), len(kept))
     bits, sums = 8 * source.backend.itemsize(source.dtype), WeightSums.of(None, int(n))
-    moments = moments_of(sums, bits, row, 0 * row, 0 * row + epsilon, None, scatter, None)  # type: ignore[arg-type]
+    moments = moments_of(sums, bits, row, 0 * row, 0 * row + epsilon, None, scatter)  # type: ignore[arg-type]
     fit = Fit(settings, features, moments, weighted=settings.half_life is not None)
     return transfer(fit, source.backend, solving=False)
 

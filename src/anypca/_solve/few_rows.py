@@ -18,7 +18,7 @@ from .fit import fit_source, with_null_components
 from .model import Model
 from .moments.magnitudes import column_magnitudes
 from .moments.moments import Moments, WeightSums
-from .products import product_over_rows
+from .moments.unchecked import with_square_root
 from .settings import Settings
 from .solve import solve
 from .source import ROWS
@@ -70,6 +70,5 @@ def solve_with_nulls(moments: Moments, settings: Settings) -> Model:
     moments = moments._replace(weight_sums=sums)
     if not settings.center:
         moments = moments._replace(mean=xp.where(enough, moments.mean, 0.0))
-    if (root := moments.sqrt_scatter) is not None:
-        moments = moments._replace(scatter=product_over_rows(root, root))
+    moments = moments if backend.has_float64 else with_square_root(moments)
     return solve(moments, replace(settings, n_components=d if k is None else k)).model(settings)

@@ -56,7 +56,7 @@ class Method(Enum):
     DITHERED_FLOAT64 = "float64 products of dithered rows"
     SLICES = "exact float32 products of slices"
     BYTES = "exact float32 products of 8-bit integers"
-    SQUARE_ROOT = "a QR factorisation, which keeps twice the digits of a float32 product"
+    TWO_FLOATS = "exact products of slices, summed in pairs of float32"
 
 
 def usual_method(slab: Source, precision: Precision) -> Method:
@@ -129,7 +129,7 @@ def goes_to_host(batch: Source, half_life: float | None) -> bool:
 
 def fixed_method(backend: Backend) -> Method:
     """Return the method that is accurate whatever the rows hold, and so needs no check."""
-    return Method.FLOAT64 if backend.has_float64 else Method.SQUARE_ROOT
+    return Method.FLOAT64 if backend.has_float64 else Method.TWO_FLOATS
 
 
 def directions_to_split(spectrum: PowerLaw, rule: object, n: int) -> int | None:

@@ -51,12 +51,12 @@ def matmul(left: Array, right: Array) -> Array:
         return matmul_in_runs(left, right, longest)
     # TF32 leaves each high part as it is, and what it drops of a low part is below the
     # last digit of the whole.
-    left_high, right_high = _high_part(left), _high_part(right)
+    left_high, right_high = high_part(left), high_part(right)
     low = (left - left_high) @ right + left_high @ (right - right_high)
     return matmul_in_runs(left_high, right_high, longest) + low
 
 
-def _high_part(x: Array) -> Array:
+def high_part(x: Array) -> Array:
     """Round to the bits that TF32 keeps. Adding a number 2¹³ times as large does so."""
     shrink, constant = 2.0 ** (TF32_BITS - FLOAT32_BITS), stop_gradient(x)
     return ((x * shrink + constant) - constant) / shrink
@@ -188,8 +188,12 @@ def square_in_slices(rows: Array) -> tuple[Array, Array]:
     return total, held[0] if len(held) == 1 else namespace(rows).concat(held, axis=-2)
 
 
-def _square_of_runs(rest: Array) -> tuple[Array, Array]:
+def sliced(rest: Array) -> list[Array]:
+    """Cut up to `SLICED_RUN` rows into three slices, whose products float32 holds exactly."""
     xp, slices = namespace(rest), []
+    # A compiler may fuse the product that made these rows into the sums for only some slices,
+    # which then no longer add up. A step in between keeps it from that.
+    rest = xp.clip(rest, max=3e38) if backend_of(rest).uses_jit else rest
     # Adding and subtracting 1.5 × 2²³ units rounds to a whole number of them. With this unit a
     # column of the first slice is at most 2¹¹ long, which TF32 keeps whole.
     exponent = xp.floor(xp.log2(column_sums(rest * rest)) / 2)
@@ -198,6 +202,11 @@ def _square_of_runs(rest: Array) -> tuple[Array, Array]:
         slices.append((rest + shift) - shift)
         if count < 3:
             rest, shift = rest - slices[-1], shift / 2**SLICE_BITS
+    return slices
+
+
+def _square_of_runs(runs: Array) -> tuple[Array, Array]:
+    xp, slices = namespace(runs), sliced(runs)
 
     def summed(i: int, j: int) -> Array:
         return _total([slices[i].mT @ slices[j]], xp.float64)

@@ -234,17 +234,19 @@ def _zeroed_below(
 
 
 @jittable
-def square_root(inner: Array, vectors: Array) -> Array:
+def square_root(inner: Array, vectors: Array, least: float = 0.0) -> Array:
     """Return R such that RᵀR is the matrix, given the vectors from one `eigh` of it.
 
     `inner` is the second result of `Operator.projected` on them. R does not square the condition
     number, and finding it reads no value, so it works while tracing. The data's scores on the
     vectors differ in size but are nearly orthogonal. Scaled to length 1, their products are
-    therefore well conditioned.
+    therefore well conditioned. Any that are shorter than `least` count as that long.
     """
     backend = backend_of(inner)
     # A's widest column has length 1. Far shorter scores are null, and their squares may underflow.
-    lengths = backend.xp.clip(safe_sqrt(diagonal(inner)), min=backend.epsilon(inner.dtype) ** 2)
+    lengths = backend.xp.clip(
+        safe_sqrt(diagonal(inner)), min=least or backend.epsilon(inner.dtype) ** 2
+    )
     values, rotation = eigh(inner / lengths / lengths.mT)
     return (safe_sqrt(values) * rotation * lengths) @ vectors
 

@@ -19,6 +19,7 @@ from ..arithmetic import (
     two_sum,
 )
 from ..products import product_over_rows
+from ..two_floats import TwoFloats
 
 T = TypeVar("T")
 
@@ -133,7 +134,7 @@ class Moments(NamedTuple):
     epsilon: Array
     unit: Array | None = None
     # The mean outer product of the centred rows, (..., d, d), has `squares` on its
-    # diagonal.
+    # diagonal. Without float64, `unchecked_moments` gives it as `TwoFloats`.
     scatter: Array | None = None
     # R of shape (m, d), with RᵀR = scatter, resolves twice as many digits as the
     # scatter. It is kept only on a device without float64.
@@ -194,7 +195,11 @@ class Moments(NamedTuple):
             a.unit,
         )
         if a.scatter is not None and b.scatter is not None:
-            merged = merged._replace(scatter=blend(a.scatter, b.scatter, between.mT * step))
+            if isinstance(a.scatter, TwoFloats):
+                outer = TwoFloats.of(step.mT) * step * (1 - share)
+            else:
+                outer = between.mT * step
+            merged = merged._replace(scatter=blend(a.scatter, b.scatter, outer))
         if a.sqrt_scatter is None or b.sqrt_scatter is None:
             return merged
         parts = [(1 - share, a.sqrt_scatter), (share, b.sqrt_scatter), (share * (1 - share), step)]
