@@ -16,6 +16,7 @@ from .oracle import SVD, assert_close
 ROWS, D, STEPS = 20, 8, 12
 PROBE = datasets.decaying(ROWS, D, mean=10, seed=999)
 ASSIGNABLE = ("components_", "mean_", "explained_variance_")
+CHANGEABLE = ("n_components", "center", "scale")
 
 
 @dataclass
@@ -112,7 +113,8 @@ class Run:
     def merge(self):
         if not self.oracle.has_moments:
             return None
-        other, own = PCA(**self.oracle.options), self.oracle.without_edits()
+        own = self.oracle.without_edits(**{x: self.asked[x] for x in CHANGEABLE})
+        other = PCA(**own.options)
         if self.rng.random() < 0.7:
             theirs = self.feed(other.partial_fit, replace(self.empty(), options=own.options))
             own.rows = np.r_[own.rows, theirs.rows]

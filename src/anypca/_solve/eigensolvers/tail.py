@@ -57,8 +57,8 @@ def tail_from_sums(count: int, total: Array, squares: Array, top: Array) -> Tail
     """
     backend = backend_of(total)
     xp, total = backend.xp, backend.xp.clip(total, min=0.0)
-    mean = xp.clip(total / count / top, min=INSIDE, max=1 - INSIDE)
-    spread = (squares / count / top**2 - mean**2) / (mean - mean**2)
+    mean = xp.clip(safe_divide(total / count, top), min=INSIDE, max=1 - INSIDE)
+    spread = (safe_divide(squares / count, top**2) - mean**2) / (mean - mean**2)
     size = 1 / xp.clip(spread, min=INSIDE, max=1 - INSIDE) - 1  # This is α + β.
     # The canonical moments give a Cholesky factor of the Jacobi matrix (Dette and Studden).
     j = backend.index_column(NODES).mT
