@@ -251,3 +251,31 @@ def test_a_long_stream_loses_nothing_in_its_merges(lib):
         state = F.merge(state, batch)
     expected = SVD(np.tile(rows, (401, 1))).variances
     assert_close(lib.host(F.solve(state).explained_variance), expected, rtol=4e-6)
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_weights_broadcast_against_a_stack(lib, dtype, streamed):
+    X = np.stack([rows(dtype, seed) for seed in range(6)]).reshape(2, 3, N, D)
+    for shape in [(2, 1, N), (3, N), (1, 1, N)]:
+        mask = datasets.noise(*shape) > -0.5
+        given = lib.array(X), lib.array(mask)
+        found = F.solve(F.moments(*given)) if streamed else F.fit(given[0], sample_weight=given[1])
+        model, whole = on_host(lib, found), np.broadcast_to(mask, X.shape[:-1])
+        for place in np.ndindex(2, 3):
+            assert_model_of(lib, member(model, place), X[place], whole[place])
+    with pytest.raises(ValueError, match="one weight per row"):
+        F.moments(lib.array(X), np.ones((2, N)))
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_tol_is_that_of_the_class(lib, streamed):
+    X = datasets.decaying(1500, 1200).astype(np.float32)
+    given, expected = lib.array(X), SVD(X).variances[:3]
+    model = F.solve(F.moments(given), 3, tol=0.1) if streamed else F.fit(given, 3, tol=0.1)
+    found = lib.host(model.explained_variance)
+    assert_close(found, expected, rtol=0.1)
+    assert streamed or np.array_equal(
+        found, lib.host(PCA(3, tol=0.1).fit(given).explained_variance_)
+    )
+    with pytest.raises(ValueError, match="tol must be"):
+        F.solve(F.moments(given[:, :3]), tol=-1) if streamed else F.fit(given, tol="0")

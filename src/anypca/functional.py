@@ -10,32 +10,35 @@ This is the mathematics of `anypca.PCA`, with no labels, files or state. X is a 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from ._platform.arrays import common_float, require_dense_array, require_together
-from ._platform.backend import backend_of, cast, is_array, namespace, widen
+from ._platform.backend import backend_of, cast, is_array, namespace
 from ._platform.buffers import compact
 from ._platform.context import (
     call_on,
     has_hidden_float64,
     on_its_device,
+    outside_compiled_code,
     outside_inference_mode,
     with_float64,
 )
 from ._platform.host import move
+from ._platform.namespaces import is_compiling
 from ._platform.tracing import stop_gradient
 from ._solve import checks, projection
 from ._solve import model as full
 from ._solve.arithmetic import safe_divide, safe_sqrt
-from ._solve.blocks import dense_source
+from ._solve.blocks import checked_block, dense_source
 from ._solve.few_rows import fit_with_nulls, solve_with_nulls
-from ._solve.moments import moments as summed
-from ._solve.moments.unchecked import moments_of, unchecked_moments
+from ._solve.moments.packed import merged, packed, unpacked
+from ._solve.moments.unchecked import unchecked_moments
 from ._solve.settings import Settings
 from ._solve.size_limits import require_streamable_width
-from ._solve.two_floats import TwoFloats
 
 __all__ = ["Model", "Moments", "fit", "inverse_transform", "merge", "moments", "solve", "transform"]
 
@@ -108,6 +111,7 @@ class Moments(NamedTuple):
     epsilon: Array
 
 
+@outside_compiled_code
 def fit(
     X: Array,
     n_components: int | None = None,
@@ -115,6 +119,7 @@ def fit(
     center: bool = True,
     scale: bool = False,
     sample_weight: Any = None,
+    tol: float = 0.0,
 ) -> Model:
     """Fit to the rows of X. The numbers are those of `PCA.fit`, and no gradient flows through it.
 
@@ -126,8 +131,11 @@ def fit(
         How many components to keep. By default, min(n, d).
     center, scale : bool
         Whether to subtract each feature's mean, and to divide by its standard deviation.
-    sample_weight : array of shape (n,) or (..., n), optional
-        An integer weight m is the same as repeating the row m times, and 0 drops the row.
+    sample_weight : array of shape (..., n), optional
+        An integer weight m is the same as repeating the row m times, and 0 drops the row. The
+        leading axes broadcast against the stack.
+    tol : float, default=0.0
+        Lets a search stop at this relative residual, as in `PCA`. 0 keeps the promised accuracy.
 
     Returns
     -------
@@ -142,7 +150,7 @@ def fit(
     (array([[0.6, 0.8]]), array([10.]))
     """
     require_dense_array(X)
-    settings = _settings(n_components, center, scale, X.ndim > 2)
+    settings = _settings(n_components, center, scale, X.ndim > 2, tol)
     return call_on(backend_of(X), lambda: _fit(X, sample_weight, settings))
 
 
@@ -202,8 +210,8 @@ def moments(X: Array, sample_weight: Any = None) -> Moments:
     Parameters
     ----------
     X : array of shape (..., n, d)
-        Any number of rows. d is at most 20,000.
-    sample_weight : array of shape (n,) or (..., n), optional
+        Any number of rows. d is at most 32,768.
+    sample_weight : array of shape (..., n), optional
         As in `fit`. No rows, or only weights of 0, give the state that merges as nothing.
 
     Returns
@@ -220,7 +228,7 @@ def moments(X: Array, sample_weight: Any = None) -> Moments:
     """
     require_dense_array(X)
     require_streamable_width(X.shape[-1] if X.ndim else 0)
-    return call_on(backend_of(X), lambda: _moments(X, sample_weight))
+    return _traceable(X, _moments, X, sample_weight)
 
 
 def merge(first: Moments, second: Moments, *, decay: float | Array = 1.0) -> Moments:
@@ -248,11 +256,17 @@ def merge(first: Moments, second: Moments, *, decay: float | Array = 1.0) -> Mom
             f"merge needs stacks of one shape; got {tuple(stack)} and "
             f"{tuple(second.mean.shape[:-1])}."
         )
-    return call_on(backend_of(first.mean), lambda: _merge(first, second, decay))
+    return _traceable(first.mean, _merge, first, second, decay)
 
 
+@outside_compiled_code
 def solve(
-    state: Moments, n_components: int | None = None, *, center: bool = True, scale: bool = False
+    state: Moments,
+    n_components: int | None = None,
+    *,
+    center: bool = True,
+    scale: bool = False,
+    tol: float = 0.0,
 ) -> Model:
     """Find the components of the rows that some moments stand for.
 
@@ -261,8 +275,10 @@ def solve(
     state : Moments
         From `moments` and `merge`. NaN and infinity raise, unless the call is traced.
     n_components : int, optional
-        How many components to keep. By default, d.
+        How many components to keep. By default, d. Past 20,000 features it must be given.
     center, scale : bool
+        As in `fit`.
+    tol : float, default=0.0
         As in `fit`.
 
     Returns
@@ -271,7 +287,7 @@ def solve(
         Any components that the rows are too few for are null.
     """
     checks.require_kind(state, Moments)
-    settings = _settings(n_components, center, scale, state.mean.ndim > 1)
+    settings = _settings(n_components, center, scale, state.mean.ndim > 1, tol)
     return call_on(backend_of(state.mean), lambda: _solve(state, settings))
 
 
@@ -284,55 +300,41 @@ def _fit(X: Array, weights: Any, settings: Settings) -> Model:
 
 
 def _moments(X: Array, weights: Any) -> Moments:
-    source = dense_source(X, weights, reads_values=False)
-    return _public_moments(unchecked_moments(source.as_block(), source.dtype))
+    return Moments(*packed(unchecked_moments(*checked_block(X, weights, reads_values=False))))
 
 
 def _merge(first: Moments, second: Moments, decay: Any) -> Moments:
-    a, b = _own_moments(first), _own_moments(second)
-    factor = 1.0
-    if is_array(decay) or checks.checked_size("decay", decay) != 1:
-        a = a._replace(weight_sums=a.weight_sums.times(factor := _factor(decay, a)))
-    merged = _public_moments(a.merge(b))
-    if backend_of(a.mean).has_float64:
-        return merged
-    weights = [x.weights[..., None, :] for x in (first, second, merged)]
-    return merged._replace(weights=_without_rounding(factor, *weights)[..., 0, :])
+    decays = is_array(decay) or checks.checked_size("decay", decay) != 1
+    return Moments(*merged(first, second, _factor(decay, first) if decays else None))
 
 
-def _without_rounding(decay: Array, first: Array, second: Array, merged: Array) -> Array:
-    """Add up the weights again in two floats, since one stops counting at 2²⁴ rows."""
-    xp, (rows, heaviest, others, squares, low) = namespace(merged), _entries(merged)
-    a, b = (TwoFloats(x[2], x[4]) + TwoFloats.of(x[1]) for x in map(_entries, (first, second)))
-    exact = a * (low + decay) + b - TwoFloats.of(heaviest)
-    # Where the heaviest row has most of the weight, that difference has cancelled.
-    others, low = (xp.where(others > heaviest, *x) for x in zip(exact, (others, low), strict=True))
-    return xp.concat([rows, heaviest, others, squares, low], axis=-1)
-
-
-def _entries(weights: Array) -> list[Array]:
-    return [weights[..., i : i + 1] for i in range(weights.shape[-1])]
+def _traceable(like: Array, function: Callable[..., Moments], *arguments: Any) -> Moments:
+    """Call a function that reads no value. A compiled graph needs no settings changed."""
+    if is_compiling():
+        return function(*arguments)
+    return call_on(backend_of(like), partial(function, *arguments))
 
 
 def _solve(state: Moments, settings: Settings) -> Model:
     with outside_inference_mode():
-        constant = Moments._make(map(stop_gradient, state))
-        return _public_model(solve_with_nulls(_own_moments(constant), settings))
+        return _public_model(solve_with_nulls(unpacked([*map(stop_gradient, state)]), settings))
 
 
-def _settings(n_components: Any, center: Any, scale: Any, batched: bool) -> Settings:
+def _settings(
+    n_components: Any, center: Any, scale: Any, batched: bool, tol: Any = 0.0
+) -> Settings:
     if not (n_components is None or checks.is_count(n_components)):
         checks.raise_bad_parameter("n_components", n_components, "None or an int of at least 0")
     count = None if n_components is None else int(n_components)
     center, scale = checks.checked_flag("center", center), checks.checked_flag("scale", scale)
-    return Settings(count, center, scale, batched)
+    return Settings(count, center, scale, batched, tol=checks.checked_size("tol", tol))
 
 
-def _factor(decay: Any, state: summed.Moments) -> Any:
+def _factor(decay: Any, state: Moments) -> Any:
     """Shape a decay like the sums of the weights. In an array, a bad value becomes NaN."""
     if not is_array(decay):
         return float(decay)
-    backend, stack = backend_of(state.mean), tuple(state.mean.shape[:-2])
+    backend, stack = backend_of(state.mean), tuple(state.mean.shape[:-1])
     if tuple(decay.shape) not in ((), stack):
         raise ValueError(f"decay must have shape () or {stack}; got {tuple(decay.shape)}.")
     factor = move(stop_gradient(decay), backend, backend.widest_float)[..., None, None]
@@ -395,31 +397,3 @@ def _public_model(model: full.Model) -> Model:
     components, *others = (getattr(model, name) for name in _FIELDS)
     # The components are a new array already, and the largest.
     return Model(components, *(compact(x, x.dtype, copy=True) for x in others))
-
-
-def _public_moments(own: summed.Moments) -> Moments:
-    """Drop the axis that the solver keeps on each value for a feature."""
-    xp, sums, scatter = namespace(own.mean), [*own.weight_sums], own.scatter
-    if isinstance(scatter, TwoFloats):
-        sums, scatter = [*sums, 0 * sums[0]], xp.concat(scatter, axis=-2)
-    unit = xp.ones_like(own.mean) if own.unit is None else own.unit
-    epsilon = cast(own.epsilon, xp.float32 if own.result_bits == 32 else xp.float64)
-    rows = (xp.concat(sums, axis=-1), own.mean, own.mean_low, unit, epsilon)  # type: ignore[arg-type]
-    weights, mean, mean_low, unit, epsilon = (x[..., 0, :] for x in rows)
-    return Moments(weights, mean, mean_low, scatter, unit, epsilon)
-
-
-def _own_moments(state: Moments) -> summed.Moments:
-    backend = backend_of(state.mean)
-    mean, mean_low, unit, epsilon, weights = (
-        x[..., None, :]
-        for x in (state.mean, state.mean_low, state.unit, state.epsilon, state.weights)
-    )
-    sums = summed.WeightSums._make(_entries(weights)[:4])
-    bits = 8 * backend.itemsize(epsilon.dtype)
-    # Float32 rows cannot leave the range of float64, so their unit is always 1.
-    unit = unit if epsilon.dtype == backend.widest_float else None
-    scatter, d = state.scatter, mean.shape[-1]
-    if not backend.has_float64:
-        scatter = TwoFloats(scatter[..., :d, :], scatter[..., d:, :])
-    return moments_of(sums, bits, mean, mean_low, widen(epsilon), unit, scatter)

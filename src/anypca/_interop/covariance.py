@@ -17,7 +17,7 @@ from .._platform.context import on_its_device
 from .._platform.host import to_host
 from .._solve.checks import is_count, raise_bad_parameter
 from .._solve.moments.moments import WeightSums
-from .._solve.moments.unchecked import moments_of
+from .._solve.moments.unchecked import completed, moments_of
 from .._solve.size_limits import require_streamable_width
 from .._sources.values import computed
 from .transfer import transfer
@@ -57,7 +57,7 @@ def stream_of(given: Any, n: int, mean: Any, settings: Parameters, feature_weigh
         settings.require_fittable(int(n), len(kept))
     bits, sums = 8 * source.backend.itemsize(source.dtype), WeightSums.of(None, int(n))
     moments = moments_of(sums, bits, row, 0 * row, 0 * row + epsilon, None, scatter)  # type: ignore[arg-type]
-    fit = Fit(settings, features, moments, weighted=settings.half_life is not None)
+    fit = Fit(settings, features, completed(moments), weighted=settings.half_life is not None)
     return transfer(fit, source.backend, solving=False)
 
 

@@ -57,6 +57,9 @@ class Backend:
     def epsilon(self, dtype: DType) -> float:
         return 2.0**-23 if dtype == self.xp.float32 else 2.0**-52
 
+    def smallest_normal(self, dtype: DType) -> float:
+        return 2.0**-126 if dtype == self.xp.float32 else 2.0**-1022
+
     def itemsize(self, dtype: DType) -> int:
         return 4 if dtype == self.xp.float32 else 8
 
@@ -106,7 +109,10 @@ def _is_before(version: Any, release: str) -> bool:
 
 
 def is_array(x: object) -> TypeGuard[Array]:
-    return type(x) is np.ndarray or bool(compat.is_array_api_obj(x))
+    if type(x) is np.ndarray or is_tensor(x):
+        return True
+    # `torch.compile` cannot trace the general test.
+    return type(x) not in (int, float) and bool(compat.is_array_api_obj(x))
 
 
 def backend_of(x: Any) -> Backend:
@@ -116,7 +122,10 @@ def backend_of(x: Any) -> Backend:
     modules = sys.modules
     if issubclass(kind, getattr(modules.get("torch"), "Tensor", ())):
         if "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling():
-            return _described(x, namespace(x))
+            # The compiler cannot probe a device, nor follow a cache.
+            torch, place = modules["torch"], x.device.type
+            widest = torch.float32 if place == "mps" else torch.float64
+            return Backend(namespace(x), x.device, widest, is_gpu=place != "cpu", is_mutable=True)
         place = x.device
     elif (xp := namespace(x)) is NUMPY.xp:
         return NUMPY

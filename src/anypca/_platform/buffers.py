@@ -14,15 +14,17 @@ from typing import Any
 import numpy as np
 
 from .backend import backend_of, cast, instance_of, is_tensor, namespace
-from .namespaces import NUMPY_TYPES
+from .namespaces import NUMPY_TYPES, is_compiling
 from .standard import Array
 from .threads import fold, single_threaded_blas
+from .tracing import is_one_of_a_batch
 
 # numpy broadcasts over one row at a time, which is slow for short rows. Up to this
 # width, 64 rows are treated as one long row. At 16 columns that is four times faster.
 SHORT_ROW, FOLDED_ROWS = 256, 64
 
 PACKED_BYTES = 2**23
+STRIP_BYTES = 2**19  # A temporary array of this size stays in the cache.
 _packing = threading.local()
 
 
@@ -58,6 +60,25 @@ def add_to_diagonal(matrix: Any, amount: float) -> Array:
     else:
         matrix += amount * backend_of(matrix).identity(matrix.shape[-1])
     return matrix  # type: ignore[no-any-return]
+
+
+def add_product(total: Any, matrix: Any, factor: Any, by_row: Any = None) -> Array:
+    """Add `matrix * factor * by_row` to the total, in its own memory if that can be written to."""
+    if by_row is None and is_tensor(total) and (is_compiling() or not is_one_of_a_batch(total)):
+        is_number = isinstance(factor, float)
+        return total.add_(matrix, alpha=factor) if is_number else total.addcmul_(matrix, factor)  # type: ignore[no-any-return]
+    height = total.shape[-2]
+    step = max(STRIP_BYTES * height // total.nbytes, 1) if type(total) is np.ndarray else height
+    for start in range(0, height, step):
+        rows = (..., slice(start, min(start + step, height)), slice(None))
+        term = matrix[rows] * factor
+        if by_row is not None:
+            term *= by_row[rows]
+        if step < height:
+            total[rows] += term
+        else:
+            total += term
+    return total  # type: ignore[no-any-return]
 
 
 def is_contiguous(x: Any) -> bool:

@@ -7,15 +7,17 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from contextvars import copy_context
-from functools import partial
+from functools import partial, wraps
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
 from .backend import NUMPY, Backend, instance_of, is_tensor, namespace
+from .namespaces import is_compiling
 from .threads import end_team_of
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -36,6 +38,17 @@ def call_on(backend: Backend, function: Callable[[], T]) -> T:
             if read() != found:
                 write(found)
         raise
+
+
+def outside_compiled_code(function: Callable[P, T]) -> Callable[P, T]:
+    """Make a function that reads values one graph break of `torch.compile`, and not many."""
+
+    @wraps(function)
+    def call(*arguments: P.args, **options: P.kwargs) -> T:
+        own = sys.modules["torch"].compiler.disable(function) if is_compiling() else function
+        return own(*arguments, **options)
+
+    return call
 
 
 def _call_on(backend: Backend, function: Callable[[], T]) -> T:

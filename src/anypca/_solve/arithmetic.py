@@ -83,3 +83,7 @@ Number = TypeVar("Number", float, Array)
 
 def minimum(a: Number, b: Number) -> Number:
     return min(a, b) if isinstance(a, float) else namespace(a).minimum(a, b)
+
+
+def maximum(a: Number, b: Number) -> Number:
+    return max(a, b) if isinstance(a, float) else namespace(a).maximum(a, b)

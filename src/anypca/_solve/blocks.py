@@ -15,7 +15,7 @@ from .._platform.backend import backend_of, is_array
 from .._platform.context import gathered
 from .._platform.dtypes import float_type_on
 from .._platform.host import to_host
-from .._platform.standard import Array, Shape
+from .._platform.standard import Array, DType, Shape
 from .._platform.tracing import is_in_graph, read_scalar, stop_gradient
 from .checks import require_training_shape, require_two_axes
 from .products import LONG_RUN
@@ -215,13 +215,22 @@ class ChosenRows(DenseSource):
         return Block(self.storage[self.rows[span]], None if weights is None else weights[span, :])
 
 
-def dense_source(X: Array, weights: Any, *, reads_values: bool = True) -> DenseSource:
-    """Check an array (..., n, d) and its weights, and detach them from any gradients."""
+def checked_block(X: Array, weights: Any, *, reads_values: bool) -> tuple[Block, DType]:
+    """Check an array (..., n, d) and its weights, and detach them from any gradients.
+
+    Also return the float type that it is treated as.
+    """
     shape, backend = tuple(X.shape), backend_of(X)
     require_two_axes(shape)
     require_training_shape(shape, batched=True)
     if weights is not None:
         weights = stop_gradient(weights) if is_array(weights) else to_host(weights)
-        weights = weights_column(weights, shape, backend, reads_values=reads_values)
-    dtype = float_type_on(backend, X.dtype, "X")
-    return DenseSource(gathered(stop_gradient(X)), dtype, backend, weights=weights)
+        weights = weights_column(
+            weights, shape, backend, reads_values=reads_values, broadcasts=True
+        )
+    return Block(gathered(stop_gradient(X)), weights), float_type_on(backend, X.dtype, "X")
+
+
+def dense_source(X: Array, weights: Any, *, reads_values: bool = True) -> DenseSource:
+    block, dtype = checked_block(X, weights, reads_values=reads_values)
+    return DenseSource(block.values, dtype, backend_of(block.values), weights=block.weights)

@@ -18,7 +18,7 @@ from .fit import fit_source, with_null_components
 from .model import Model
 from .moments.magnitudes import column_magnitudes
 from .moments.moments import Moments, WeightSums
-from .moments.unchecked import with_square_root
+from .moments.unchecked import completed, with_square_root
 from .settings import Settings
 from .solve import solve
 from .source import ROWS
@@ -56,6 +56,7 @@ def _with_a_spread(source: DenseSource) -> DenseSource:
 def solve_with_nulls(moments: Moments, settings: Settings) -> Model:
     """Solve for d components, or as many as the settings ask for, however few the rows."""
     backend, d, k = backend_of(moments.mean), moments.width, settings.n_components
+    moments = completed(moments)
     if isinstance(k, int) and k > d:
         raise_bad_parameter("n_components", k, f"at most n_features={d}")
     xp, sums = backend.xp, moments.weight_sums

@@ -22,25 +22,35 @@ BAD_WEIGHTS = (
 
 
 def weights_column(
-    weights: Array, shape: Shape, backend: Backend, *, reads_values: bool = True
+    weights: Array,
+    shape: Shape,
+    backend: Backend,
+    *,
+    reads_values: bool = True,
+    broadcasts: bool = False,
 ) -> Array:
     """Check weights for data of this shape, and make them a column on its device.
 
-    Without `reads_values`, a bad weight becomes NaN and does not raise.
+    Without `reads_values`, a bad weight becomes NaN and does not raise. With `broadcasts`, any
+    axis of a stack may be absent or of length 1.
     """
     xp = backend.xp
     float_type_on(backend_of(weights), weights.dtype, "sample_weight")
-    if tuple(weights.shape) not in ((), shape[ROWS:-1], shape[:-1]):
+    given, needed = tuple(weights.shape), shape[:-1]
+    fits = given in ((), needed[-1:], needed)
+    if broadcasts and not fits and len(given) <= len(needed) and given[-1] == needed[-1]:
+        fits = all(x in (1, y) for x, y in zip(given, needed[-len(given) :], strict=True))
+    if not fits:
         raise ValueError(
             f"sample_weight has shape {tuple(weights.shape)}; X of shape {shape} "
             f"needs one weight per row, shape {shape[:-1]}."
         )
     weights = move(gathered(weights), backend, backend.widest_float)
-    weights = weights if weights.ndim else xp.broadcast_to(weights, (shape[ROWS],))
-    allowed = xp.isfinite(weights) & (weights >= 0)
-    if not reads_values:
-        return xp.where(allowed, weights, math.nan)[..., None]
-    if known_false(allowed):
+    if weights.ndim != 1 and given != needed:
+        weights = xp.broadcast_to(weights, needed if weights.ndim else needed[-1:])
+    if not reads_values:  # An infinite weight becomes NaN as it is divided by the total.
+        return xp.where(weights >= 0, weights, math.nan)[..., None]
+    if known_false(xp.isfinite(weights) & (weights >= 0)):
         raise ValueError(BAD_WEIGHTS)
     if known_false(xp.sum(weights / MAX_TOTAL_WEIGHT, axis=-1) < 1):
         raise ValueError(

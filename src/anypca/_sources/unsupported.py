@@ -21,7 +21,11 @@ _FIT_INSTEAD = "Call `fit`, which also reads files, Dask arrays and lazy frames"
 
 IMPUTING_STREAM = Unsupported('`missing="impute"`', _IN_A_STREAM, _FIT_INSTEAD)
 GRAM_STREAM = Unsupported('`svd_solver="gram_eigh"`', _IN_A_STREAM, 'Pass `svd_solver="auto"`')
-BATCHED_STREAM = Unsupported("`batched=True`", _IN_A_STREAM, "Give each matrix a stream of its own")
+BATCHED_STREAM = Unsupported(
+    "`batched=True`",
+    _IN_A_STREAM,
+    "Stream the whole stack through `anypca.functional`, as `F.moments` and `F.merge`",
+)
 DIFFERENTIABLE_STREAM = Unsupported(
     "`differentiable=True`", _IN_A_STREAM, "Concatenate the batches and call `fit`"
 )

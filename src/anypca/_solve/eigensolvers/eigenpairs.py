@@ -14,7 +14,6 @@ from ..._platform.standard import Array
 # the largest entry to 1 and adding this times I cured both on an H100. It is too small to cost a
 # digit, since `eigh` errs by ε of the largest entry anyway.
 GPU_SHIFT = 2.0**-10
-SMALLEST_NORMAL = {4: 2.0**-126, 8: 2.0**-1022}
 
 
 class Eigenpairs(NamedTuple):
@@ -51,7 +50,7 @@ def eigh(matrix: Array, is_scaled: bool = False) -> Eigenpairs:
         return Eigenpairs(values[..., None], vectors.mT).sorted()
     xp, size = backend.xp, None
     if not is_scaled:
-        least = SMALLEST_NORMAL[backend.itemsize(matrix.dtype)]
+        least = backend.smallest_normal(matrix.dtype)
         size = xp.clip(xp.max(xp.abs(matrix), axis=(-2, -1), keepdims=True), min=least)
         matrix = matrix / size
     values, vectors = linalg.eigh(matrix := add_to_diagonal(matrix, GPU_SHIFT))

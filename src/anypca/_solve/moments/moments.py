@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from ..._platform.backend import Backend, backend_of, cast, namespace
+from ..._platform.buffers import add_product
 from ..._platform.standard import Array, Shape
 from ..._platform.tracing import read_scalar
 from ..arithmetic import (
     column_maxima,
     column_sums,
+    diagonal,
     indicator,
+    maximum,
     minimum,
     power_of_two,
     safe_divide,
     two_sum,
 )
-from ..products import product_over_rows
 from ..two_floats import TwoFloats
-
-T = TypeVar("T")
 
 
 class WeightSums(NamedTuple):
@@ -52,28 +52,33 @@ class WeightSums(NamedTuple):
         """Sum weights of this shape, (..., n, 1), and read nothing back. `rows` is an array too."""
         xp, (*stack, n, _) = backend.xp, shape
         if weights is None or n == 0:
-            return cls._make(backend.full((*stack, 1, 1), float(x)) for x in cls.of(None, n))
+            sums: Any = [backend.full((*stack, 1, 1), x) for x in (n, min(n, 1), max(n - 1, 0))]
+            return cls._make([*sums, sums[-1]])
         weights = weights if weights.ndim == len(shape) else xp.broadcast_to(weights, shape)
         heaviest = column_maxima(weights)
         tied = weights == heaviest
         ties = xp.count_nonzero(tied, axis=-2, keepdims=True) - 1
         lighter = xp.where(tied, 0.0, weights)
-        squares = product_over_rows(safe_divide(lighter, heaviest), lighter)
+        squares = column_sums(safe_divide(lighter, heaviest) * lighter)
         tied_weight = cast(ties, weights.dtype) * heaviest
         rows: Any = cast(xp.count_nonzero(weights, axis=-2, keepdims=True), weights.dtype)
         return cls(rows, heaviest, column_sums(lighter) + tied_weight, squares + tied_weight)
 
     def merge(self, other: WeightSums) -> WeightSums:
-        a, b = _in_order(self.heaviest >= other.heaviest, self, other)
-        squares = (b.heaviest + b.other_squares) * _share(b.heaviest, a.heaviest)
-        others = a.others + b.total
-        return WeightSums(a.rows + b.rows, a.heaviest, others, a.other_squares + squares)
+        a: Any = self
+        b: Any = other
+        heaviest, lighter = maximum(a.heaviest, b.heaviest), minimum(a.heaviest, b.heaviest)
+        of_a, of_b = _shares(heaviest, a.heaviest, b.heaviest)
+        squares = (a.other_squares + lighter * of_b) * of_a + b.other_squares * of_b
+        return WeightSums(a.rows + b.rows, heaviest, a.others + b.others + lighter, squares)
 
     def times(self, factor: Any) -> WeightSums:
         """Multiply the weight of every row by a factor. With 0, no row counts any more."""
         remains = factor > 0
-        rows = self.rows * (int(remains) if isinstance(remains, bool) else indicator(remains))
-        return WeightSums(rows, *(factor * each for each in self[1:]))  # type: ignore[arg-type]
+        rows: Any = self.rows
+        if remains is not True:
+            rows = rows * (0 if remains is False else indicator(remains))
+        return WeightSums(rows, *(factor * each for each in self[1:]))
 
     @property
     def most_rows(self) -> int:
@@ -149,61 +154,57 @@ class Moments(NamedTuple):
         mapped = (x if x is None else function(x) for x in arrays)
         return Moments(weight_sums, bits, *mapped)  # type: ignore[arg-type]
 
-    def merge(self, other: Moments) -> Moments:
+    def merge(self, other: Moments, compensated: bool = True) -> Moments:
         """Combine the moments of two sets of rows (Chan, Golub and LeVeque).
 
-        With s the second set's share of the weight and δ the difference of the means,
+        With s and t their shares of the weight, and δ the difference of their means,
 
-            mean = mean_a + s δ
-            scatter = (1 - s) scatter_a + s scatter_b + s (1 - s) δδᵀ
+            mean = s mean_a + t mean_b
+            scatter = s scatter_a + t scatter_b + s t δδᵀ
+
+        The mean of float32 rows has digits to spare in float64, and need not be `compensated`.
         """
-        xp = namespace(self.mean)
-        a, b = self, other
+        xp, a, b = namespace(self.mean), self, other
         if 0 in (a.weight_sums.most_rows, b.weight_sums.most_rows):
             return b if b.weight_sums.most_rows else a
+        ratios: list[Any] = [None, None]
         if a.unit is not None or b.unit is not None:
             unit = power_of_two(xp.maximum(a.magnitudes(), b.magnitudes()))
-            a, b = a.in_units(unit), b.in_units(unit)
-        # Starting from the heavier set keeps the change small, and so its rounding too.
-        a, b = _in_order(a.weight_sums.total >= b.weight_sums.total, a, b)
+            ratios = [(1.0 if x.unit is None else x.unit) / unit for x in (a, b)]
+            a, b = (x._replace(scatter=None).in_units(unit) for x in (a, b))
 
-        weight_sums = a.weight_sums.merge(b.weight_sums)
-        share: float = _share(b.weight_sums.total, weight_sums.total)
-        step = (b.mean - a.mean) + (b.mean_low - a.mean_low)
-        between = (1 - share) * step
+        totals: Any = a.weight_sums.total, b.weight_sums.total
+        s, t = _shares(totals[0] + totals[1], *totals)
+        step = b.mean - a.mean
+        if compensated:
+            step = step + (b.mean_low - a.mean_low)
+            # Starting from the heavier set keeps the change small, and so its rounding too.
+            start, low, share = _chosen(s >= t, (a.mean, a.mean_low, t), (b.mean, b.mean_low, -s))
+            mean, mean_low = two_sum(start, low + share * step)
+        else:
+            mean, mean_low = s * a.mean + t * b.mean, xp.zeros_like(step)
 
-        def blend(first: Array, second: Array, spread: Array) -> Array:
-            spread += second
-            spread -= first
-            spread *= share
-            spread += first
-            return spread
-
-        squares = blend(a.squares, b.squares, between * step)
-        sensitivity = (1 - share) * a.rounding_sensitivity + share * b.rounding_sensitivity
-        epsilon = xp.maximum(a.epsilon, b.epsilon)
-        if 64 in (a.result_bits, b.result_bits):
-            terms = (1 - share) * a.rounding_terms(epsilon) + share * b.rounding_terms(epsilon)
+        scatter = None
+        if self.scatter is None or other.scatter is None:
+            squares = s * a.squares + t * b.squares + s * t * step * step
+        else:
+            scatter = _pooled((self.scatter, other.scatter), (s, t), ratios, step)
+            squares = xp.abs(diagonal_of(scatter))
+        sensitivity = a.rounding_sensitivity
+        if sensitivity is not b.rounding_sensitivity:
+            sensitivity = s * sensitivity + t * b.rounding_sensitivity
+        bits, epsilon = max(a.result_bits, b.result_bits), xp.maximum(a.epsilon, b.epsilon)
+        if bits == 64:
+            terms = s * a.rounding_terms(epsilon) + t * b.rounding_terms(epsilon)
             epsilon = mean_epsilon(terms, epsilon)
-        merged = Moments(
-            weight_sums,
-            max(a.result_bits, b.result_bits),
-            *two_sum(a.mean, a.mean_low + share * step),
-            squares,
-            sensitivity,
-            epsilon,
-            a.unit,
+        root = None
+        if a.sqrt_scatter is not None and b.sqrt_scatter is not None:
+            parts = [(s, a.sqrt_scatter), (t, b.sqrt_scatter), (s * t, step)]
+            root = xp.concat([share**0.5 * x for share, x in parts], axis=-2)
+        sums = a.weight_sums.merge(b.weight_sums)
+        return Moments(
+            sums, bits, mean, mean_low, squares, sensitivity, epsilon, a.unit, scatter, root
         )
-        if a.scatter is not None and b.scatter is not None:
-            if isinstance(a.scatter, TwoFloats):
-                outer = TwoFloats.of(step.mT) * step * (1 - share)
-            else:
-                outer = between.mT * step
-            merged = merged._replace(scatter=blend(a.scatter, b.scatter, outer))
-        if a.sqrt_scatter is None or b.sqrt_scatter is None:
-            return merged
-        parts = [(1 - share, a.sqrt_scatter), (share, b.sqrt_scatter), (share * (1 - share), step)]
-        return merged._replace(sqrt_scatter=xp.concat([s**0.5 * x for s, x in parts], axis=-2))
 
     def rounding_terms(self, coarsest: Array) -> Array:
         """Return two rows: the mean squares, and those times (ε / coarsest)²."""
@@ -224,7 +225,7 @@ class Moments(NamedTuple):
     def magnitudes(self) -> Array:
         """Estimate how large each column's values are, in the data's units."""
         xp = namespace(self.mean)
-        sizes = xp.maximum(xp.abs(self.mean), xp.sqrt(self.squares))
+        sizes = xp.maximum(xp.abs(self.mean), xp.sqrt(xp.abs(self.squares)))
         return sizes if self.unit is None else sizes * self.unit
 
     def in_units(self, unit: Array) -> Moments:
@@ -247,19 +248,39 @@ def mean_epsilon(terms: Array, coarsest: Array) -> Array:
     return xp.where(rounded > 0, coarsest * xp.sqrt(safe_divide(rounded, whole)), coarsest)
 
 
-def _in_order(stays: Any, first: T, second: T) -> tuple[T, T]:
-    """Swap two tuples of arrays unless `stays`, which may differ among the matrices of a stack."""
-    if isinstance(stays, bool):
-        return (first, second) if stays else (second, first)
-    where = namespace(stays).where
-
-    def chosen(a: Any, b: Any) -> Any:
-        if isinstance(a, tuple):
-            return type(a)(*map(chosen, a, b))
-        return where(stays, a, b) if hasattr(a, "shape") and a is not b else a
-
-    return chosen(first, second), chosen(second, first)
+def diagonal_of(scatter: Any) -> Array:
+    return diagonal(scatter.high if isinstance(scatter, TwoFloats) else scatter)
 
 
-def _share(part: Any, whole: Any) -> Any:
-    return part / whole if isinstance(whole, float) else safe_divide(part, whole)
+def _pooled(scatters: Any, shares: Any, ratios: list[Any], step: Array) -> Any:
+    """Return the merged scatter, holding at most one other matrix. `ratios` change the units."""
+    (s, t), terms = shares, zip(scatters, shares, ratios, strict=True)
+    if isinstance(scatters[0], TwoFloats):
+        pairs = TwoFloats.of(step.mT) * step * s * t
+        for scatter, share, ratio in terms:
+            pairs += TwoFloats._make([x * ratio * ratio.mT for x in scatter]) * share
+        # The shares were rounded, and what they lack of 1 would wear down a long stream.
+        whole, error = two_sum(s, t)
+        return pairs + TwoFloats.of(pairs.high * ((1 - whole) - error))
+    total = (s * t * step).mT * step
+    for scatter, share, ratio in terms:
+        if ratio is None:
+            total = add_product(total, scatter, share)
+        else:
+            total = add_product(total, scatter, ratio * share, ratio.mT)
+    return total
+
+
+def _chosen(condition: Any, first: Any, second: Any) -> Any:
+    """Choose between two tuples of arrays, perhaps for each matrix of a stack."""
+    if isinstance(condition, bool):
+        return first if condition else second
+    return [namespace(condition).where(condition, *x) for x in zip(first, second, strict=True)]
+
+
+def _shares(whole: Any, *parts: Any) -> list[Any]:
+    """Divide each part by the whole. If that is 0, so are they."""
+    if not isinstance(whole, float):
+        backend = backend_of(whole)
+        whole = backend.xp.clip(whole, min=backend.smallest_normal(whole.dtype))
+    return [part / whole for part in parts]

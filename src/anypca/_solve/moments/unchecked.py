@@ -6,14 +6,14 @@ mean as the origin, the widest float, and a unit for each column wherever square
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
-from ..._platform.backend import backend_of, namespace
+from ..._platform.backend import backend_of, namespace, widen
 from ..._platform.buffers import subtract_row
 from ..._platform.linalg import linalg
+from ..._platform.namespaces import is_compiling
 from ..._platform.standard import Array, DType
-from ..arithmetic import column_sums, diagonal, power_of_two, safe_divide, safe_sqrt, two_sum
+from ..arithmetic import column_sums, power_of_two, safe_divide, safe_sqrt, two_sum
 from ..eigensolvers.dense import square_root
 from ..eigensolvers.eigenpairs import eigh
 from ..methods import Method, fixed_method
@@ -21,7 +21,9 @@ from ..precision import FLOAT32_EPSILON
 from ..products import SHORT_RUN, SLICED_RUN, product_over_rows, runs_of
 from ..source import ROWS, Block
 from ..two_floats import TwoFloats, square
-from .moments import Moments, WeightSums
+from .moments import Moments, WeightSums, diagonal_of
+
+NO_ROUNDING: Any = 0.0
 
 
 def unchecked_moments(block: Block, dtype: DType) -> Moments:
@@ -37,27 +39,37 @@ def unchecked_moments(block: Block, dtype: DType) -> Moments:
         unit = power_of_two(Block(rows, None).magnitudes(wide))
         rows = rows / unit
 
-    if block.weights is None:
-        shares = sqrt_shares = None
-        origin = column_sums(rows) / max(n, 1)
-    else:
-        shares = safe_divide(block.weights, weight_sums.total)  # type: ignore[arg-type]
-        origin, sqrt_shares = product_over_rows(shares, rows), xp.sqrt(shares)
-    rows = subtract_row(rows, origin, overwrite=rows is not block.values)
-    # What rounding left in the first mean is measured from the shifted rows.
-    offset = column_sums(rows) / max(n, 1) if shares is None else product_over_rows(shares, rows)
+    shares = None if block.weights is None else safe_divide(block.weights, weight_sums.total)  # type: ignore[arg-type]
 
-    scatter: Any
-    if fixed_method(backend) is Method.FLOAT64:
-        rows = rows if sqrt_shares is None else rows * sqrt_shares
-        scatter = product_over_rows(rows, rows)
-        scatter = (scatter / max(n, 1) if shares is None else scatter) - offset.mT * offset
+    def average(x: Array) -> Array:
+        if shares is None:
+            return xp.mean(x, axis=ROWS, keepdims=True) if n else column_sums(x)
+        return _product(shares, x)
+
+    mean = average(rows)
+    rows = subtract_row(rows, mean, overwrite=rows is not block.values)
+    if dtype == wide:  # What rounding left in that mean is measured from the shifted rows.
+        rows = subtract_row(rows, offset := average(rows), overwrite=True)
+        mean, mean_low = two_sum(mean, offset)
     else:
-        factors = 1 / math.sqrt(max(n, 1)) if sqrt_shares is None else sqrt_shares
-        scatter = square(_short_root((rows - offset) * factors))[0]
-    epsilon = backend.full((*stack, 1, d), backend.epsilon(dtype))
+        mean_low = xp.zeros_like(mean)
+
+    # The divisor goes into the rows or into their product, whichever is smaller.
+    in_two_floats = fixed_method(backend) is Method.TWO_FLOATS
+    into_rows = in_two_floats or shares is not None or (not is_compiling() and n < d)
+    if into_rows:
+        rows = rows * (max(n, 1) ** -0.5 if shares is None else xp.sqrt(shares))
+    scatter: Any = square(_short_root(rows))[0] if in_two_floats else _product(rows, rows)
+    if not into_rows:
+        scatter /= max(n, 1)
+    epsilon = backend.full((*stack, 1, d), backend.epsilon(dtype), dtype)
     bits = 8 * backend.itemsize(dtype)
-    return moments_of(weight_sums, bits, *two_sum(origin, offset), epsilon, unit, scatter)
+    return moments_of(weight_sums, bits, mean, mean_low, epsilon, unit, scatter)
+
+
+def _product(left: Array, right: Array) -> Array:
+    """A compiler would compile anew for each way of cutting the rows into runs."""
+    return left.mT @ right if is_compiling() else product_over_rows(left, right)
 
 
 def moments_of(
@@ -69,11 +81,16 @@ def moments_of(
     unit: Array | None,
     scatter: Any,
 ) -> Moments:
-    """Complete the moments of exact products."""
-    squares = namespace(mean).abs(
-        diagonal(scatter.high if isinstance(scatter, TwoFloats) else scatter)
+    """Gather the moments of exact products, at no cost. Only `completed` ones can be solved."""
+    squares: Any = diagonal_of(scatter)
+    return Moments(weight_sums, bits, mean, mean_low, squares, NO_ROUNDING, epsilon, unit, scatter)
+
+
+def completed(moments: Moments) -> Moments:
+    squares = namespace(moments.mean).abs(moments.squares)
+    return moments._replace(
+        squares=squares, rounding_sensitivity=0 * squares, epsilon=widen(moments.epsilon)
     )
-    return Moments(weight_sums, bits, mean, mean_low, squares, 0 * squares, epsilon, unit, scatter)
 
 
 def with_square_root(moments: Moments) -> Moments:
