@@ -142,7 +142,7 @@ def test_a_matrix_past_the_limit_is_refused_at_once(lib):
     huge = lib.xp.broadcast_to(lib.array([[1.0]], np.float32), (2, 200_000))
     with pytest.raises(ValueError, match=r'limit is 20,000.*svd_solver="auto"'):
         PCA(svd_solver="covariance_eigh").fit(huge)
-    with pytest.raises(ValueError, match=r"limit of 20,000.*gram_eigh"):
+    with pytest.raises(ValueError, match=r"limit of 32,768.*gram_eigh"):
         PCA().partial_fit(huge)
     with pytest.raises(ValueError, match=r"limit of 20,000.*score"):
         PCA(1).fit(huge).get_covariance()

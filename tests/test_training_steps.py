@@ -1,5 +1,6 @@
 """What the functions cost inside a training step, and how they meet torch's compiler."""
 
+import sys
 import weakref
 
 import numpy as np
@@ -8,9 +9,10 @@ import torch
 from torch._dynamo.testing import CompileCounter
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from anypca import PCA
 from anypca import functional as F
 from conformance import datasets
-from conformance.oracle import SVD, assert_close, signed
+from conformance.oracle import SVD, assert_close, assert_one_read_accurate, signed
 from conformance.stand_in import tensors_in
 
 from .test_precision import counted
@@ -114,3 +116,47 @@ def test_a_function_that_reads_values_is_one_graph_break(name):
 
     assert_close(step(X).numpy(), scores_of(X, 2), atol=1e-4)
     assert counter.frame_count == 2
+
+
+def test_a_small_batch_takes_few_launches_and_calls():
+    def note(frame, event, _):
+        if event == "call" and frame.f_globals["__name__"].startswith("anypca"):
+            called.append(frame.f_code)
+
+    with counted(ROWS, card="data-centre") as (X, work):
+        pca, called = PCA(4).partial_fit(X).partial_fit(X), []
+        sys.setprofile(note)
+        try:
+            assert launches(work, lambda: pca.partial_fit(X)) <= 4
+        finally:
+            sys.setprofile(None)
+        assert len(called) <= 70
+        assert pca.n_samples_ == 3 * len(ROWS)
+
+
+WIDE = {
+    "decaying": lambda: datasets.decaying(400, 120),
+    "flat": lambda: datasets.noise(400, 120),
+    "steep": lambda: datasets.spread(400, 120, 0.05 ** np.arange(8)),
+    "rank 3": lambda: datasets.exact(400, 120, [3, 1, 1]),
+    "six rows": lambda: datasets.decaying(6, 120),
+    "constant": lambda: np.zeros((400, 120)),
+}
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("kind", WIDE)
+def test_a_stream_too_wide_for_eigh_is_searched(kind, dtype, monkeypatch):
+    for module in ("size_limits", "plan", "route", "solve"):
+        monkeypatch.setattr(f"anypca._solve.{module}.MAX_ORDER", 100)
+    X = WIDE[kind]().astype(dtype)
+    pca = PCA(6).fit_batches(np.split(X, 2))
+    assert_one_read_accurate(pca, X)
+    assert pca.solver_ == "krylov"
+    state, expected = F.moments(X), SVD(X).variances[:6]
+    assert_close(
+        F.solve(state, 6).explained_variance, expected, rtol=1e-6, atol=1e-12 * expected[0]
+    )
+    for call in (lambda: F.solve(state), lambda: PCA(0.9).partial_fit(X)):
+        with pytest.raises(ValueError, match="needs an int n_components"):
+            call()

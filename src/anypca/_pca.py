@@ -36,7 +36,7 @@ from ._model.parameters import (
 )
 from ._model.refit import CHANGEABLE, in_step_with, refit, with_parameters
 from ._model.state import Snapshot, State
-from ._model.stream import checked_batch, read_batch, with_batch
+from ._model.stream import checked_batch, ordinary_batch, read_batch, with_batch
 from ._model.summary import Summary, summarise
 from ._platform.arrays import is_plain_tensor
 from ._platform.context import has_hidden_float64
@@ -264,7 +264,8 @@ class PCA(FittedAttributes, Transformer):
         Parameters
         ----------
         X : array-like of shape (m, d)
-            Any number of rows, in any form that `fit` takes. d is at most 20,000.
+            Any number of rows, in any form that `fit` takes. d is at most 32,768, and past
+            20,000 needs an int `n_components`.
         y : ignored
             Accepted for scikit-learn's pipelines.
         sample_weight : array-like of shape (m,), optional
@@ -280,24 +281,28 @@ class PCA(FittedAttributes, Transformer):
         >>> PCA().partial_fit([[1.0, 2.0]]).partial_fit([[3.0, 6.0]]).mean_
         array([2., 4.])
         """
+        before, weights = self._state, self._feature_weight
+        stream, seeded = before.rows, not hasattr(getattr(self, "random_state", None), "bytes")
         with raising_on_all_ranks(X):
-            seeded = not hasattr(getattr(self, "random_state", None), "bytes")
-            settings, weights = self._settings(), self._feature_weight
+            settings = self._settings()
             in_step = partial(
                 in_step_with, settings=settings, feature_weight=weights, seeded=seeded
             )
-            if (before := self._state).edited:
-                before.require_rows("partial_fit")
-            stream = in_step(before.rows)
-            settings = stream.settings if stream else settings
-            data = read_batch(stream, settings, X)
-            settings = self._checked_across_ranks(settings, data, sample_weight)
-            batch = checked_batch(stream, settings, weights, data, sample_weight)
+            is_plain = sample_weight is weights is None
+            batch: Any = ordinary_batch(stream, settings, X) if is_plain else None
+            if batch is None:
+                if before.edited:
+                    before.require_rows("partial_fit")
+                stream = in_step(stream)
+                settings = stream.settings if stream else settings
+                data = read_batch(stream, settings, X)
+                settings = self._checked_across_ranks(settings, data, sample_weight)
+                batch = checked_batch(stream, settings, weights, data, sample_weight)
 
         def with_the_batch(state: State) -> State:
             # Other threads may have added batches while this one was measured.
             rows = stream if state.rows is before.rows else in_step(state.rows)
-            return State(with_batch(rows, batch))  # type: ignore[arg-type]
+            return State(with_batch(rows, batch))
 
         if batch is not None:
             self._update(with_the_batch)

@@ -39,7 +39,7 @@ def stream_of(given: Any, n: int, mean: Any, settings: Parameters, feature_weigh
     source, features = data.source, data.features.with_weights(feature_weight)
     if source.density is not None or source.shape != (features.width,) * 2 or not features.width:
         raise ValueError(f"covariance must be dense and square; got shape {source.shape}.")
-    require_streamable_width(d := features.width)
+    require_streamable_width(d := features.width, settings)
     epsilon = source.backend.epsilon(source.dtype)
     matrix = _symmetric(to_host(computed(source.whole())).astype(float), epsilon, features)
 

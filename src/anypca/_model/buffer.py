@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, fields, replace
 from itertools import accumulate
@@ -11,7 +12,7 @@ import numpy as np
 
 from .._platform.buffers import packed_copy
 from .._platform.standard import Shape
-from .._platform.tracing import known_false, known_true
+from .._platform.tracing import known_true, read_scalar
 from .._solve.moments.magnitudes import column_magnitudes
 from .._solve.source import ROWS, Block
 from .._sources.arrays import ArraySource
@@ -47,15 +48,16 @@ def can_wait(source: BaseSource) -> bool:
 
 def checked_copy(source: ArraySource) -> ArraySource:
     """Copy a batch, so that the caller may overwrite theirs, and check that it is finite."""
-    xp, weights, block = source.backend.xp, source.weights, source.as_block()
+    xp, weights = source.backend.xp, source.weights
     if source.density is not None:
+        block = source.as_block()
         storage: Any = block.stored.stacked([block.stored])  # type: ignore[attr-defined]
         values = storage.values
     elif weights is None:
-        storage = values = packed_copy(block.values)
+        storage = values = packed_copy(source.storage)
     else:
-        storage = values = block.dense(source.dtype)
-    if known_false(xp.isfinite(xp.sum(values, dtype=source.dtype))):
+        storage = values = source.as_block().dense(source.dtype)
+    if not math.isfinite(read_scalar(xp.sum(values, dtype=source.dtype), 0.0)):
         column_magnitudes(source)
     weights = None if weights is None else xp.astype(weights, weights.dtype, copy=True)
     kind = ArraySource if source.density is None else type(source)

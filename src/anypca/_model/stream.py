@@ -10,18 +10,21 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .._labels.features import Features
 from .._labels.reading import Input
-from .._platform.arrays import require_same_device
+from .._platform.arrays import is_plain_tensor, require_same_device
 from .._platform.backend import Backend
 from .._platform.context import computing_on, outside_inference_mode
-from .._platform.tracing import outside_any_trace, tracing_error
+from .._platform.tracing import outside_any_trace, stop_gradient, tracing_error
 from .._solve.checks import raise_bad_parameter
 from .._solve.size_limits import require_streamable_width
 from .._solve.source import ROWS
 from .._sources.arrays import ArraySource
 from .._sources.base import BaseSource
 from .._sources.batches import require_not_collated
+from .._sources.memory import in_memory
 from . import buffer
 from .batch import Float32History, batch_moments
 from .fit import Fit, marker_for
@@ -119,7 +122,7 @@ def checked_batch(
                 f"at most n_features={width}",
                 settings.advice_on_count(),
             )
-        require_streamable_width(width)
+        require_streamable_width(width, settings)
         mesh = data.samples.mesh
         if not (mesh is None and buffer.can_wait(source)):
             earlier = stream.earlier if isinstance(stream, BufferedStream) else stream
@@ -127,6 +130,25 @@ def checked_batch(
             return fit and fit.shared_by(mesh)
         assert isinstance(source, ArraySource)
         return Batch(settings, features, buffer.checked_copy(source), weights is not None)
+
+
+def ordinary_batch(stream: Stream | None, settings: Parameters, X: Any) -> Batch | None:
+    """Check a small, plain matrix that needs nothing else done to it. Anything else gives None."""
+    if stream is None or not (type(X) is np.ndarray or is_plain_tensor(X)):
+        return None
+    old, features = stream.settings, stream.features
+    is_same = old is settings or (old == settings and old.seed == settings.seed)
+    if not (
+        is_same and old.missing == "raise" and features.weights is features.sample_axes is None
+    ):
+        return None
+    if X.shape[1:] != features.shape or not (isinstance(stream, BufferedStream) or stream.moments):
+        return None
+    rows = in_memory(stop_gradient(X))
+    if not (X.shape[0] and rows.backend is stream.backend and buffer.can_wait(rows)):
+        return None
+    with outside_inference_mode():
+        return Batch(old, features, buffer.checked_copy(rows), False)
 
 
 def with_batch(stream: Stream | None, batch: Fit | Batch) -> Stream:
@@ -141,7 +163,7 @@ def with_batch(stream: Stream | None, batch: Fit | Batch) -> Stream:
         return batch if stream is None else as_fit(stream).followed_by(batch)
 
     features, (height, width) = batch.features, batch.rows.shape
-    if stream is not None:  # Two threads may each have read a first batch.
+    if stream is not None and stream.features is not features:  # Threads may have raced.
         require_same_device(batch.rows.backend, stream.backend)
         features = stream.features.joined(features)
     if isinstance(stream, BufferedStream):

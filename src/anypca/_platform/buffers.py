@@ -108,6 +108,8 @@ def packed_copy(x: Any) -> Any:
     Fresh memory takes longer to map than to fill, unless it comes in huge pages. numpy asks for
     those only for large arrays, so its middling ones are cut from a large one.
     """
+    if is_tensor(x):
+        return x.clone()
     if type(x) is not np.ndarray or not PACKED_BYTES // 256 <= x.nbytes <= PACKED_BYTES // 4:
         return namespace(x).astype(x, x.dtype, copy=True)
     last, start = getattr(_packing, "place", (lambda: None, 0))

@@ -20,6 +20,7 @@ from .moments.magnitudes import column_magnitudes
 from .moments.moments import Moments, WeightSums
 from .moments.unchecked import completed, with_square_root
 from .settings import Settings
+from .size_limits import require_streamable_width
 from .solve import solve
 from .source import ROWS
 from .weights import BAD_WEIGHTS, require_two_weighted_rows
@@ -56,6 +57,7 @@ def _with_a_spread(source: DenseSource) -> DenseSource:
 def solve_with_nulls(moments: Moments, settings: Settings) -> Model:
     """Solve for d components, or as many as the settings ask for, however few the rows."""
     backend, d, k = backend_of(moments.mean), moments.width, settings.n_components
+    require_streamable_width(d, settings)
     moments = completed(moments)
     if isinstance(k, int) and k > d:
         raise_bad_parameter("n_components", k, f"at most n_features={d}")

@@ -24,7 +24,7 @@ from .prices import CPU, GPU, prices_on
 from .route import SMALL_ORDER, Route, choose_route
 from .searches import Problem, Solver
 from .settings import Settings
-from .size_limits import MAX_ORDER
+from .size_limits import MAX_ORDER, require_streamable_width
 from .source import COLUMNS, ROWS, Source
 
 
@@ -132,7 +132,10 @@ def _from_moments(source: Source | Moments, settings: Settings) -> Attempt:
         backend, (*stack, n, d) = source.backend, source.shape
     precision = precision_of_moments(backend)
     request = MomentsRequest(precision, backend.widest_float, True, settings)
+    require_streamable_width(d, settings)
     searches = searches_on_matrix(backend, n, d, precision, settings, math.prod(stack))
+    if d > MAX_ORDER:
+        searches += (searches[-1]._replace(method=solve_by_deflation),)
     return Attempt(precision, request, searches=searches)
 
 
@@ -146,7 +149,8 @@ def searches_on_matrix(
     costs = product_costs(backend, precision)
     facts = (precision.rtol, prices_on(backend, costs[2]), matrices, costs)
     problem = Problem(n, d, PowerLaw(USUAL_DENSE, d), *facts, is_formed=True)
-    return choose_route(problem, settings).on_matrix
+    route = choose_route(problem, settings)
+    return route.on_matrix if route.dense_fits else route.on_data
 
 
 def _from_rows(

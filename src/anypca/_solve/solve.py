@@ -173,7 +173,7 @@ def _results(
     for search in attempt.searches:
         if result := search.run(operator):
             yield result
-    if attempt.explicit:
+    if attempt.explicit and operator.order <= MAX_ORDER:
         yield SolverResult(eigh(operator.matrix), operator.name)
 
 

@@ -42,6 +42,7 @@ class Search(NamedTuple):
     ignore_below: float = 0.0
     # The products' rounding is measured, since sparse sums have no bound on it.
     measures_rounding: bool = False
+    least_residual: float = 0.0  # The products are known to err by this much.
     filters_in_float32: bool = False
     # With few rows, the outlier limits rest on small differences among the tail's variances.
     has_few_rows: bool = False
@@ -109,7 +110,7 @@ def allowed_residuals(
     limit = xp.minimum(limit, xp.maximum(GAP_SHARE * (values - last), weight * limit))
     if tol > rtol:
         limit = xp.maximum(limit, xp.minimum(tol * values, tol**0.5 * for_tail))
-    return promised, limit
+    return promised, xp.clip(limit, min=search.least_residual)
 
 
 def are_unsettled(squared_residuals: Array, values: Array) -> Array:

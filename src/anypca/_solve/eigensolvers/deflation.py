@@ -20,6 +20,7 @@ from ..settings import Settings
 from .contract import Search, SolverResult, faintest_seen, pair_count
 from .dense import zero_null_variances
 from .eigenpairs import Eigenpairs, eigh
+from .graded import NULL_BELOW
 from .lanczos import lanczos
 from .orthonormal import orthonormal, orthonormal_beyond
 from .tail import Tail
@@ -84,6 +85,12 @@ def solve_by_deflation(
                 return None
         found = start or result.pairs  # type: ignore[union-attr]
         new, residuals = _after_power_step(operator, deflated, found.leading(wanted), least)
+        if operator.precision.scatter_only:  # Each product then errs by a few ε of the largest.
+            unseen = NULL_BELOW * backend.xp.max(locked.followed_by(new).values)
+            search = search._replace(least_residual=read_scalar(unseen, 0.0) / 10)
+            new = new._replace(values=backend.xp.where(new.values > unseen, new.values, 0.0))
+            if known_true(new.values == 0):
+                break
         locked = locked.followed_by(new)
         real = int(read_scalar(backend.xp.count_nonzero(new.values), 0))
         wanted, trace = wanted - real, operator.residual(locked.vectors)
