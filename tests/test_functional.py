@@ -97,8 +97,10 @@ def test_transform_follows_autocast_and_moments_do_not():
         model = F.solve(F.moments(X), 2)
         scores = F.transform(model, X)
     assert_fits(model.explained_variance, model.components, STACK[0], None)
-    assert scores.dtype == torch.float32
-    assert 1e-4 < abs(scores.numpy() - svd.standardised @ signed(svd.axes[:2]).T).max() < 0.1
+    assert scores.dtype == torch.bfloat16
+    assert (
+        1e-4 < abs(scores.float().numpy() - svd.standardised @ signed(svd.axes[:2]).T).max() < 0.1
+    )
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])

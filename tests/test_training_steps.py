@@ -11,10 +11,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from anypca import PCA
 from anypca import functional as F
+from anypca.nn import Projection
 from conformance import datasets
 from conformance.oracle import SVD, assert_close, assert_one_read_accurate, signed
 from conformance.stand_in import tensors_in
 
+from .counting import allocating_less_than
 from .test_precision import counted
 
 ROWS = datasets.decaying(256, 128).astype(np.float32)
@@ -160,3 +162,106 @@ def test_a_stream_too_wide_for_eigh_is_searched(kind, dtype, monkeypatch):
     for call in (lambda: F.solve(state), lambda: PCA(0.9).partial_fit(X)):
         with pytest.raises(ValueError, match="needs an int n_components"):
             call()
+
+
+@pytest.mark.parametrize("whiten", [False, True])
+@pytest.mark.parametrize("scale", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_transform_holds_one_copy_of_the_rows(dtype, scale, whiten):
+    X = torch.asarray(np.tile(ROWS, (8, 1)))
+    model, given = F.fit(X, 2, scale=scale), X.to(dtype)
+    with Peak() as peak:
+        F.transform(model, given, whiten=whiten)
+    assert X.nbytes <= peak.most < 1.1 * X.nbytes
+    model = F.Model(*(x.numpy() for x in model))
+    with allocating_less_than(1.1 * X.nbytes):
+        F.transform(model, X.numpy(), whiten=whiten)
+
+
+@pytest.mark.parametrize(("mean", "passes"), [(0.0, 1), (1e3, 3)])
+def test_the_class_shifts_the_rows_only_if_their_mean_is_large(mean, passes):
+    rows = datasets.decaying(40_000, 128, mean=mean).astype(np.float32)
+    with counted(rows, card="data-centre") as (X, work):
+        pca = PCA(2).fit(X)
+        before, scores = work.bytes, pca.transform(X)
+        assert passes <= (work.bytes - before) / rows.nbytes < passes + 0.3
+        assert_close(scores.cpu().numpy(), scores_of(rows, 2), atol=1e-5)
+
+
+@pytest.mark.parametrize("whiten", [False, True, "zca"])
+def test_autocast_gives_its_type_and_subtracts_the_mean_first(whiten):
+    X = torch.asarray(ROWS[:, :8] + 1e4)
+    model, layer = F.fit(X, 2), PCA(2, whiten=whiten).fit(X).as_torch_module()
+    svd, expected = SVD(X.numpy()), scores_of(X, 2)
+    expected = expected / np.sqrt(svd.variances[:2]) if whiten else expected
+    expected = expected @ signed(svd.axes[:2]) if whiten == "zca" else expected
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        results = [F.transform(model, X, whiten=whiten), layer(X)]
+        rebuilt = [F.inverse_transform(model, results[0], whiten=whiten), layer.inverse(results[1])]
+    assert {x.dtype for x in results + rebuilt} == {torch.bfloat16}
+    for scores in results:
+        assert_close(scores.float().numpy(), expected, atol=0.02 * abs(expected).max())
+
+
+def test_a_model_in_half_precision_whitens_small_data():
+    X = torch.asarray(datasets.decaying(256, 8, mean=0).astype("f4") * np.float32(1e-3 / 8))
+    model, layer = F.fit(X, 2), PCA(2, whiten=True).fit(X).as_torch_module().half()
+    scores = F.transform(F.Model(*(x.half() for x in model)), X.half(), whiten=True)
+    assert_close(np.cov(scores.float().numpy().T), np.eye(2), atol=0.02)
+    assert torch.equal(scores, layer(X.half()))
+
+
+def test_a_stacked_module_takes_the_layouts_of_the_class():
+    heads = torch.asarray(ROWS[:, :8].reshape(4, 64, 8).copy())
+    pca, both = PCA(2, batched=True).fit(heads), torch.stack([heads] * 4)
+    layer = Projection.from_state_dict(pca.as_torch_module().state_dict())
+    assert_close(layer(heads)[1].numpy(), scores_of(heads[1], 2), atol=1e-4)
+    compiled = torch.compile(pca.transform, backend="eager")
+    for X in (both, heads[:1], heads[0], heads[:, 0]):
+        with pytest.raises(ValueError, match=r"leading axes \(4,\).*F\.transform"):
+            layer(X)
+        for function in (pca.transform, compiled):
+            with pytest.raises(ValueError, match="leading axes"):
+                function(X)
+    tokens = heads.unflatten(1, (8, 8))
+    layer = PCA(2, batched=True, sample_axes=(1, 2)).fit(tokens).as_torch_module()
+    assert_close(layer(tokens)[1].flatten(0, 1).numpy(), scores_of(heads[1], 2), atol=1e-4)
+
+
+def test_a_module_that_was_made_in_inference_mode_passes_gradients():
+    X = torch.asarray(ROWS[:, :8].copy())
+    with torch.inference_mode():
+        layer = PCA(2).fit(X).as_torch_module()
+    layer(X.requires_grad_()).sum().backward()
+    assert_close(X.grad[0].numpy(), signed(SVD(ROWS[:, :8]).axes[:2]).sum(axis=0), atol=1e-4)
+
+
+class Block(torch.nn.Module):
+    def __init__(self, pca):
+        super().__init__()
+        self.pca = pca
+
+    def forward(self, x):
+        return self.pca.transform(x)
+
+
+def test_models_of_one_shape_share_one_compilation():
+    counter, tables = CompileCounter(), torch.asarray(ROWS[:240, :8].copy()).split(20)
+    for i, X in enumerate(tables):
+        pca = PCA(2).partial_fit(X) if i % 2 else PCA(2).fit(X[: 10 + i] if i else X).fit(X)
+        if i % 3 == 0:
+            assert pca.components_.shape[1:] == pca.mean_.shape
+        block = torch.compile(Block(pca), fullgraph=True, backend=counter)
+        assert_close(block(X).numpy(), scores_of(X, 2), atol=1e-4)
+    for i in range(10):
+        pca.partial_fit(tables[i])
+        seen = torch.cat([X, *tables[: i + 1]])
+        assert_close(block(X).numpy(), scores_of(seen, 2)[:20], atol=1e-4)
+    pca.components_[0] *= -1
+    assert_close(block(X).numpy(), scores_of(seen, 2)[:20] * [-1, 1], atol=1e-4)
+    assert counter.frame_count == 1
+
+
+def test_a_stacked_stream_is_sent_to_the_functions():
+    with pytest.raises(ValueError, match=r"F\.moments"):
+        PCA(batched=True).partial_fit(ROWS.reshape(4, 64, 128))

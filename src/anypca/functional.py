@@ -16,8 +16,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from ._platform.arrays import common_float, require_dense_array, require_together
-from ._platform.backend import backend_of, cast, is_array, namespace
+from ._platform.arrays import (
+    common_types,
+    require_dense_array,
+    require_together,
+    widens_by_itself,
+)
+from ._platform.backend import backend_of, cast, instance_of, is_array, namespace
 from ._platform.buffers import compact
 from ._platform.context import (
     call_on,
@@ -27,7 +32,9 @@ from ._platform.context import (
     outside_inference_mode,
     with_float64,
 )
+from ._platform.dtypes import is_complex
 from ._platform.host import move
+from ._platform.jit import jittable
 from ._platform.namespaces import is_compiling
 from ._platform.tracing import stop_gradient
 from ._solve import checks, projection
@@ -346,6 +353,7 @@ def _projector(model: Model) -> projection.PlainProjector:
     xp, held, (k, d) = namespace(model.mean), model.deviations, model.components.shape[-2:]
     # Below this, the square of a deviation loses digits.
     least = 1e-150 if held.dtype == xp.float64 else 1e-18
+    least = 2.0**-7 if held.dtype == getattr(xp, "float16", xp) else least
     in_range = ((held > least) | (held == 0)) & xp.isfinite(model.explained_variance)
     roots = safe_sqrt(xp.where(in_range, model.explained_variance, 1.0))
     noise = safe_sqrt(model.noise_variance)
@@ -372,12 +380,20 @@ def _apply(
     if X.ndim == 1 and model.mean.ndim > 1:
         return _apply(function, model, X[None, :], takes_scores, whiten, ridge)[..., 0, :]
     with on_its_device(X):
-        if (dtype := X.dtype) != model.mean.dtype:
-            dtype = common_float(X, model.mean)
-            X, model = cast(X, dtype), Model(*[cast(x, dtype) for x in model])
-        return cast(
-            function(_projector(model) if whiten else model, model.scale, X, whiten, ridge), dtype
-        )
+        own: Any = _projector(model) if whiten else model
+        scale = model.scale
+        if X.dtype != model.mean.dtype:
+            real, dtype = common_types(X, model.mean)
+            own = type(own)(*[cast(x, dtype if is_complex(x) else real) for x in own])
+            own, scale = own._replace(components=cast(own.components, dtype)), cast(scale, real)
+            # The subtraction of the mean can widen X without another copy.
+            X = X if function is projection.project and widens_by_itself(X) else cast(X, dtype)
+        function = _FUSED[function] if instance_of(X, "jax", "Array") else function
+        return function(own, scale, X, whiten, ridge)
+
+
+# Eagerly, JAX would hold a copy of X for each step.
+_FUSED = {x: jittable(x) for x in (projection.project, projection.rebuild)}
 
 
 # These fields of the solver's model become those of the public one.

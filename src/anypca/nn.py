@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from ._model.layer import feature_axes, has_discarded
+from ._model.state import State
+from ._platform.backend import torch_is_before
+from ._platform.context import outside_inference_mode
 from ._platform.releases import not_installed
 
 try:
@@ -16,7 +19,6 @@ try:
 except ModuleNotFoundError as error:
     raise not_installed("torch") from error
 
-from ._labels.features import Features
 from ._model.edits import projecting_model
 from ._model.fit import Fit
 from ._model.unknown import Unknown, known
@@ -26,6 +28,8 @@ from ._solve.checks import checked_size, checked_whiten
 from ._solve.settings import Whiten
 
 __all__ = ["Projection"]
+
+_IS_OLD = torch_is_before("2.6")
 
 
 class _Axes(NamedTuple):
@@ -43,10 +47,11 @@ class _Layout(NamedTuple):
     axes: tuple[int, ...]  # The features' axes are counted from the end.
     whiten: Whiten
     ridge: float
+    has_sample_axes: bool
 
 
 _ARRAYS = _Axes._fields
-_OPTIONS = ("whiten", "ridge", "zca", "kept", "feature_shape", "feature_axes")
+_OPTIONS = ("whiten", "ridge", "zca", "kept", "feature_shape", "feature_axes", "sample_axes")
 
 
 class Projection(torch.nn.Module):  # type: ignore[misc]
@@ -72,14 +77,17 @@ class Projection(torch.nn.Module):  # type: ignore[misc]
         super().__init__()
         state = dict(state)
         _add_discarded(state, "")
+        if (whiten := state.get("whiten")) is not None:  # Before 0.5.0, any layout was taken.
+            state.setdefault("sample_axes", torch.ones_like(whiten))
         if missing := [key for key in _ARRAYS + _OPTIONS if key not in state]:
             raise ValueError(
                 f"The state lacks {', '.join(missing)}. Pass the state_dict of a "
                 "Projection, with no prefix on its keys. Load one from anypca 0.1.0 "
                 "into the as_torch_module() of a PCA with the same parameters."
             )
-        for key in _ARRAYS + _OPTIONS:
-            self.register_buffer(key, state[key].detach().clone())
+        with outside_inference_mode():
+            for key in _ARRAYS + _OPTIONS:
+                self.register_buffer(key, state[key].detach().clone())
         self._read_structure()
 
     @classmethod
@@ -106,6 +114,7 @@ class Projection(torch.nn.Module):  # type: ignore[misc]
             tuple(self.feature_axes.long().tolist()),
             "zca" if bool(self.zca) else bool(self.whiten),
             float(self.ridge),
+            bool(self.sample_axes),
         )
         self._skips = not bool(self.kept.all())
 
@@ -114,6 +123,7 @@ class Projection(torch.nn.Module):  # type: ignore[misc]
         # Release 0.1.0 wrote no options.
         if not any(prefix + key in state for key in _OPTIONS):
             state.update({prefix + key: getattr(self, key) for key in _OPTIONS})
+        state.setdefault(prefix + "sample_axes", self.sample_axes)
         super()._load_from_state_dict(state, prefix, *rest)
         self._read_structure()
 
@@ -174,18 +184,28 @@ def _mapped(
     layout: tuple[Any, ...], buffers: list[Any], kept: Any, x: torch.Tensor, inverse: bool
 ) -> torch.Tensor:
     """Project or rebuild, with the features in their own axes. Skipped ones come back as NaN."""
-    stack, shape, axes, whiten, ridge = layout
+    stack, shape, axes, whiten, ridge, has_sample_axes = layout
     dtype, last = torch.promote_types(x.dtype, buffers[0].dtype), tuple(range(-len(axes), 0))
-    model, x = _Axes(*[each.to(dtype) for each in buffers]), x.to(dtype)
+    model = _Axes(*[each.to(dtype) for each in buffers])
+    x = x if x.is_floating_point() and not inverse else x.to(dtype)
     if inverse and whiten != "zca":
         x = _checked(x, (-1,), model.components.shape[-2:-1])
     else:
         x = _checked(x, axes, shape).movedim(axes, last).flatten(last[0])
         x = x if kept is None else torch.where(kept, x, 0.0)
 
+    leading = tuple(model.mean.shape[:-1])
+    if stack and (
+        tuple(x.shape[:stack]) != leading or not (has_sample_axes or x.ndim == stack + 2)
+    ):
+        raise ValueError(
+            f"x has shape {tuple(x.shape)}, and this stack of models needs leading axes {leading} "
+            "before the rows and columns. anypca.functional's F.transform broadcasts a stack."
+        )
+
     # A stack needs each matrix's sample axes as one.
     function: Any = projection.rebuild if inverse else projection.project
-    y = function(model, model.scale, x.flatten(stack, -2) if stack else x, whiten, ridge).to(dtype)
+    y = function(model, model.scale, x.flatten(stack, -2) if stack else x, whiten, ridge)
     y = y.unflatten(stack, x.shape[stack:-1]) if stack else y
     if not inverse and whiten != "zca":
         return y
@@ -218,7 +238,8 @@ def _state_of(fit: Fit) -> dict[str, Any]:
         "zca": model.whiten == "zca",
         "kept": kept,
         "feature_shape": features.shape,
-        "feature_axes": _feature_axes(features, model.mean.ndim - 1),
+        "feature_axes": feature_axes(features, model.mean.ndim - 1),
+        "sample_axes": features.sample_axes is not None,
     }
     return {
         "mean": features.expanded(model.mean, 0.0),
@@ -226,50 +247,40 @@ def _state_of(fit: Fit) -> dict[str, Any]:
         "scale": features.expanded(model.scale, 1.0),
         "components": model.components,
         "deviations": known(deviations),
-        "discarded": _discarded(model),
+        "discarded": has_discarded(model),
         "ridge": fit.backend.full((), model.ridge, model.mean.dtype),
     } | {key: torch.tensor(x, device=fit.backend.device) for key, x in options.items()}
 
 
-def _discarded(model: Any) -> Any:
-    """Return 1 or 0, which a cast of the module to half precision leaves as it is."""
-    ones = torch.ones_like(model.mean[..., 0])
-    return ones if model.discarded is None else ones * (model.discarded != 0)
-
-
-def _feature_axes(features: Features, stack: int) -> tuple[int, ...]:
-    samples = (*range(stack), *(features.sample_axes or (stack,)))
-    count = len(samples) + len(features.shape)
-    return tuple([axis - count for axis in range(count) if axis not in samples])
-
-
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _solve_before_tracing(pca: Any) -> None:
-    """The compiler runs this at once, so that the trace finds a model and not just moments."""
-    pca._update(lambda state: replace(state, rows=state.fit))
-    pca._projecting_fit.model  # noqa: B018
+def _solve_before_tracing(state: State) -> None:
+    """An old compiler runs this at once, though only for one state each time that it compiles."""
+    state()
 
 
 def _transform_in_graph(pca: Any, X: torch.Tensor) -> torch.Tensor:
     """Do `PCA.transform` under `torch.compile`. The model's arrays are inputs of the graph."""
-    _solve_before_tracing(pca)
     state = pca._state
-    fit = state.edited or state.rows
-    features, model = fit.features, fit.solved[0]
+    if _IS_OLD:
+        _solve_before_tracing(state)
+    model: Any = state.graph_inputs if _IS_OLD else state.for_compiler
     require_together(X, model.mean)
-    kept = None if features.kept is None else torch.as_tensor(features.kept, device=X.device)
+    kept, width = model.kept, model.components.shape[-1]
 
     def expanded(x: Any, fill: float) -> Any:
         if kept is None:
             return x
-        return x.new_full((*x.shape[:-1], features.width), fill).index_copy(-1, kept, x)
+        return x.new_full((*x.shape[:-1], width), fill).index_copy(-1, kept, x)
 
-    model = projecting_model(model, state.overlay, lambda x: x if kept is None else x[..., kept])
-    stack, whiten = model.mean.ndim - 1, checked_whiten(getattr(pca, "whiten", False))
+    edits = {"mean_": model.edited_mean, "explained_variance_": model.edited_variances}
+    model = projecting_model(model, edits, lambda x: x if kept is None else x[..., kept])
+    whiten = checked_whiten(getattr(pca, "whiten", False))
     ridge = checked_size("whiten_ridge", getattr(pca, "whiten_ridge", 0.0))
+    if whiten and not model.has_deviations:
+        Unknown("deviations").raise_not_fitted()
     buffers = [expanded(model.mean, 0.0), expanded(model.mean_low, 0.0), expanded(model.scale, 1.0)]
-    buffers += [model.components, known(model.deviations) if whiten else model.components[..., 0]]
-    buffers += [_discarded(model)]
-    layout = (stack, features.shape, _feature_axes(features, stack), whiten, ridge)
+    buffers += [model.components, model.deviations, model.discarded]
+    layout = (model.mean.ndim - 1, model.shape, model.axes, whiten, ridge, model.has_sample_axes)
     mask = None if kept is None else expanded(torch.ones_like(kept), 0) != 0
-    return _mapped(layout, buffers, mask, X.to(common_float(X, model.mean)), False)
+    dtype = common_float(X, model.mean)
+    return _mapped(layout, [x.to(dtype) for x in buffers], mask, X, False)

@@ -39,6 +39,7 @@ BlockFunction = Callable[[Array], Array]
 
 T = TypeVar("T")
 MOST_KEPT = 8
+WORTH_ASKING = 2**22  # Shifting fewer values takes less time than asking whether they need it.
 ONE_BLOCK = 2**18  # So many values stay in the cache, so that blocks would gain nothing.
 # From this many components on, shifting the rows takes little beside their product. A fit above
 # `SMALL_ORDER` leaves BLAS's threads spinning, so that product is then better left to them.
@@ -157,11 +158,16 @@ class RowFunction(NamedTuple):
             noise = model.noise_deviation
             if pre_shifted := hasattr(noise, "shape") and known_true(noise > 0):
                 mean = mean + model.mean_low
+        is_large = slab.density is None and math.prod(slab.shape) > WORTH_ASKING
+        keeps_mean = pre_shifted and is_large and maps.has_small_mean(model)
+        if keeps_mean:
+            whole = model._replace(mean_low=model.mean + model.mean_low)
+            function = self.prepare(whole, NewRows(False, None))
         if is_in_graph(model.components) and not allow_nan and slab.density is None:
             function = partial(_with_nan_rows_masked, function)
 
         def kernel(block: Block) -> Array:
-            rows = block.shifted(mean) if pre_shifted else block.dense(dtype)
+            rows = block.shifted(mean) if pre_shifted and not keeps_mean else block.dense(dtype)
             if self.fills and features.kept is not None:
                 of_kept = function(features.compressed(rows))
                 filled = features.expanded(of_kept, math.nan)

@@ -12,9 +12,12 @@ to it, and assigning one puts the new array there. This is what becomes of such 
 from __future__ import annotations
 
 import copy
+import operator
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +31,7 @@ from .._solve.checks import is_count, raise_bad_parameter
 from . import edits
 from .edits import FIELDS, PROJECTING, SAME_WITHIN, SIZES
 from .fit import Fit
+from .layer import GraphInputs
 from .parameters import Parameters
 from .stream import Stream, as_fit
 from .unknown import NotFittedError, Unknown, known
@@ -88,6 +92,20 @@ class State:
             return base
         model = edits.projecting_model(base.whole_model, self.overlay, base.features.compressed)
         return replace(base, solved=[model])
+
+    # A compiler traces a property, and cannot trace solving a stream. But if the getter is a
+    # built-in function, it reads the property anew for each call, as it would a plain attribute.
+    for_compiler = property(operator.call)
+
+    def __call__(self) -> GraphInputs:
+        if "graph_inputs" in vars(self):
+            return self.graph_inputs
+        return sys.modules["torch"].compiler.disable(lambda: self.graph_inputs)()  # type: ignore[no-any-return]
+
+    @cached_property
+    def graph_inputs(self) -> GraphInputs:
+        with _entering(base := self.require_base()):
+            return GraphInputs.of(base, self.overlay)
 
     def consistent(self) -> Fit:
         """Return the fit that statistics use. It lacks whatever an edit has made untrue."""
@@ -277,9 +295,8 @@ class State:
 
     def __getstate__(self) -> dict[str, Any]:
         """Detach a differentiable fit from its graph, for a pickle or a deep copy."""
-        return vars(self) | {
-            "overlay": {name: stop_gradient(x) for name, x in self.overlay.items()}
-        }
+        overlay = {name: stop_gradient(x) for name, x in self.overlay.items()}
+        return _without(vars(self), "graph_inputs") | {"overlay": overlay}
 
 
 class Snapshot(NamedTuple):

@@ -138,11 +138,11 @@ def ordinary_batch(stream: Stream | None, settings: Parameters, X: Any) -> Batch
         return None
     old, features = stream.settings, stream.features
     is_same = old is settings or (old == settings and old.seed == settings.seed)
-    if not (
-        is_same and old.missing == "raise" and features.weights is features.sample_axes is None
-    ):
+    if not (is_same and old.missing == "raise" and features.weights is None):
         return None
-    if X.shape[1:] != features.shape or not (isinstance(stream, BufferedStream) or stream.moments):
+    if features.sample_axes is not None or X.shape[1:] != features.shape:
+        return None
+    if isinstance(stream, Fit) and stream.moments is None:
         return None
     rows = in_memory(stop_gradient(X))
     if not (X.shape[0] and rows.backend is stream.backend and buffer.can_wait(rows)):

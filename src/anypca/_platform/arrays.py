@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .backend import Backend, backend_of, instance_of, is_array, is_tensor
-from .dtypes import complex_error, float_type_on
+from .backend import Backend, backend_of, instance_of, is_array, is_tensor, namespace
+from .dtypes import complex_error, float_type_on, is_complex
 from .standard import Array, DType, Namespace
 
 # These pass for arrays, but are lazy, masked, distributed or always of two axes.
@@ -69,3 +69,17 @@ def common_float(X: Any, like: Array) -> DType:
     torch: Namespace = sys.modules["torch"]
     whole = not X.is_floating_point() and X.device.type != "mps"
     return torch.float64 if whole or torch.float64 in (X.dtype, like.dtype) else torch.float32
+
+
+def common_types(X: Any, like: Any) -> tuple[DType, DType]:
+    """Do the same for the parts of complex arrays. Also return the type that holds both whole."""
+    xp: Any = namespace(X)
+    real = common_float(*[xp.real(x) if is_complex(x) else x for x in (X, like)])
+    if not (is_complex(X) or is_complex(like)):
+        return real, real
+    return real, xp.complex64 if real == xp.float32 else xp.complex128
+
+
+def widens_by_itself(x: Any) -> bool:
+    """Tell whether every library promotes this type in a sum with a wider float."""
+    return str(x.dtype).endswith(("float16", "float32"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -13,7 +14,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from .backend import NUMPY, Backend, instance_of, is_tensor, namespace
+from .arrays import is_plain_tensor
+from .backend import NUMPY, Backend, backend_of, instance_of, is_tensor, namespace
 from .namespaces import is_compiling
 from .threads import end_team_of
 
@@ -180,3 +182,17 @@ def gathered(x: Any, *, keeps_rows: bool = False) -> Any:
     if not instance_of(x, "jax.core", "Tracer"):
         return jax.numpy.asarray(np.asarray(x))
     return jax.sharding.reshard(x, jax.NamedSharding(sharding.mesh, jax.sharding.PartitionSpec()))
+
+
+def spares_passes(rows: Any, components: Any) -> bool:
+    """Tell whether to scale the components in place of many more rows.
+
+    A compiler fuses those passes anyway, and half precision has too little range for it.
+    """
+    if type(rows) is np.ndarray:
+        return bool(rows.size > 4 * components.size)
+    if is_compiling() or not (is_plain_tensor(rows) or instance_of(rows, "cupy", "ndarray")):
+        return False
+    if math.prod(rows.shape) <= 4 * math.prod(components.shape) or rows.itemsize < 4:
+        return False
+    return not (is_tensor(rows) and _is_autocast_on(backend_of(rows)))

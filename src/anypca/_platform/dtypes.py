@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .backend import NUMPY, Backend
+from .backend import NUMPY, Backend, is_tensor
 from .standard import DType
 
 FLOAT32 = np.dtype(np.float32)
@@ -50,3 +50,9 @@ def complex_error(name: str) -> ValueError:
 
 def is_flag(given: object) -> bool:
     return isinstance(given, (bool, np.bool_))
+
+
+def is_complex(x: Any) -> bool:
+    if type(x) is np.ndarray:
+        return bool(x.dtype.kind == "c")
+    return bool(x.is_complex()) if is_tensor(x) else "complex" in str(x.dtype)

@@ -76,6 +76,7 @@ class Namespace(Protocol):
     bool: DType
 
     abs: Callable[[Array], Array]
+    conj: Callable[[Array], Array]
     exp: Callable[[Array], Array]
     floor: Callable[[Array], Array]
     isfinite: Callable[[Array], Array]
@@ -134,6 +135,6 @@ class Namespace(Protocol):
 
 
 def lacking(xp: object) -> list[str]:
-    """List the names that a library does not provide. Only float64 is optional."""
-    names = {*Namespace.__annotations__, *vars(Namespace)} - {"float64"}
+    """List the names that a library does not provide. Float64 and complex numbers are optional."""
+    names = {*Namespace.__annotations__, *vars(Namespace)} - {"float64", "conj"}
     return sorted(x for x in names if not (x.startswith("_") or hasattr(xp, x)))

@@ -38,15 +38,15 @@ VALUES_AT_ONCE, ROWS_PER_PARTIAL_SUM = 2**26, 64
 SLICE_BITS, SLICED_RUN = 8, 1024
 
 
-def matmul(left: Array, right: Array) -> Array:
-    """Return `left @ right`, as accurately as a CPU would."""
+def matmul(left: Array, right: Array, longest: int = SHORT_RUN) -> Array:
+    """Return `left @ right`, as accurately as a CPU would. Scores can afford `longest` runs."""
     # A sparse block is no array, and its rounding is measured.
     if not (hasattr(left, "dtype") and hasattr(right, "dtype")):
         return left @ right
     if left.dtype != (backend := backend_of(left)).xp.float32:
         return panels.product(left, right) if backend is HOST else left @ right
     # A GPU's kernel may keep one accumulator for a whole sum.
-    longest = SHORT_RUN if backend.is_gpu else left.shape[-1]
+    longest = longest if backend.is_gpu else left.shape[-1]
     if operand_bits(backend) == FLOAT32_BITS:
         return matmul_in_runs(left, right, longest)
     # TF32 leaves each high part as it is, and what it drops of a low part is below the

@@ -9,7 +9,9 @@ from collections.abc import Callable
 from operator import matmul
 from typing import NamedTuple, Protocol
 
-from .._platform.backend import namespace
+from .._platform.backend import cast, namespace
+from .._platform.context import spares_passes
+from .._platform.dtypes import is_complex
 from .._platform.standard import Array
 from .._platform.tracing import is_in_graph
 from .arithmetic import row_maxima, safe_divide
@@ -49,11 +51,16 @@ def as_row(x: Array, rows: Array) -> Array:
     return x if rows.ndim == 1 else x[..., None, :]
 
 
-def divided(centred: Array, scale: Array | None) -> Array:
+def divided(centred: Array, scale: Array | None, overwrite: bool = False) -> Array:
     if scale is None:
         return centred
     scale = as_row(scale, centred)
-    return safe_divide(centred, scale) if is_in_graph(scale) else centred / scale
+    if is_in_graph(scale):
+        return safe_divide(centred, scale)
+    if not overwrite:
+        return centred / scale
+    centred /= scale
+    return centred
 
 
 def standardised(model: Projector, scale: Array | None, X: Array) -> Array:
@@ -113,9 +120,22 @@ def _zca(
     return multiply(sized - inside, model.components) + whole
 
 
+def adjoint(x: Array) -> Array:
+    return namespace(x).conj(x).mT if is_complex(x) else x.mT
+
+
 def project(model: Projector, scale: Array | None, X: Array, whiten: Whiten, ridge: float) -> Array:
-    rows = standardised(model, scale, X)
-    return whitened(model, rows @ model.components.mT, rows, whiten, ridge)
+    """Return the scores in the type of their product, which autocast may have chosen."""
+    rows, low = X - as_row(model.mean, X), as_row(model.mean_low, X)
+    if whiten != "zca" and spares_passes(rows, model.components):
+        axes = adjoint(divided(model.components, scale))
+        scores = rows @ axes
+        scores -= low @ axes
+    else:
+        rows -= low
+        rows = divided(rows, scale, overwrite=True)
+        scores = rows @ adjoint(model.components)
+    return cast(whitened(model, scores, rows, whiten, ridge), scores.dtype) if whiten else scores
 
 
 def rebuild(
@@ -129,12 +149,12 @@ def rebuild(
 ) -> Array:
     """Undo `project`, as far as the components can."""
     if whiten == "zca":
-        scores = multiply(given, model.components.mT)
-        rows = _zca(model, scores, given, ridge, 0.5, multiply, rescale)
+        scores = multiply(given, adjoint(model.components))
+        rows, dtype = _zca(model, scores, given, ridge, 0.5, multiply, rescale), scores.dtype
     else:
         scores = rescale(given, model.deviations, ridge, 0.5) if whiten else given
-        rows = multiply(scores, model.components)
-    return unstandardised(model, scale, rows)
+        dtype = (rows := multiply(scores, model.components)).dtype
+    return cast(unstandardised(model, scale, rows), dtype)
 
 
 def unstandardised(model: Projector, scale: Array | None, rows: Array) -> Array:
