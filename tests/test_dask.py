@@ -44,7 +44,7 @@ def test_fit_reads_each_block_once_and_transform_none():
     assert list(reads.values()) == [1] * 36
     rebuilt, flags = dask.compute(*results)
     assert_close(rebuilt, pca.inverse_transform(pca.transform(X)), atol=1e-9)
-    assert np.array_equal(flags, pca.outliers(X))
+    assert np.array_equal(flags, pca.outliers(X, fitted=False))
     assert_close(pca.score(lazy), pca.score(X), rtol=1e-12)
 
 

@@ -32,20 +32,25 @@ def in_halves(X, weights):
     return F.solve(F.merge(F.moments(X[:30], weights[:30]), F.moments(X[30:], weights[30:])), 2)
 
 
+def by_refreshing(X, weights):
+    start = F.fit(X, 2, sample_weight=weights)
+    return F.refresh(F.refresh(start, F.moments(X, weights)), X, sample_weight=weights)
+
+
 @pytest.fixture(params=[False, True], ids=["float32", "float64"])
 def x64(request):
     with jax.enable_x64(request.param):
         yield
 
 
-@pytest.mark.parametrize("function", [at_once, in_halves])
+@pytest.mark.parametrize("function", [at_once, in_halves, by_refreshing])
 def test_jit_of_vmap(x64, function):
     model = jax.jit(jax.vmap(function))(STACK, WEIGHTS)
     for each in zip(model.explained_variance, model.components, STACK, WEIGHTS, strict=True):
         assert_fits(*each)
 
 
-@pytest.mark.parametrize("function", [at_once, in_halves])
+@pytest.mark.parametrize("function", [at_once, in_halves, by_refreshing])
 def test_torch_vmap(function):
     X = torch.asarray(STACK)
     model = torch.vmap(function)(X, torch.asarray(WEIGHTS))
@@ -57,6 +62,28 @@ def test_torch_vmap(function):
         (STACK[1] - model.mean[1].numpy()) @ model.components[1].numpy().T,
         atol=1e-4,
     )
+
+
+def test_a_model_is_refreshed_through_scan(x64):
+    X = jnp.asarray(STACK[0])
+    model, _ = jax.lax.scan(lambda x, _: (F.refresh(x, X), None), F.fit(0 * X, 2), length=100)
+    assert_fits(model.explained_variance, signed(np.asarray(model.components)), STACK[0], None)
+
+
+@pytest.mark.parametrize("library", ["jax", "torch"])
+def test_complex_rows_are_mapped_over(x64, library):
+    def variances(X):
+        scores = F.transform(F.fit(X, 2), X)
+        return (abs(scores) ** 2).sum(0) / 59
+
+    X = STACK + 1j * STACK[::-1, ::-1]
+    found = (
+        jax.jit(jax.vmap(variances))(X)
+        if library == "jax"
+        else torch.vmap(variances)(torch.asarray(X))
+    )
+    expected = np.linalg.svd(X.astype(complex) - X.mean(axis=1, keepdims=True))[1][:, :2] ** 2 / 59
+    assert_close(np.asarray(found), expected, rtol=1e-4)
 
 
 def test_a_state_is_carried_through_scan_and_cond(x64):

@@ -186,7 +186,8 @@ def test_code_that_is_written_for_scikit_learn():
     assert json.loads(json.dumps(pca.noise_variance_)) == pytest.approx(0.0510223)
     pca.loadings_ = "mine"
     assert pca.loadings_ == "mine"
-    assert_close(analysis.rotate(pca).variances.sum(), pca.explained_variance_.sum(), rtol=1e-9)
+    with pytest.raises(ValueError, match="components_"):
+        analysis.rotate(pca)
 
 
 @pytest.mark.parametrize(("size", "mean"), [(1e-13, 0), (1e-13, 1e-11), (1e25, 0), (1, 1e5)])

@@ -1,5 +1,6 @@
 """What the functions cost inside a training step, and how they meet torch's compiler."""
 
+import io
 import sys
 import weakref
 
@@ -106,7 +107,7 @@ def test_a_stream_and_its_scores_under_inductor():
     assert_close(scores.numpy(), scores_of(X, 2)[130:], atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["fit", "solve"])
+@pytest.mark.parametrize("name", ["fit", "solve", "refresh"])
 def test_a_function_that_reads_values_is_one_graph_break(name):
     counter, X = CompileCounter(), torch.asarray(ROWS[:, :8].copy())
     old, state = F.fit(X, 8), F.moments(X)
@@ -265,3 +266,41 @@ def test_models_of_one_shape_share_one_compilation():
 def test_a_stacked_stream_is_sent_to_the_functions():
     with pytest.raises(ValueError, match=r"F\.moments"):
         PCA(batched=True).partial_fit(ROWS.reshape(4, 64, 128))
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize(("shape", "k"), [((256, 128), 8), ((4, 256, 128), 8), ((2048, 2048), 128)])
+def test_a_refresh_takes_few_launches_and_reads_no_value(shape, k, streamed):
+    with counted(datasets.noise(*shape).astype("f4"), card="data-centre") as (X, work):
+        model, given = F.fit(X[..., : 2 * k, :], k), F.moments(X) if streamed else X
+        reads = work.host_reads
+        assert launches(work, lambda: F.refresh(model, given)) <= 70
+        assert work.host_reads == reads
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("k", [384, 768])
+def test_many_nulls_start_again_orthonormal_on_a_gpu(k, dtype):
+    with counted(datasets.exact(768, 768, [1, 1e-3]).astype(dtype)) as (X, _):
+        found = F.refresh(F.fit(0 * X, k), X).components.cpu().numpy()
+    assert_close(found @ found.T, np.eye(k), atol=1e-5 if dtype == "f4" else 1e-10)
+
+
+def test_a_checkpoint_passes_through_torch_load_and_an_optimizer():
+    X, layer = torch.asarray(ROWS + 1e3), torch.nn.Linear(2, 2)
+    saved, loaded = (torch.optim.Adam(layer.parameters()) for _ in range(2))
+    saved.state["pca"] = {"model": F.fit(X, 2)._asdict(), "moments": F.moments(X)._asdict()}
+    torch.save(saved.state_dict(), file := io.BytesIO())
+    loaded.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    model, state = (
+        F.Model(**loaded.state["pca"]["model"]),
+        F.Moments(**loaded.state["pca"]["moments"]),
+    )
+    assert state.scatter.dtype == torch.float64
+    for each in (model, F.solve(state, 2)):
+        assert_close(F.transform(each, X).numpy(), scores_of(X, 2), atol=1e-4)
+
+
+def test_a_module_refuses_complex_rows():
+    with pytest.raises(ValueError, match=r"F\.transform"):
+        PCA(2).fit(ROWS).as_torch_module()(torch.asarray(ROWS + 0j))

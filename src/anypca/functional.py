@@ -4,7 +4,8 @@ This is the mathematics of `anypca.PCA`, with no labels, files or state. X is a 
 (..., n, d) from any standard library, and its leading axes are a stack of separate problems.
 
 `fit` takes all the rows at once. A stream takes the `moments` of each batch, adds them up with
-`merge`, and calls `solve` when it wants a model. `transform` and `inverse_transform` use one.
+`merge`, and calls `solve` when it wants a model. `refresh` moves one toward new rows.
+`transform` and `inverse_transform` use one.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ from ._platform.context import (
     outside_inference_mode,
     with_float64,
 )
-from ._platform.dtypes import is_complex
+from ._platform.dtypes import complex_error, is_complex
 from ._platform.host import move
 from ._platform.jit import jittable
 from ._platform.namespaces import is_compiling
@@ -41,13 +42,25 @@ from ._solve import checks, projection
 from ._solve import model as full
 from ._solve.arithmetic import safe_divide, safe_sqrt
 from ._solve.blocks import checked_block, dense_source
+from ._solve.complex_rows import fit_complex
 from ._solve.few_rows import fit_with_nulls, solve_with_nulls
 from ._solve.moments.packed import merged, packed, unpacked
 from ._solve.moments.unchecked import unchecked_moments
+from ._solve.refresh import refreshed
 from ._solve.settings import Settings
 from ._solve.size_limits import require_streamable_width
 
-__all__ = ["Model", "Moments", "fit", "inverse_transform", "merge", "moments", "solve", "transform"]
+__all__ = [
+    "Model",
+    "Moments",
+    "fit",
+    "inverse_transform",
+    "merge",
+    "moments",
+    "refresh",
+    "solve",
+    "transform",
+]
 
 # An array is in the library of the data, which no annotation can know.
 Array: TypeAlias = Any
@@ -61,7 +74,8 @@ class Model(NamedTuple):
     Parameters
     ----------
     components : array of shape (..., k, d)
-        The principal axes, as orthonormal rows, by falling variance.
+        The principal axes, as orthonormal rows, by falling variance. For complex data they are
+        the rows of Vᴴ, and they and the mean are the only complex arrays.
     mean : array of shape (..., d)
         Each feature's mean, or 0 with ``center=False``.
     scale : array of shape (..., d)
@@ -133,7 +147,7 @@ def fit(
     Parameters
     ----------
     X : array of shape (..., n, d)
-        The rows. NaN and infinity raise, unless the call is traced.
+        The rows, real or complex. NaN and infinity raise, unless the call is traced.
     n_components : int, optional
         How many components to keep. By default, min(n, d).
     center, scale : bool
@@ -258,11 +272,7 @@ def merge(first: Moments, second: Moments, *, decay: float | Array = 1.0) -> Mom
     checks.require_kind(second, Moments)
     require_together(second.mean, first.mean)
     checks.require_width(second.mean.shape[-1:], first.mean.shape[-1])
-    if (stack := first.mean.shape[:-1]) != second.mean.shape[:-1]:
-        raise ValueError(
-            f"merge needs stacks of one shape; got {tuple(stack)} and "
-            f"{tuple(second.mean.shape[:-1])}."
-        )
+    checks.require_same_stack("merge", first.mean.shape[:-1], second.mean.shape[:-1])
     return _traceable(first.mean, _merge, first, second, decay)
 
 
@@ -298,9 +308,84 @@ def solve(
     return call_on(backend_of(state.mean), lambda: _solve(state, settings))
 
 
+@outside_compiled_code
+def refresh(
+    model: Model,
+    X: Array | Moments,
+    *,
+    steps: int = 1,
+    center: bool = True,
+    scale: bool = False,
+    sample_weight: Any = None,
+) -> Model:
+    """Move a model toward new rows, at a small and fixed cost. The result is approximate.
+
+    The old components are multiplied by the rows' covariance, and the best ones within that span
+    are returned. Repeated on the same rows it converges to `fit`, unless the old span misses a
+    leading component altogether. It reads no value, so NaN spreads.
+
+    Parameters
+    ----------
+    model : Model
+        Its components are the start, and fixed, generic ones take the place of any null.
+    X : array of shape (..., n, d), or Moments
+        The new rows, of the model's stack and features. They may be fewer than the components.
+    steps : int, default=1
+        How many products to take. Each shrinks a component's error by the ratio of the largest
+        discarded variance to its own.
+    center, scale : bool
+        As in `fit`.
+    sample_weight : array of shape (..., n), optional
+        As in `fit`. Moments have their weights already.
+
+    Returns
+    -------
+    Model
+        The mean, the scale and the variances are those of the new rows alone. Each component has
+        the sign that is nearest the old one's.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> model = fit(np.array([[0.0, 0.0], [1.0, 0.0]]), 1)
+    >>> refresh(model, np.array([[0.0, 0.0], [3.0, 4.0]])).components.round(6)
+    array([[0.6, 0.8]])
+    """
+    checks.require_kind(model, Model)
+    if not checks.is_count(steps, least=1):
+        checks.raise_bad_parameter("steps", steps, "an int of at least 1")
+    if not isinstance(X, Moments):
+        require_dense_array(X)
+        checks.require_two_axes(tuple(X.shape))
+    elif sample_weight is not None:
+        raise ValueError("refresh takes no sample_weight with Moments. Pass it to moments.")
+    rows = X.mean[..., None, :] if isinstance(X, Moments) else X
+    require_together(rows, model.mean)
+    checks.require_width(tuple(rows.shape), model.mean.shape[-1])
+    checks.require_same_stack("refresh", model.mean.shape[:-1], rows.shape[:-2])
+    if is_complex(model.mean):
+        raise complex_error("The model")
+    settings = _settings(None, center, scale, rows.ndim > 2)
+    if not rows.shape[-2]:
+        settings.require_fittable(0, rows.shape[-1])
+    return call_on(backend_of(rows), lambda: _refresh(model, X, sample_weight, settings, steps))
+
+
+def _refresh(model: Model, X: Any, weights: Any, settings: Settings, steps: int) -> Model:
+    with outside_inference_mode():
+        if isinstance(X, Moments):
+            given: Any = unpacked([*map(stop_gradient, X)])
+        else:
+            given = dense_source(X, weights, reads_values=False)
+        old = map(stop_gradient, (model.components, model.deviations))
+        return Model(*refreshed(*old, given, settings, int(steps)))  # type: ignore[call-arg]
+
+
 def _fit(X: Array, weights: Any, settings: Settings) -> Model:
     widens = has_hidden_float64(backend := backend_of(X), X, weights)
     with outside_inference_mode(), with_float64() if widens else nullcontext():
+        if is_complex(X):
+            return Model(*fit_complex(X, weights, settings))
         source = dense_source(X, weights)
         source = replace(source, dtype=backend.widest_float) if widens else source
         return _public_model(fit_with_nulls(source, settings))
@@ -384,8 +469,9 @@ def _apply(
         scale = model.scale
         if X.dtype != model.mean.dtype:
             real, dtype = common_types(X, model.mean)
-            own = type(own)(*[cast(x, dtype if is_complex(x) else real) for x in own])
-            own, scale = own._replace(components=cast(own.components, dtype)), cast(scale, real)
+            own = type(own)(*[cast(x, real) if not is_complex(x) else x for x in own])
+            wider = {x: cast(getattr(own, x), dtype) for x in ("components", "mean", "mean_low")}
+            own, scale = own._replace(**wider), cast(scale, real)
             # The subtraction of the mean can widen X without another copy.
             X = X if function is projection.project and widens_by_itself(X) else cast(X, dtype)
         function = _FUSED[function] if instance_of(X, "jax", "Array") else function

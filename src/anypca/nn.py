@@ -11,6 +11,7 @@ from ._model.layer import feature_axes, has_discarded
 from ._model.state import State
 from ._platform.backend import torch_is_before
 from ._platform.context import outside_inference_mode
+from ._platform.dtypes import complex_error
 from ._platform.releases import not_installed
 
 try:
@@ -184,6 +185,8 @@ def _mapped(
     layout: tuple[Any, ...], buffers: list[Any], kept: Any, x: torch.Tensor, inverse: bool
 ) -> torch.Tensor:
     """Project or rebuild, with the features in their own axes. Skipped ones come back as NaN."""
+    if x.is_complex():
+        raise complex_error("x")
     stack, shape, axes, whiten, ridge, has_sample_axes = layout
     dtype, last = torch.promote_types(x.dtype, buffers[0].dtype), tuple(range(-len(axes), 0))
     model = _Axes(*[each.to(dtype) for each in buffers])

@@ -15,7 +15,7 @@ CACHE = Path(os.environ.get("EMULATED_CUPY_CACHE", HERE.parents[1] / ".nox/kerne
 
 # CuPy's kernels reinterpret pointers freely, and lean on NVRTC's lenience.
 COMPILER = ["g++", "-std=c++17", "-O1", "-fPIC", "-pipe", "-w", "-fpermissive"]
-COMPILER += ["-fno-strict-aliasing", "-ffp-contract=off", f"-I{INCLUDE}"]
+COMPILER += ["-fno-strict-aliasing", "-ffp-contract=off", "-fcx-fortran-rules", f"-I{INCLUDE}"]
 
 # Shared memory whose size CUDA takes at launch gets room for this many items.
 SHARED_ITEMS = 4096

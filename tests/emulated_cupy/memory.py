@@ -4,7 +4,8 @@ import ctypes
 
 import numpy as np
 
-FLOATS = {0: np.float32, 1: np.float64, 2: np.float16}  # by CUDA's `cudaDataType`
+# The keys are values of CUDA's `cudaDataType`.
+FLOATS = {0: np.float32, 1: np.float64, 2: np.float16, 4: np.complex64, 5: np.complex128}
 
 
 def vector(pointer, length, dtype):

@@ -39,11 +39,11 @@ def gemmStridedBatchedEx(handle, transpose_a, transpose_b, m, n, k, alpha, *rest
         _multiply(dtype, transposed, (m, n, k), operands, more[0] == COMPUTE_TF32)
 
 
-def xsyevd(handle, options, job, upper, order, kind, a, lda, _, w, *rest):
-    dtype, status_pointer = FLOATS[kind], rest[-1]
-    A, values = matrix(a, order, order, lda, dtype), vector(w, order, dtype)
+def xsyevd(handle, options, job, upper, order, kind, a, lda, real, w, *rest):
+    dtype, status_pointer, name = FLOATS[kind], rest[-1], "syevd" if kind == real else "heevd"
+    A, values = matrix(a, order, order, lda, dtype), vector(w, order, FLOATS[real])
     values[...], A[...], status = (
-        get_lapack_funcs("syevd", dtype=dtype)(A, lower=not upper)
+        get_lapack_funcs(name, dtype=dtype)(A, lower=not upper)
         if np.isfinite(A).all()
         else (np.nan, np.nan, 1)
     )

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .backend import Backend, backend_of, instance_of, is_array, is_tensor, namespace
-from .dtypes import complex_error, float_type_on, is_complex
+from .dtypes import complex_error, complex_of, float_type_on, is_complex
 from .standard import Array, DType, Namespace
 
 # These pass for arrays, but are lazy, masked, distributed or always of two axes.
@@ -77,7 +77,7 @@ def common_types(X: Any, like: Any) -> tuple[DType, DType]:
     real = common_float(*[xp.real(x) if is_complex(x) else x for x in (X, like)])
     if not (is_complex(X) or is_complex(like)):
         return real, real
-    return real, xp.complex64 if real == xp.float32 else xp.complex128
+    return real, complex_of(xp, real)
 
 
 def widens_by_itself(x: Any) -> bool:

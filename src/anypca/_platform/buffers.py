@@ -67,9 +67,10 @@ def add_product(total: Any, matrix: Any, factor: Any, by_row: Any = None) -> Arr
     if by_row is None and is_tensor(total) and (is_compiling() or not is_one_of_a_batch(total)):
         is_number = isinstance(factor, float)
         return total.add_(matrix, alpha=factor) if is_number else total.addcmul_(matrix, factor)  # type: ignore[no-any-return]
-    height = total.shape[-2]
-    step = max(STRIP_BYTES * height // total.nbytes, 1) if type(total) is np.ndarray else height
-    for start in range(0, height, step):
+    height = step = total.shape[-2]
+    if type(total) is np.ndarray and total.nbytes > STRIP_BYTES:
+        step = max(STRIP_BYTES * height // total.nbytes, 1)
+    for start in range(0, height, max(step, 1)):
         rows = (..., slice(start, min(start + step, height)), slice(None))
         term = matrix[rows] * factor
         if by_row is not None:

@@ -43,8 +43,9 @@ def float_type_on(backend: Backend, dtype: DType, name: str) -> DType:
 
 def complex_error(name: str) -> ValueError:
     return ValueError(
-        f"Complex data not supported: {name} holds complex numbers, and PCA needs real "
-        "ones. Pass the real and imaginary parts as separate columns."
+        f"Complex data not supported: {name} holds complex numbers. Only the rows of F.fit, "
+        "F.transform and F.inverse_transform in anypca.functional may. Use those, or pass the real "
+        "and imaginary parts as separate columns."
     )
 
 
@@ -56,3 +57,7 @@ def is_complex(x: Any) -> bool:
     if type(x) is np.ndarray:
         return bool(x.dtype.kind == "c")
     return bool(x.is_complex()) if is_tensor(x) else "complex" in str(x.dtype)
+
+
+def complex_of(xp: Any, real: DType) -> DType:
+    return xp.complex64 if real == xp.float32 else xp.complex128  # type: ignore[no-any-return]

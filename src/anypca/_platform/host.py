@@ -23,7 +23,7 @@ def to_host(x: Any) -> NDArray[Any]:
     if type(x) is np.ndarray:
         return x
     if is_tensor(x):
-        x = x.detach().cpu()
+        x = x.detach().cpu().resolve_conj()
         return np.asarray(x.float() if x.is_floating_point() and x.itemsize < 4 else x)
     if instance_of(x, "jax.core", "Tracer"):
         raise tracing_error("Copying to the host")

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from .backend import Backend, backend_of, namespace, torch_is_before
+from .dtypes import is_complex
 from .host import move, to_host
 from .standard import Array, Linalg
 from .tracing import is_in_graph, is_one_of_a_batch, known_true
@@ -150,10 +151,17 @@ def _is_better_on_host(name: str, matrix: Array, backend: Backend) -> bool:
 
 def _on_host(name: str, *matrices: Array) -> Any:
     try:
-        result = getattr(np.linalg, name)(*(to_host(m).astype(float) for m in matrices))
+        result = getattr(np.linalg, name)(*(to_host(m) * np.float64(1) for m in matrices))
     except np.linalg.LinAlgError as error:
         raise _failure("numpy", name, matrices[0], error) from error
-    back = partial(move, backend=backend_of(matrices[0]), dtype=matrices[0].dtype)
+    backend, dtype = backend_of(matrices[0]), matrices[0].dtype
+    real = backend.widest_float if is_complex(matrices[0]) else dtype
+
+    def back(x: Any) -> Array:
+        if x.dtype.kind == "c":
+            return backend.xp.asarray(x, dtype=dtype, device=backend.device)
+        return move(x, backend, real)
+
     return tuple(map(back, result)) if isinstance(result, tuple) else back(result)
 
 

@@ -102,7 +102,7 @@ def _torch() -> Any:
         # These take the standard's arguments as they are, and a wrapper would double their time.
         **{
             name: getattr(torch, name)
-            for name in ("asarray", "copysign", "full", "mean", "reshape", "sign", "sum")
+            for name in ("asarray", "conj", "copysign", "full", "mean", "reshape", "sign", "sum")
         },
         concat=torch.cat,
         max=torch.amax,

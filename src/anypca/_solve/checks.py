@@ -86,6 +86,14 @@ def require_kind(given: object, kind: type) -> None:
         raise TypeError(f"Expected an anypca.functional.{kind.__name__}; got {type(given)}.")
 
 
+def require_same_stack(function: str, first: Shape, second: Shape) -> None:
+    if first != second:
+        raise ValueError(
+            f"{function} needs stacks of one shape, in the leading axes; got {tuple(first)} and "
+            f"{tuple(second)}."
+        )
+
+
 def require_rows_for(components: Shape, shape: Shape, takes_scores: bool) -> None:
     """Check that rows or scores of this shape suit components of that shape."""
     if not shape:

@@ -78,7 +78,12 @@ def ridged(deviations: Array, ridge: float) -> Array:
 def rescaled(scores: Array, deviations: Array, ridge: float, power: float) -> Array:
     """Whiten scores, or with a positive power undo that. A null component scores 0."""
     sizes = as_row(ridged(deviations, ridge), scores)
-    return scores * sizes if power > 0 else safe_divide(scores, sizes)
+    return scores * sizes if power > 0 else _over(scores, sizes)
+
+
+def _over(x: Array, sizes: Array) -> Array:
+    """In some libraries a complex number over infinity, as in `safe_divide`, is NaN."""
+    return x * safe_divide(sizes**0, sizes) if is_complex(x) else safe_divide(x, sizes)
 
 
 def whitened(
@@ -116,7 +121,7 @@ def _zca(
         return multiply(sized, model.components)
     size = row_maxima(model.deviations) * ridge**0.5
     size = as_row(namespace(size).where(model.discarded[..., None] == 0, size, 0.0), rows)
-    inside, whole = (x * size if power > 0 else safe_divide(x, size) for x in (scores, rows))
+    inside, whole = (x * size if power > 0 else _over(x, size) for x in (scores, rows))
     return multiply(sized - inside, model.components) + whole
 
 

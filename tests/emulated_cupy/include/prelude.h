@@ -1,6 +1,7 @@
 // As much of CUDA C++ as CuPy's generated kernels use. It comes before each of them.
 #include <cassert>
 #include <cmath>
+#include <complex>
 #include <cstddef>
 #include <cstring>
 #include <initializer_list>
@@ -73,17 +74,15 @@ T atomicAdd(T* total, Term term) {
   return std::exchange(*total, *total + term);
 }
 
-// CuPy's headers name this type. PCA never computes with it.
+// The standard library's complex numbers have the layout and the functions of Thrust's.
 namespace thrust {
+using std::complex;
+}
+using std::complex, std::conj;
 template <class T>
-struct complex {
-  T real_part, imaginary_part;
-  complex(T real = 0, T imaginary = 0) : real_part(real), imaginary_part(imaginary) {}
-  T real() const { return real_part; }
-  T imag() const { return imaginary_part; }
-};
-}  // namespace thrust
-using thrust::complex;
+bool isnan(complex<T> z) {
+  return isnan(z.real()) || isnan(z.imag());
+}
 
 // Calls a kernel with the array of pointers to its arguments that a launch is given.
 template <class... Types, size_t... Positions>

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from ..._platform.backend import backend_of, cast, namespace, widen
+from ..._platform.backend import Backend, backend_of, cast, namespace, widen
+from ..._platform.buffers import add_to_diagonal
 from ..._platform.host import random_normal
 from ..._platform.jit import jittable
-from ..._platform.linalg import linalg
+from ..._platform.linalg import cholesky_solved, linalg
 from ..._platform.standard import Array
 from ..._platform.tracing import known_true, read_scalar
 from ..arithmetic import diagonal, indicator, row_sums, safe_divide, safe_sqrt
@@ -16,6 +17,21 @@ from .eigenpairs import eigh
 # Each round of orthonormalising gains about half the digits of the float.
 MAX_ROUNDS = 4
 PROBES = 16
+# The products of b rows that nearly coincide can be indefinite by a few b ε. So their off-diagonal
+# part is shrunk by this many b ε, which keeps Cholesky from failing.
+RIDGE = 16.0
+
+
+def ridge_for(backend: Backend, count: int) -> tuple[float, Array]:
+    """Return the ridge for so many rows, and the matrix that applies it in `cholesky_qr`."""
+    ridge = RIDGE * count * backend.epsilon(backend.widest_float)
+    return ridge, add_to_diagonal(backend.full((count, count), 1 - ridge), ridge)
+
+
+@jittable
+def cholesky_qr(shrink: Array, rows: Array, *others: Array) -> list[Array]:
+    """Take one round of Cholesky QR, and mix any other rows alike. Two leave only rounding."""
+    return cholesky_solved(rows @ rows.mT * shrink, rows, *others)
 
 
 def completed(axes: Array, variances: Array) -> Array:

@@ -15,10 +15,8 @@ from functools import partial
 from typing import Any
 
 from ..._platform.backend import HOST, backend_of, cast, namespace, widen
-from ..._platform.buffers import add_to_diagonal
 from ..._platform.host import random_block
 from ..._platform.jit import jittable
-from ..._platform.linalg import cholesky_solved
 from ..._platform.standard import Array
 from ..._platform.tracing import is_one_of_a_batch, known_true
 from ..._platform.vectors import as_factor, brought
@@ -36,13 +34,11 @@ from .contract import (
     overlap_excess,
 )
 from .eigenpairs import Eigenpairs, eigh
+from .orthonormal import cholesky_qr, ridge_for
 from .tail import squares_beyond, tail_from_ratio
 
 Multiply = Callable[[Array], Array]
 
-# The products of b rows that nearly coincide can be indefinite by a few b ε. So their off-diagonal
-# part is shrunk by this many b ε, which keeps Cholesky from failing.
-RIDGE = 16.0
 # The squared condition number of the rows is held to this over the ridge, as it is only estimated.
 CONDITION_MARGIN = 1e-3
 # The last quotient of the block is still below its eigenvalue, by about this share of its residual.
@@ -63,15 +59,14 @@ def subspace_iteration(search: Search, operator: Operator, trace: Array) -> Solv
     if is_one_of_a_batch(trace):  # No value can be read, so it could not tell when to stop.
         return None
     backend, host, block = backend_of(trace), HOST.xp, search.block
-    ridge = RIDGE * block * backend.epsilon(backend.widest_float)
-    shrink = add_to_diagonal(backend.full((block, block), 1 - ridge), ridge)
+    ridge, shrink = ridge_for(backend, block)
     rough = _in_float32(operator) if search.filters_in_float32 else None
 
     # Two power steps come first. Their slight shift keeps the rows independent at any rank.
     start = random_block(backend, (block, operator.order), search.seed)
     shift, probed = ridge * trace, operator.times(start)
-    (basis,) = _orthonormal(shrink, probed + shift * start)
-    (basis,) = _orthonormal(shrink, (rough or operator.times)(basis) + shift * basis)
+    (basis,) = cholesky_qr(shrink, probed + shift * start)
+    (basis,) = cholesky_qr(shrink, (rough or operator.times)(basis) + shift * basis)
 
     products, earlier, gained = 3, math.inf, None
     while True:
@@ -155,9 +150,9 @@ def _filtered(
     before, latest = basis, image * scale - basis
     for degree in range(1, stops[-1]):
         if degree in stops:  # Both terms are mixed alike, so the polynomial goes on where it was.
-            latest, before = _orthonormal(shrink, latest, before)
+            latest, before = cholesky_qr(shrink, latest, before)
         before, latest = latest, _next_term(times(latest), latest, before, scale)
-    return _orthonormal(shrink, *_orthonormal(shrink, latest))[0]
+    return cholesky_qr(shrink, *cholesky_qr(shrink, latest))[0]
 
 
 @jittable
@@ -170,11 +165,6 @@ def _next_term(image: Array, latest: Array, before: Array, scale: Array) -> Arra
 
 
 @jittable
-def _orthonormal(shrink: Array, rows: Array, *others: Array) -> list[Array]:
-    """Take one round of Cholesky QR, and mix any other rows alike. Two leave only rounding."""
-    return cholesky_solved(rows @ rows.mT * shrink, rows, *others)
-
-
 def _in_float32(operator: Operator) -> Multiply:
     """The filter only steers the block, so its products can be rough. Each check's is exact."""
     matrix = cast(operator.matrix, namespace(operator.matrix).float32)

@@ -17,8 +17,9 @@ from .eigenpairs import Eigenpairs, eigh
 # On noise, power laws and planted ranks, so many nodes brought the outlier limits within 0.6% of
 # those from the whole spectrum.
 NODES = 8
-CANCELLED = 1e4  # A difference of so many ε of its terms is still good to a thousandth.
-INSIDE = 1e-12  # A Beta distribution needs its moments this far inside their ranges.
+# A difference of so many ε of its terms is good to a percent, which a random start cannot match.
+CANCELLED = 1e3
+INSIDE = {4: 1e-6, 8: 1e-12}  # A Beta distribution needs its moments this far inside their ranges.
 
 
 class Tail(NamedTuple):
@@ -57,9 +58,10 @@ def tail_from_sums(count: int, total: Array, squares: Array, top: Array) -> Tail
     """
     backend = backend_of(total)
     xp, total = backend.xp, backend.xp.clip(total, min=0.0)
-    mean = xp.clip(safe_divide(total / count, top), min=INSIDE, max=1 - INSIDE)
+    inside = INSIDE[backend.itemsize(total.dtype)]
+    mean = xp.clip(safe_divide(total / count, top), min=inside, max=1 - inside)
     spread = (safe_divide(squares / count, top**2) - mean**2) / (mean - mean**2)
-    size = 1 / xp.clip(spread, min=INSIDE, max=1 - INSIDE) - 1  # This is α + β.
+    size = 1 / xp.clip(spread, min=inside, max=1 - inside) - 1  # This is α + β.
     # The canonical moments give a Cholesky factor of the Jacobi matrix (Dette and Studden).
     j = backend.index_column(NODES).mT
     odd, even = (mean * size + j) / (size + 2 * j), (j + 1) / (size + 2 * j + 1)

@@ -91,6 +91,12 @@ def _scaled(scatter: Array, mean: Array | None, factor: Array) -> Array:
     return matrix
 
 
+def are_varying(spread: Array, mean: Array, epsilon: Array | float) -> Array:
+    """Flag the columns that vary by more than the rounding of a constant could."""
+    xp = namespace(mean)
+    return spread > CONSTANT_BELOW * epsilon * 2.0 ** xp.floor(xp.log2(xp.abs(mean)))
+
+
 @jittable
 def standardise(
     moments: Moments, settings: Settings, sqrt_feature_weights: Array | None = None
@@ -108,7 +114,7 @@ def standardise(
     storage = moments.epsilon * xp.abs(mean)  # This is one to two spacings of floats at the mean.
     hides_rounding = False
     if not known_true(varies := spread > storage):
-        varies = spread > CONSTANT_BELOW * moments.epsilon * 2.0 ** xp.floor(xp.log2(xp.abs(mean)))
+        varies = are_varying(spread, mean, moments.epsilon)
         hides_rounding = not known_true(varies | (spread == 0))
         deviation = xp.where(varies, deviation, 0.0)
     scale = own_scale = None

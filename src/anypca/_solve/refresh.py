@@ -1,0 +1,195 @@
+"""Moving a model toward new rows, by a fixed number of steps of subspace iteration.
+
+Nothing here reads a value, so there is no check and no second try. Each call is a launch on a GPU,
+so what only rare data needs, such as a unit, is None wherever the types rule that data out.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from .._platform.backend import backend_of, cast, widen
+from .._platform.buffers import add_product, compact
+from .._platform.linalg import cholesky_solved, linalg
+from .._platform.standard import Array, DType
+from .arithmetic import column_sums, row_maxima, row_sums, safe_sqrt
+from .blocks import DenseSource
+from .eigensolvers.dense import EIGH_ERROR
+from .eigensolvers.eigenpairs import eigh
+from .eigensolvers.orthonormal import cholesky_qr, ridge_for
+from .moments.centre import bessel_correction, mean_and_unit, with_shares
+from .moments.moments import Moments
+from .moments.standardise import SPREAD_ROUNDINGS, are_varying
+from .precision import prefers_float64, products_for
+from .products import LONG_RUN, matmul, product_over_rows
+from .settings import Settings
+from .source import ROWS, Block, BlockHint, sum_over_blocks
+
+# Each product gains this share of the trace times its own vector, so that the products stay
+# independent at any rank. Only smaller variances converge more slowly for it.
+SHIFTS = {4: 1e-9, 8: 1e-12}  # The keys are the bytes of the rows' floats.
+# sin(c i j), with c the golden angle, has rows far from dependent that no data favours.
+GOLDEN_STEP = math.sqrt(math.pi * (3 - math.sqrt(5)))
+BLOCK_ROWS = 512  # Adding up a block's product takes little time beside one with so many rows.
+
+
+class NewRows(NamedTuple):
+    """Some rows, as a multiple M of their covariance, perhaps with a unit for each column."""
+
+    times: Callable[[Array], Array]  # This returns `vectors @ M`.
+    projected: Callable[[Array], Array]  # This returns `vectors @ M @ vectors.mT`.
+    squares: Array  # This is the diagonal of M.
+    per_dof: Any  # This turns M into the covariance.
+    unit: Array | None
+    mean: Array  # It is in the data's units, and 0 without centring.
+    mean_low: Array | None
+    dtype: DType  # The rows were stored in this type.
+
+
+def refreshed(
+    components: Array,
+    deviations: Array,
+    given: DenseSource | Moments,
+    settings: Settings,
+    steps: int,
+) -> list[Array]:
+    """Return the arrays of a `functional.Model`, from those two of the old one."""
+    backend, (k, d) = backend_of(components), components.shape[-2:]
+    xp, center = backend.xp, settings.center
+    rows = _of_moments(given, center) if isinstance(given, Moments) else _of_rows(given, center)
+    factor, trace, scale, unit = _standardised(rows, settings)
+    divisor = xp.clip(trace, min=backend.smallest_normal(trace.dtype))
+
+    span = GOLDEN_STEP, (d + 0.5) * GOLDEN_STEP, GOLDEN_STEP
+    places = xp.arange(*span, dtype=backend.widest_float, device=backend.device)
+    basis = xp.where(deviations[..., None] == 0, xp.sin(places[:k, None] * places), components)
+    for _ in range(steps):
+        image = _times(rows.times(_times(basis, factor)), factor) / divisor
+        image = add_product(image, basis, SHIFTS[backend.itemsize(rows.dtype)])
+        basis = _orthonormal(image, rows.dtype)
+
+    # The best components within that span are its Ritz vectors. `eigh` may raise on NaN, which
+    # the basis and the trace carry on.
+    inner = rows.projected(_times(basis, factor)) / divisor
+    shares, mix = eigh(xp.where(inner == inner, inner, 0.0), is_scaled=True)
+    axes = cast(mix, basis.dtype) @ basis
+    axes = cast(axes, rows.dtype)
+    agreement = (axes[..., None, :] @ cast(components, rows.dtype)[..., None])[..., 0]
+    axes *= xp.copysign(xp.ones_like(agreement), agreement)
+
+    # The noise variance goes along as one more share. Rounding alone makes a null.
+    shares = xp.concat(
+        [shares, (1 - column_sums(shares)) * (1 / (d - k) if k < d else 0.0)], axis=-2
+    ).mT
+    rounding = (SPREAD_ROUNDINGS * backend.epsilon(rows.dtype)) ** 2
+    is_null = shares < rounding + EIGH_ERROR * backend.epsilon(shares.dtype)
+    squares = xp.where(is_null, 0.0, shares) * trace
+    sizes = cast(_times(xp.sqrt(squares * rows.per_dof), unit), rows.dtype)[..., 0, :]
+    mean, mean_low = _rounded(rows)
+    scale = xp.ones_like(mean) if scale is None else cast(scale[..., 0, :], rows.dtype)
+    ratios, kept = cast(squares[..., 0, :k] / divisor[..., 0], rows.dtype), sizes[..., :k]
+    noise, kept = sizes[..., k] ** 2, compact(kept, rows.dtype)
+    return [axes, mean, scale, kept * kept, ratios, noise, mean_low, kept]
+
+
+def _times(x: Array, factor: Array | None) -> Array:
+    return x if factor is None else x * factor
+
+
+def _rounded(rows: NewRows) -> list[Array]:
+    mean = cast(rows.mean, rows.dtype)
+    low = cast(rows.mean - mean, rows.dtype)
+    return [
+        x[..., 0, :]
+        for x in (mean, low if rows.mean_low is None else low + cast(rows.mean_low, rows.dtype))
+    ]
+
+
+def _standardised(rows: NewRows, settings: Settings) -> tuple[Any, Array, Any, Any]:
+    """Return a factor for each column of M, the trace that they give it, the scale, and a unit."""
+    if not settings.scale and rows.unit is None:
+        return None, row_sums(rows.squares), None, None
+    backend, scale, unit = backend_of(rows.mean), None, None
+    xp, spread = backend.xp, safe_sqrt(rows.squares * rows.per_dof)
+    if settings.scale:
+        deviation = _times(spread, rows.unit)
+        varies = are_varying(deviation, rows.mean, backend.epsilon(rows.dtype))
+        factor, scale = xp.where(varies, 1 / spread, 0.0), xp.where(varies, deviation, 1.0)
+    else:
+        unit = row_maxima(spread * rows.unit)  # type: ignore[operator]
+        factor = xp.where(spread > 0, rows.unit / unit, 0.0)  # type: ignore[operator]
+    return factor, row_sums(rows.squares * factor * factor), scale, unit
+
+
+def _orthonormal(rows: Array, dtype: DType) -> Array:
+    """Take Householder's QR, or Cholesky's where that is quicker and there are digits for it."""
+    backend, (count, d) = backend_of(rows), rows.shape[-2:]
+    if not count:
+        return rows
+    if not (backend.is_gpu and backend.has_float64):
+        return widen(linalg.qr(cast(rows, dtype).mT)[0].mT)
+    # A round with a ridge divides the condition number by about 10⁶, and the last leaves ε times
+    # its square. The shift keeps it below 10¹⁰ or 10¹³, unless the basis is nearly square.
+    _, shrink = ridge_for(backend, count)
+    for _ in range(backend.itemsize(dtype) // 4 + (2 * count > d)):
+        (rows,) = cholesky_qr(shrink, rows)
+    return cholesky_solved(rows @ rows.mT, rows)[0]
+
+
+def _of_moments(moments: Moments, center: bool) -> NewRows:
+    matrix: Any = getattr(moments.scatter, "high", moments.scatter)
+    mean, squares, low = moments.mean, moments.squares, None
+    if not center:
+        matrix, squares, mean = matrix + mean.mT * mean, squares + mean * mean, 0 * mean
+    elif moments.unit is not None:
+        low = moments.mean_low * moments.unit
+    return NewRows(
+        lambda vectors: vectors @ matrix,
+        lambda vectors: vectors @ matrix @ vectors.mT,
+        squares,
+        bessel_correction(moments.weight_sums),
+        moments.unit,
+        _times(mean, moments.unit),
+        low,
+        moments.epsilon.dtype,
+    )
+
+
+def _of_rows(source: DenseSource, center: bool) -> NewRows:
+    backend = source.backend
+    dtype = backend.widest_float if prefers_float64(source) else products_for(source, source.dtype)
+    xp, hint = backend.xp, BlockHint(ROWS, dtype, BLOCK_ROWS, is_wide=True)
+    source, per_dof = with_shares(source, dtype)
+    mean, mean_low, unit = mean_and_unit(source, hint, center)
+    origin, divisor = cast(mean, dtype), None if unit is None else cast(unit, dtype)
+
+    def centred(block: Block) -> Array:
+        rows = block.shifted(origin)
+        if block.weights is not None:
+            rows *= xp.sqrt(block.weights)
+        if divisor is not None:
+            rows /= divisor
+        return rows
+
+    whole = centred(source.as_block()) if source.is_one_block() else None
+
+    def summed(function: Callable[[Array], Array]) -> Array:
+        if whole is not None:
+            return widen(function(whole))
+        return sum_over_blocks(source, lambda block: [function(centred(block))], hint)[0]
+
+    def scores(rows: Array, vectors: Array) -> Array:
+        return matmul(rows, vectors.mT, LONG_RUN)
+
+    def times(vectors: Array) -> Array:
+        vectors = cast(vectors, dtype)
+        return summed(lambda rows: product_over_rows(scores(rows, vectors), rows))
+
+    def projected(vectors: Array) -> Array:
+        vectors = cast(vectors, dtype)
+        return summed(lambda rows: product_over_rows(wide := widen(scores(rows, vectors)), wide))
+
+    squares = summed(lambda rows: column_sums(rows * rows))
+    return NewRows(times, projected, squares, per_dof, unit, mean, mean_low, source.dtype)
