@@ -18,7 +18,7 @@ from .._platform.buffers import compact, subtract_row
 from .._platform.standard import Array
 from .._platform.tracing import is_in_graph, known_false, known_true, python_float, read_scalar
 from .._solve import maps
-from .._solve.blocks import MIN_ROWS
+from .._solve.blocks import GPU_BLOCK_BYTES, MIN_ROWS
 from .._solve.model import Model
 from .._solve.moments.magnitudes import column_magnitudes
 from .._solve.precision import multiplies_float32_in_full, products_for
@@ -39,6 +39,8 @@ BlockFunction = Callable[[Array], Array]
 
 T = TypeVar("T")
 MOST_KEPT = 8
+# Two blocks' worth of float32 values are shifted at once, which saves joining their scores.
+GPU_SHIFTED_WHOLE = GPU_BLOCK_BYTES // 2
 WORTH_ASKING = 2**22  # Shifting fewer values takes less time than asking whether they need it.
 ONE_BLOCK = 2**18  # So many values stay in the cache, so that blocks would gain nothing.
 # From this many components on, shifting the rows takes little beside their product. A fit above
@@ -159,10 +161,8 @@ class RowFunction(NamedTuple):
             if pre_shifted := hasattr(noise, "shape") and known_true(noise > 0):
                 mean = mean + model.mean_low
         is_large = slab.density is None and math.prod(slab.shape) > WORTH_ASKING
-        keeps_mean = pre_shifted and is_large and maps.has_small_mean(model)
-        if keeps_mean:
-            whole = model._replace(mean_low=model.mean + model.mean_low)
-            function = self.prepare(whole, NewRows(False, None))
+        if keeps_mean := pre_shifted and is_large and _for_unshifted_rows(model):
+            function = self.prepare(keeps_mean, NewRows(False, None))
         if is_in_graph(model.components) and not allow_nan and slab.density is None:
             function = partial(_with_nan_rows_masked, function)
 
@@ -320,7 +320,7 @@ def mean_log_density(fit: Fit, data: Input) -> float:
 
 
 def scores_if_ordinary(fit: Fit, X: Any) -> Array | None:
-    """Project a small, plain matrix that matches the model. Anything else gives None."""
+    """Project a plain matrix that matches the model and needs no blocks, or else give None."""
     model, settings, features = fit.whole_model, fit.settings, fit.features
     mean = model.mean
     if type(X) is not np.ndarray:
@@ -333,17 +333,27 @@ def scores_if_ordinary(fit: Fit, X: Any) -> Array | None:
     takes_all = (
         settings.take_rows_as_they_are and settings.sample_axes is None and features.kept is None
     )
-    if not (
-        takes_all
-        and settings.whiten != "zca"
-        and X.ndim == 2
-        and 0 < math.prod(X.shape) <= ONE_BLOCK
-    ):
+    if not (takes_all and settings.whiten != "zca" and X.ndim == 2):
         return None
-    scores = maps.project(model, subtract_row(X, mean[None, :]))
-    # A value that is not finite shows in the scores. The general way then names its column.
-    total = read_scalar(namespace(scores).sum(scores), 0.0)
+    size = math.prod(X.shape)
+    if not size or (size > ONE_BLOCK and not (backend_of(X).is_gpu and size <= GPU_SHIFTED_WHOLE)):
+        return None
+    unshifted = size > WORTH_ASKING and kept_in(
+        fit.cache, "unshifted", partial(_for_unshifted_rows, model)
+    )
+    scores = (
+        maps.project(unshifted, X)
+        if unshifted
+        else maps.project(model, subtract_row(X, mean[None, :]))
+    )
+    # A value that is not finite shows in each of its row's scores. The general way then names it.
+    total = read_scalar(namespace(scores).sum(scores[:, :1]), 0.0)
     return scores if scores.shape[1] and math.isfinite(total) else None
+
+
+def _for_unshifted_rows(model: Model) -> Model | Literal[False]:
+    """Leave the whole mean to be subtracted from the scores, if it is small enough for that."""
+    return maps.has_small_mean(model) and model._replace(mean_low=model.mean + model.mean_low)
 
 
 def transform(fit: Fit, data: Input, weights: Any = None, *, were_fitted: bool = False) -> Any:

@@ -85,7 +85,7 @@ def solve_ordinary(source: DenseSource, settings: Settings) -> Solution:
         result = SolverResult(pairs := eigh(matrix, is_scaled=True), "covariance_eigh")
 
     # Step 4: test them, fix their signs, and keep the leading ones. Step 5 is `maps.project`.
-    axes, *vectors = _signed_and_probed(pairs, matrix)
+    axes, *vectors = _signed_and_probed(pairs, matrix, result.image)
     variances, (above, below, *probe) = variances_of(result, data, *vectors)
     k = count_if_clearly_accurate(result, variances, data, precision, settings)
     if not (k and read_count(passes(probe, variances.values, data, precision, settings.tol), 1)):
@@ -96,8 +96,8 @@ def solve_ordinary(source: DenseSource, settings: Settings) -> Solution:
 
 
 @jittable
-def _signed_and_probed(pairs: Eigenpairs, matrix: Array) -> list[Array]:
-    probe = probed(pairs, matrix)
+def _signed_and_probed(pairs: Eigenpairs, matrix: Array, image: Array | None) -> list[Array]:
+    probe = probed(pairs, matrix, image)
     return [*signed_by_largest(pairs.vectors), *probe]
 
 

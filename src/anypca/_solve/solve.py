@@ -150,9 +150,9 @@ def _is_sound(
     if k == 0:
         return True
     pairs, image = result.pairs.leading(k), result.image
-    if image is None and not operator.explicit:
+    if image is None and not result.is_whole:
         image = operator.times(column_sums(pairs.vectors))
-    probe = probed(pairs, operator.matrix if operator.explicit else None, image)
+    probe = probed(pairs, operator.matrix if image is None else None, image)
     probe, rounding = brought(probe, backend_of(values)), moments_rounding_bound(data)
     passed = passes(probe, values, data, operator.precision, settings.tol, rounding)
     return read_count(passed, if_traced=1) == 1

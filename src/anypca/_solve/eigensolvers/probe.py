@@ -21,12 +21,17 @@ OVERLAPS, OVERLAP_WITHOUT_FLOAT64 = {32: 1e-5, 64: 1e-10}, 1e-4
 
 @jittable
 def probed(pairs: Eigenpairs, matrix: Array | None, image: Array | None = None) -> list[Array]:
-    """Return each v·u, then Cu, which is the `image` if there is no matrix, and Σλv."""
-    values, vectors = pairs
-    total = namespace(vectors).sum(vectors, axis=-2, keepdims=True)
-    image = image if matrix is None else total @ matrix
-    assert image is not None
-    return [vectors @ total.mT, image, values.mT @ vectors]
+    """Return each v·u, then Cu, unless that `image` is known, and Σλv."""
+    (values, vectors), xp = pairs, namespace(pairs.values)
+    total = xp.sum(vectors, axis=-2, keepdims=True)
+    if image is None:
+        assert matrix is not None
+        image = xp.vecdot(matrix, total)[..., None, :]
+    return [
+        xp.vecdot(vectors, total)[..., None],
+        image,
+        xp.vecdot(vectors.mT, values.mT)[..., None, :],
+    ]
 
 
 @jittable

@@ -91,8 +91,6 @@ def subspace_iteration(search: Search, operator: Operator, trace: Array) -> Solv
             excess = host.maximum(excess, overlap)
             if (worst := float(host.max(excess))) < 1 or is_past_rank:
                 result = _result(search, pairs, values, total, sums, converged=worst < 1)
-                if operator.explicit:
-                    return result
                 return replace(result, image=column_sums(images[..., : search.k, :]))
         if not worst < math.inf:
             return None
