@@ -107,6 +107,14 @@ def test_attention_heads(run):
     assert_close(variables["model"].explained_variance.numpy(), np.array(expected), rtol=1e-5)
 
 
+def test_training_with_projected_gradients(run):
+    variables, _ = run("projected_gradients.py")
+    assert variables["losses"][-1] < variables["losses"][0] / 3
+    layer = variables["layers"][0]
+    best = SVD(layer.weight.grad.numpy(), center=False).variances[:8].sum()
+    assert 0.95 * best < variables["bases"][layer].explained_variance.sum() < 1.001 * best
+
+
 def test_serving_activations(run):
     variables, printed = run("serve_activations.py")
     assert printed.startswith("ndarray of shape (5, 16)")

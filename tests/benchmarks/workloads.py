@@ -125,6 +125,21 @@ def functions():
     yield race(name, *calls, 1 / 3, repeats=100, peer="a float64 `baddbmm`")
 
 
+def refreshing():
+    import torch
+
+    old = generate(4096, 4096)
+    new = old[::-1, ::-1]  # It has the same spectrum along other axes.
+    model, X = F.fit(torch.asarray(old), 128), torch.asarray(old + np.float32(0.1) * new)
+    name = "`functional.refresh`, 4,096×4,096 on torch, k=128"
+    calls = (partial(F.refresh, model, X), partial(pca_lowrank, X, 128))
+    yield race(name, *calls, 2, peer="`torch.pca_lowrank`")
+    best, axes = true_variances(X.numpy())[:128].sum(), torch.pca_lowrank(X, 138)[2][:, :128]
+    ours, theirs = (100 - 100 * float((X @ x).var(0).sum()) / best for x in (calls[0]()[0].T, axes))
+    name += ", the variance lost after a drift of a tenth"
+    yield Budget(name, 100 * ours / theirs, 100, "% of what `pca_lowrank` loses")
+
+
 def bare_projection(model, x):
     return (x - model.mean) @ model.components.T
 
@@ -444,6 +459,7 @@ WORKLOADS = [
     many_components,
     projection,
     functions,
+    refreshing,
     stream,
     long_streams,
     stream_costs,

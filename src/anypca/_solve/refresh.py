@@ -163,14 +163,12 @@ def _of_rows(source: DenseSource, center: bool) -> NewRows:
     xp, hint = backend.xp, BlockHint(ROWS, dtype, BLOCK_ROWS, is_wide=True)
     source, per_dof = with_shares(source, dtype)
     mean, mean_low, unit = mean_and_unit(source, hint, center)
-    origin, divisor = cast(mean, dtype), None if unit is None else cast(unit, dtype)
+    origin, inverse = cast(mean, dtype), None if unit is None else 1 / unit
 
     def centred(block: Block) -> Array:
         rows = block.shifted(origin)
         if block.weights is not None:
             rows *= xp.sqrt(block.weights)
-        if divisor is not None:
-            rows /= divisor
         return rows
 
     whole = centred(source.as_block()) if source.is_one_block() else None
@@ -180,16 +178,22 @@ def _of_rows(source: DenseSource, center: bool) -> NewRows:
             return widen(function(whole))
         return sum_over_blocks(source, lambda block: [function(centred(block))], hint)[0]
 
-    def scores(rows: Array, vectors: Array) -> Array:
-        return matmul(rows, vectors.mT, LONG_RUN)
+    def square_sums(rows: Array) -> Array:
+        if unit is None:
+            return column_sums(rows * rows)
+        rows = rows / cast(unit, dtype)
+        rows *= rows
+        return column_sums(rows)
 
+    # The unit goes into the vectors, which spares a pass over the rows.
     def times(vectors: Array) -> Array:
-        vectors = cast(vectors, dtype)
-        return summed(lambda rows: product_over_rows(scores(rows, vectors), rows))
+        axes = cast(_times(vectors, inverse), dtype).mT
+        image = summed(lambda rows: product_over_rows(matmul(rows, axes, LONG_RUN), rows))
+        return _times(image, inverse)
 
     def projected(vectors: Array) -> Array:
-        vectors = cast(vectors, dtype)
-        return summed(lambda rows: product_over_rows(wide := widen(scores(rows, vectors)), wide))
+        axes = cast(_times(vectors, inverse), dtype).mT
+        return summed(lambda rows: product_over_rows(x := widen(matmul(rows, axes, LONG_RUN)), x))
 
-    squares = summed(lambda rows: column_sums(rows * rows))
+    squares = summed(square_sums)
     return NewRows(times, projected, squares, per_dof, unit, mean, mean_low, source.dtype)
