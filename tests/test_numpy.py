@@ -116,3 +116,10 @@ def test_squares_from_strips_keep_the_promise(monkeypatch, dtype, shape):
         found = PCA(batched=True).fit(X).explained_variance_
         assert_close(found, np.array([SVD(each).variances for each in X]), rtol=1e-4)
     assert calls
+
+
+@pytest.mark.parametrize("shape", [(500, 450), (450, 500)])
+def test_a_square_too_large_for_syrk_is_taken_in_panels(monkeypatch, shape):
+    monkeypatch.setattr("anypca._solve.products.WIDEST_SYRK", 400)
+    X = datasets.decaying(*shape)
+    assert_accurate(PCA().fit(X), X)

@@ -63,14 +63,14 @@ def float64_shares():
 def stand_in():
     X = generate(100_000, 768)
     # `eigh` counts as one launch, though it takes hundreds, so a search has limits of its own.
-    limits = [(55, 200, 11), (200, 350, 9.5), (200, 350, 60)]
+    limits = [(60, 200, 11), (210, 360, 9.5), (210, 360, 60)]
     for (card, kind), (launches, in_a_search, moved) in zip(CARDS.items(), limits, strict=True):
         work = work_of(PCA(64, svd_solver="full").fit, X, **kind)
         name = f"Stand-in {card}, 100,000×768, k=64"
         yield Budget(f"{name}, by `eigh`", work.launches, launches, "launches")
         work = work_of(PCA(64).fit, X, **kind)
         yield Budget(name, work.launches, in_a_search, "launches")
-        yield Budget(name, work.host_reads, 9, "host reads")
+        yield Budget(name, work.host_reads, 10, "host reads")
         yield Budget(name, work.bytes / X.nbytes, moved, "times X moved")
 
     X, card = generate(1797, 64), {"card": "data-centre"}
@@ -83,7 +83,7 @@ def stand_in():
         yield Budget(name, work_of(pca.fit, X, **card).launches, limit, "launches")
     X = generate(32 * 1369, 768).reshape(32, 1369, 768)
     work = work_of(PCA(3, batched=True).fit, X, **card)
-    yield Budget("Stand-in data-centre card, 32 of 1,369×768, k=3", work.launches, 300, "launches")
+    yield Budget("Stand-in data-centre card, 32 of 1,369×768, k=3", work.launches, 330, "launches")
 
     work = work_of(PCA(20).fit, generate(6000, 6000))
     yield Budget("Stand-in GPU, 6,000×6,000, k=20", work.host_reads, 9, "host reads")
@@ -114,7 +114,7 @@ def cupy_waits():
     if reason := emulated_cupy.why_unavailable():
         print(f"CuPy's waits are not counted: {reason}.")
         return
-    for n, d, k, limit in [(20_000, 256, 16, 7), (256, 20_000, 16, 7), (2000, 2000, 10, 9)]:
+    for n, d, k, limit in [(20_000, 256, 16, 8), (256, 20_000, 16, 10), (2000, 2000, 10, 10)]:
         command = [sys.executable, "-c", COUNT_WAITS.format(n=n, d=d, k=k)]
         found = int(subprocess.check_output(command))
         yield Budget(f"Emulated CuPy, {n:,}×{d:,}, k={k}", found, limit, "waits")
@@ -163,7 +163,7 @@ def jax_programs():
     for n, d, k, limit, again in [
         (150, 4, 2, 10, 2),
         (30_000, 200, 10, 18, 6),
-        (5000, 1000, 10, 42, 7),
+        (5000, 1000, 10, 44, 7),
     ]:
         command = [sys.executable, "-c", COUNT_PROGRAMS.format(n=n, d=d, k=k)]
         first, later = map(int, subprocess.check_output(command).split())

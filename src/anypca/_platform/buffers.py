@@ -82,6 +82,13 @@ def add_product(total: Any, matrix: Any, factor: Any, by_row: Any = None) -> Arr
     return total  # type: ignore[no-any-return]
 
 
+def times_row(matrix: Any, row: Any) -> Array:
+    """Return `matrix @ row.mT`. On a GPU, torch starts two small kernels sooner than a product."""
+    if type(matrix) is not np.ndarray and is_tensor(matrix) and matrix.device.type != "cpu":
+        return (matrix * row).sum(-1, keepdim=True)  # type: ignore[no-any-return]
+    return matrix @ row.mT  # type: ignore[no-any-return]
+
+
 def is_contiguous(x: Any) -> bool:
     """Tell whether reshaping x is known to make no copy."""
     if is_tensor(x):

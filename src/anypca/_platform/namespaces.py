@@ -79,9 +79,7 @@ def _numpy() -> Any:
 def _cupy() -> Any:
     """Replace array-api-compat's `clip`, which synchronises twice for each bound."""
     return _replacing(
-        sys.modules["array_api_compat.cupy"],
-        clip=lambda x, min=None, max=None: x.clip(min, max),
-        vecdot=lambda a, b: (a * b).sum(axis=-1),  # It would take a stack of tiny products.
+        sys.modules["array_api_compat.cupy"], clip=lambda x, min=None, max=None: x.clip(min, max)
     )
 
 
@@ -107,7 +105,6 @@ def _torch() -> Any:
             for name in ("asarray", "conj", "copysign", "full", "mean", "reshape", "sign", "sum")
         },
         concat=torch.cat,
-        vecdot=torch.linalg.vecdot,
         max=torch.amax,
         min=torch.amin,
         cumulative_sum=cumulative_sum,

@@ -90,7 +90,6 @@ class Namespace(Protocol):
     sqrt: Callable[[Array], Array]
     zeros_like: Callable[[Array], Array]
     copysign: Callable[[Array, Array], Array]
-    vecdot: Callable[[Array, Array], Array]
     maximum: Callable[[Array, Array], Array]
     minimum: Callable[[Array, Array], Array]
     where: Callable[[Array, Operand, Operand], Array]

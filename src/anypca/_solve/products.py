@@ -28,6 +28,8 @@ LONG_RUN, SHORT_RUN, THIN = 4096, 512, 64
 # p of them, it takes (1 + 1 / p) / 2 of the work. A further panel costs a GPU about 5e9 operations'
 # time in launches, so the best p there is near the root of n d² over that.
 PANEL, MAX_PANELS, GPU_PANEL_COST = 192, 12, 5e9
+# OpenBLAS's threaded syrk overruns its buffer and crashes, on two cores from an order near 15,000.
+WIDEST_SYRK = 10_000
 
 # Runs are multiplied as one stack. A GPU's blocks are large, so there the partial sums
 # are held to this many values.
@@ -140,7 +142,7 @@ def _product(left: Any, right: Array) -> Array:
 def _panel_count(rows: Array) -> int:
     backend, d = backend_of(rows), rows.shape[-1]
     if backend.has_syrk:
-        return 1
+        return 1 if d <= WIDEST_SYRK else MAX_PANELS
     # Copying a panel's operands costs a GPU about as much as a product with 400 columns.
     count = min(d // (PANEL if backend.multiplies_views else 800), MAX_PANELS)
     if backend.is_gpu:
@@ -153,8 +155,15 @@ def _square_in_panels(rows: Array, count: int, longest: int) -> Array:
     xp, d = namespace(rows), rows.shape[-1]
     width = 64 * math.ceil(d / count / 64)  # Products are quickest in whole tiles.
     edges = [(start, min(start + width, d)) for start in range(0, d, width)]
-    upper = [product_over_rows(rows[..., a:b], rows[..., a:], longest) for a, b in edges]
-    whole = []
+    strips = (product_over_rows(rows[..., a:b], rows[..., a:], longest) for a, b in edges)
+    if xp is HOST.xp:  # Joining the panels would take two more matrices of this great size.
+        square = None
+        for (a, b), strip in zip(edges, strips, strict=True):
+            if square is None:
+                square = xp.empty((*rows.shape[:-2], d, d), dtype=strip.dtype, device=HOST.device)
+            square[..., a:b, a:], square[..., a:, a:b] = strip, strip.mT
+        return square  # type: ignore[return-value]
+    upper, whole = list(strips), []
     for i, (a, b) in enumerate(edges):
         mirrored = [upper[j][..., a - j * width : b - j * width].mT for j in range(i)]
         whole.append(xp.concat([*mirrored, upper[i]], axis=-1))

@@ -8,6 +8,7 @@ for a solver that has broken down. `accuracy` judges the finer matter of roundin
 from __future__ import annotations
 
 from ..._platform.backend import backend_of, namespace
+from ..._platform.buffers import times_row
 from ..._platform.jit import jittable
 from ..._platform.standard import Array
 from ..._platform.tracing import PassCount, count_passed
@@ -26,12 +27,8 @@ def probed(pairs: Eigenpairs, matrix: Array | None, image: Array | None = None) 
     total = xp.sum(vectors, axis=-2, keepdims=True)
     if image is None:
         assert matrix is not None
-        image = xp.vecdot(matrix, total)[..., None, :]
-    return [
-        xp.vecdot(vectors, total)[..., None],
-        image,
-        xp.vecdot(vectors.mT, values.mT)[..., None, :],
-    ]
+        image = times_row(matrix, total).mT
+    return [times_row(vectors, total), image, times_row(vectors.mT, values.mT).mT]
 
 
 @jittable
