@@ -38,6 +38,10 @@ def tensors_in(*trees):
     return [x for x in tree_leaves(trees) if isinstance(x, torch.Tensor)]
 
 
+def is_sparse(tensor):
+    return tensor.layout != torch.strided
+
+
 class StandIn(TorchFunctionMode):
     """A device such as "cuda:1". As "mps" it has no float64.
 
@@ -50,6 +54,7 @@ class StandIn(TorchFunctionMode):
         super().__init__()
         self.device, self.card = torch.device(name), CARDS[card]
         self.tf32, self.arithmetic = tf32, arithmetic
+        self.free_bytes = FREE_BYTES
         self.downloaded = []  # the shapes of what went to the host
 
     def __enter__(self):
@@ -57,6 +62,7 @@ class StandIn(TorchFunctionMode):
         undo.enter_context(
             patch.object(torch.cuda, "get_device_properties", lambda _=None: self.card)
         )
+        undo.enter_context(patch.object(torch.cuda, "mem_get_info", lambda _: (self.free_bytes, 0)))
         if self.tf32 == "flag":
             torch.set_float32_matmul_precision("high")
             undo.callback(torch.set_float32_matmul_precision, "highest")
@@ -107,7 +113,7 @@ class StandIn(TorchFunctionMode):
 
     def _round_as_a_gpu(self, result, left, right):
         """Overwrite a product's values, which leaves its gradient as it was."""
-        dense = left.layout == right.layout == torch.strided
+        dense = not (is_sparse(left) or is_sparse(right))
         if result.dtype == torch.float32 and _has_values(result) and dense:
             left, right, values = (x.detach().numpy() for x in (left, right, result))
             right = right[:, None] if right.ndim == 1 else right
@@ -120,6 +126,8 @@ class StandIn(TorchFunctionMode):
         on_host = [x for x in operands if x.ndim and not hasattr(x, MARK)]
         if on_host or any(isinstance(x, np.ndarray) for x in tree_leaves(arguments)):
             raise RuntimeError(f"{name} has operands on the host and on {self.device}.")
+        if name in (*PRODUCTS, "_sparse_mm") and all(map(is_sparse, operands)):
+            raise RuntimeError("cuSPARSE has insufficient resources for a sparse square.")
         if self.device.type == "mps":
             if name == "linalg_qr":
                 raise MemoryError("MPS would allocate a square factor.")
@@ -148,7 +156,7 @@ class Work(TorchDispatchMode):
         super().__init__()
         self.stand_in, self.earlier_downloads = stand_in, len(stand_in.downloaded)
         self.operations, self.flops = Counter(), Counter()
-        self.scalar_reads = self.bytes = 0
+        self.scalar_reads = self.bytes = self.sparse_products = 0
 
     @property
     def launches(self):
@@ -170,6 +178,9 @@ class Work(TorchDispatchMode):
         elif not (operator.is_view or name.startswith(self.FREE)):
             operands = tensors_in(arguments, options)
             self.operations[name] += 1
+            if any(map(is_sparse, [*operands, *tensors_in(result)])):
+                self.sparse_products += name in self.PRODUCTS
+                return result
             distinct = {(x.data_ptr(), _bytes(x)) for x in operands}
             self.bytes += sum(size for _, size in distinct)
             self.bytes += sum(map(_bytes, tensors_in(result)))

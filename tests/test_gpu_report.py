@@ -23,10 +23,10 @@ def test_second():
 
 
 def test_the_parts_on_torch(tmp_path):
-    names = ["torch", "torch-times", "torch-orders", "torch-sweep"]
+    names = ["torch", "torch-times", "torch-sparse", "torch-orders", "torch-sweep"]
     report = rehearsed(tmp_path, names, "test_large_offsets_on_every_route")
     assert "6 passed" in report
-    for job in ("fit, ", "torch.bfloat16", "transform, ", "stack, ", "eigh, float64"):
+    for job in ("fit, ", "torch.bfloat16", "transform, ", "stack, ", "sparse, ", "eigh, float64"):
         assert job in report
     assert "sweep: geometric mean" in report
     for peer in ("under TF32", "plain PCA", "pca_lowrank", "scikit-learn"):

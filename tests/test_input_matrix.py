@@ -177,15 +177,6 @@ def nested():
     return torch.nested.nested_tensor(NESTED, layout=torch.jagged)
 
 
-class SparseOnGpu:
-    """The emulator has no cuSPARSE, so this stands for CuPy's class."""
-
-    __module__ = "cupyx.scipy.sparse._csr"
-
-    def get(self):
-        return KINDS["csr"](X, None)
-
-
 # These are checked where there are several processes or devices.
 SEVERAL_DEVICES = {
     "PLACEMENT",
@@ -234,7 +225,6 @@ ADVICE = {
         lambda: PCA(K).fit(nested()),
         lambda: PCA(K).fit(torch.cat(nested().unbind())),
     ),
-    "SPARSE_CUPY": (lambda: PCA(K).fit(SparseOnGpu()), lambda: PCA(K).fit(SparseOnGpu().get())),
     "ITERATOR": (
         lambda: PCA(K).fit(KINDS["arrow table"](X, None).to_reader(50)),
         lambda: PCA(K).fit_batches(KINDS["arrow table"](X, None).to_reader(50)),

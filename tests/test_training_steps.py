@@ -23,6 +23,10 @@ from .test_precision import counted
 ROWS = datasets.decaying(256, 128).astype(np.float32)
 
 
+def storages_of(*trees):
+    return [x.untyped_storage() for x in tensors_in(trees) if x.layout == torch.strided]
+
+
 class Peak(TorchDispatchMode):
     """Records the most memory that new tensors hold at one time."""
 
@@ -32,8 +36,8 @@ class Peak(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, arguments=(), options=None):
         result = operator(*arguments, **options or {})
-        given = {x.untyped_storage().data_ptr() for x in tensors_in(arguments, options)}
-        for storage in (x.untyped_storage() for x in tensors_in(result)):
+        given = {x.data_ptr() for x in storages_of(arguments, options)}
+        for storage in storages_of(result) if not operator.is_view else ():
             if (key := storage.data_ptr()) not in given:
                 self.held[key] = storage.nbytes()
                 weakref.finalize(storage, self.held.pop, key, None)

@@ -129,7 +129,7 @@ def log_counts(n, d, density, cell_types=15):
         kinds = rng.integers(cell_types, size=min(1000, n - start))
         sizes = depth * rng.lognormal(-0.045, 0.3, (len(kinds), 1))
         counts = sparse.csr_array(rng.poisson(sizes * rates[kinds]).astype("f4"))
-        blocks.append(sparse.diags_array(1e4 / counts.sum(axis=1)) @ counts)
+        blocks.append(sparse.diags_array(1e4 / counts.sum(axis=1).clip(1)) @ counts)
     return _canonical(sparse.vstack(blocks).log1p())
 
 

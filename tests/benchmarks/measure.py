@@ -63,6 +63,11 @@ class Torch(Host):
     def put(self, X):
         return self.torch.asarray(X, device=self.device)
 
+    def put_sparse(self, X):
+        parts, options = map(self.put, (X.indptr, X.indices, X.data)), {"check_invariants": False}
+        with warnings.catch_warnings(action="ignore"):  # that these tensors are in beta
+            return self.torch.sparse_csr_tensor(*parts, X.shape, device=self.device, **options)
+
     def get(self, x):
         return np.asarray(x.cpu() if self.torch.is_tensor(x) else x)
 
@@ -137,6 +142,9 @@ class CuPy(Host):
 
     def put(self, X):
         return self.cupy.asarray(X)
+
+    def put_sparse(self, X):
+        return import_module("cupyx.scipy.sparse").csr_matrix(X)
 
     def get(self, x):
         return self.cupy.asnumpy(x)

@@ -5,7 +5,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import warnings
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -22,7 +21,7 @@ from anypca import functional as F
 from conformance.datasets import like_activations
 
 from .data import Case, Goal, error, generate, log_counts, tf_idf, true_variances
-from .measure import Host, best_seconds
+from .measure import Host, Torch, best_seconds
 from .peers import pca_lowrank
 
 
@@ -225,15 +224,11 @@ def monitoring():
 
 
 def sparse_costs():
-    import torch
-
     def five_in_a_row(n, d):
         return sparse.random_array((n, d), density=5 / d, format="csr", dtype="f4", rng=0)
 
     X = five_in_a_row(100_000, 1000)
-    parts = map(torch.asarray, (X.indptr, X.indices, X.data))
-    with warnings.catch_warnings(action="ignore"):  # that these tensors are in beta
-        tensor = torch.sparse_csr_tensor(*parts, X.shape, check_invariants=False)
+    tensor = Torch().put_sparse(X)
     name = "100,000×1,000 with five values in a row"
     for k in (10, None):
         calls = (partial(PCA(k).fit, tensor), partial(PCA(k).fit, X))

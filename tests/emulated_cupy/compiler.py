@@ -43,7 +43,8 @@ def _as_host_code(source):
     source = re.sub(r"extern (__shared__ [^;]*)\[\];", rf"\1[{SHARED_ITEMS}];", source)
     if "__sync" in source or "__shfl" in source:
         schedule = "run_interleaved"
-    elif "CUPY_FOR" in source:  # This loop covers all items with any number of threads.
+    elif "CUPY_FOR" in source and "return;" not in source:
+        # This loop covers all items with any number of threads, unless a thread leaves it early.
         schedule = "run_alone"
     else:
         schedule = "run_in_turn"

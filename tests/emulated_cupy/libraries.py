@@ -1,4 +1,4 @@
-"""Modules that take the place of CuPy's bindings to cuBLAS, cuSOLVER and Thrust."""
+"""Modules that take the place of CuPy's bindings to cuBLAS, cuSOLVER, cuSPARSE and Thrust."""
 
 import math
 import sys
@@ -8,7 +8,7 @@ import numpy as np
 
 from conformance.gpu_arithmetic import spoil_eigenvectors
 
-from . import routines
+from . import routines, sparse_routines
 from .memory import vector
 
 CUBLAS_CONSTANTS = {
@@ -33,7 +33,7 @@ CUBLAS_CONSTANTS = {
     "COMPUTE_32F_FAST_TF32": routines.COMPUTE_TF32,
 }
 TYPED_BLAS = ("gemmBatched", "getrfBatched", "getrsBatched", "getriBatched")
-TYPED_BLAS += ("trsm", "trsmBatched")
+TYPED_BLAS += ("trsm", "trsmBatched", "geam")
 TYPED_SOLVERS = ("getrf", "getrs", "potrf", "potrfBatched", "geqrf", "orgqr", "gesvd")
 
 
@@ -41,7 +41,7 @@ def install():
     """Some must be in place before CuPy is imported, and some go in afterwards."""
     import cupy_backends.cuda.libs as bindings
 
-    bindings.cublas, bindings.cusolver = _cublas(), _cusolver()
+    bindings.cublas, bindings.cusolver, bindings.cusparse = _cublas(), _cusolver(), _cusparse()
     stack_solvers = _module(
         "cupyx.cusolver",
         check_availability=_one,
@@ -104,6 +104,16 @@ def _cusolver():
         xsyevd_bufferSize=lambda *_: (1, 1),
         CUSOLVER_EIG_MODE_NOVECTOR=0,
         CUSOLVER_EIG_MODE_VECTOR=1,
+    )
+
+
+def _cusparse():
+    return _binding(
+        "cusparse",
+        (),
+        **dict.fromkeys(sparse_routines.UNUSED, _one),
+        **{x: getattr(sparse_routines, x) for x in ("createCsr", "createDnMat", "spMM")},
+        **{f"CUSPARSE_{name}": value for name, value in sparse_routines.CONSTANTS.items()},
     )
 
 

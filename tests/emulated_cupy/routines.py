@@ -76,6 +76,11 @@ class Typed:
         A[...], status = self._lapack("potrf", A, lower=not upper, clean=False)
         write_status(info, status)
 
+    def geam(self, handle, transpose_a, transpose_b, m, n, alpha, a, lda, beta, b, ldb, c, ldc):
+        """CuPy uses it to turn rows into columns, which cuSPARSE wants."""
+        assert transpose_a
+        matrix(c, m, n, ldc, self.dtype)[...] = matrix(a, n, m, lda, self.dtype).T
+
     def trsm(self, handle, side, upper, transpose, unit, m, n, alpha, a, lda, b, ldb):
         A, B = matrix(a, m, m, lda, self.dtype), matrix(b, m, n, ldb, self.dtype)
         solve = get_blas_funcs("trsm", dtype=self.dtype)

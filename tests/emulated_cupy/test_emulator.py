@@ -5,8 +5,10 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import cupy as cp
+import cupyx.scipy.sparse
 import numpy as np
 import pytest
+import scipy.sparse
 
 from conformance.datasets import noise
 from conformance.oracle import assert_close
@@ -38,6 +40,7 @@ OPERATIONS = {
     "argmax": lambda xp, x: xp.argmax(x, axis=-1),
     "sort": lambda xp, x: xp.sort(x, axis=-2),
     "argsort": lambda xp, x: xp.argsort(x, axis=-1),
+    "searchsorted": lambda xp, x: xp.searchsorted(xp.arange(-1.0, 1), x),
     "atomic": lambda xp, x: xp.bincount((x > 0).ravel() * 1, xp.abs(x).ravel()) / 1e3,
     "product": lambda xp, x: x[..., ::2, 1:].mT @ x[..., ::2, :],
     "eigh": by_eigh,
@@ -60,6 +63,15 @@ def test_it_computes_what_numpy_does(name, shape, dtype):
     assert isinstance(found, cp.ndarray)
     slack = 200 * np.finfo(dtype).eps * abs(expected).max()
     assert_close(found.get(), expected, atol=slack)
+
+
+@pytest.mark.parametrize("layout", ["csr", "csc"])
+@pytest.mark.parametrize(("dtype", "index"), [("f4", "i4"), ("f8", "i8")])
+def test_it_multiplies_a_sparse_matrix_as_numpy_does_its_dense_copy(layout, dtype, index):
+    x, right = np.maximum(noise(30, 20), 0).astype(dtype), noise(20, 3).astype(dtype)
+    matrix = getattr(cupyx.scipy.sparse, f"{layout}_matrix")(scipy.sparse.coo_array(x))
+    matrix.indices, matrix.indptr = matrix.indices.astype(index), matrix.indptr.astype(index)
+    assert_close((matrix @ cp.asarray(right)).get(), x @ right, atol=50 * np.finfo(dtype).eps)
 
 
 def test_an_operand_on_another_device_is_refused():

@@ -9,6 +9,7 @@ from statistics import geometric_mean
 import numpy as np
 import sklearn
 from array_api_compat import array_namespace, is_torch_array
+from scipy.sparse import vstack
 from sklearn.decomposition import PCA as SklearnPCA
 
 from anypca import PCA
@@ -202,6 +203,19 @@ class Timings:
             title = f"stack, {count:,} of {n}×{d}, k={k}"
             self.show(title, calls | peers(X, rows, k), partial(error_of, truth=truth))
 
+    def sparse(self):
+        for n, d, density in [(500_000, 2000, 0.07), (200_000, 20_000, 0.02)]:
+            (n, d), k = self.size(n, d), 5 if self.small else 50
+            # The host would take longer to draw all the rows than the device to fit them.
+            rows = vstack([data.log_counts(n // 10, d, density)] * 10, format="csr")
+            X = self.place.put_sparse(rows)
+            calls = {"anypca": partial(variances_of, PCA(k), X)}
+            if is_torch_array(X):
+                calls["pca_lowrank"] = partial(pca_lowrank, X.to_sparse(), k)
+            ours = self.place.get(calls["anypca"]())
+            title = f"sparse, {n:,}×{d:,} at {density:.0%}, k={k}, with errors against anypca's"
+            self.show(title, calls, partial(error_of, truth=ours))
+
     def orders(self):
         """The least that a route through `eigh` can cost, for tuning the cost model."""
         shapes = [(order,) for order in (64, 256, 768, 2048, 4096, 8192)]
@@ -219,7 +233,7 @@ class Timings:
 
 
 def main():
-    jobs = ["fit", "stream", "transform", "stack", "orders", "sweep"]
+    jobs = ["fit", "stream", "transform", "stack", "sparse", "orders", "sweep"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("place", choices=PLACES)
     parser.add_argument("jobs", nargs="+", choices=jobs)

@@ -15,6 +15,7 @@ from .._platform.arrays import is_plain_tensor
 from .._platform.backend import NUMPY, Backend, backend_of, is_array
 from .._platform.context import call_on
 from .._platform.namespaces import is_compiling
+from .._platform.sparse import is_cupy_sparse
 from .._sources.values import is_dask
 from .state import State
 
@@ -78,7 +79,7 @@ def _backend_for(model: Any, data: Any) -> Backend:
     if data is not None and type(data) is not np.ndarray:
         if is_plain_tensor(data):
             return backend_of(data)
-        data = data.data if is_data_array(data) else data
+        data = data.data if is_data_array(data) or is_cupy_sparse(data) else data
         if is_array(data) and not is_dask(data) and backend_of(data) is not NUMPY:
             return backend_of(data)
     # In `merge`, the data is another model, and either may have seen no rows.

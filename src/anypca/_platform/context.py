@@ -187,12 +187,13 @@ def gathered(x: Any, *, keeps_rows: bool = False) -> Any:
 def spares_passes(rows: Any, components: Any) -> bool:
     """Tell whether to scale the components in place of many more rows.
 
-    A compiler fuses those passes anyway, and half precision has too little range for it.
+    A compiler fuses those passes anyway. Only in float32 is a scale sure to have a reciprocal.
     """
-    if type(rows) is np.ndarray:
-        return bool(rows.size > 4 * components.size)
-    if is_compiling() or not (is_plain_tensor(rows) or instance_of(rows, "cupy", "ndarray")):
+    is_eager = (
+        type(rows) is np.ndarray or is_plain_tensor(rows) or instance_of(rows, "cupy", "ndarray")
+    )
+    if not is_eager or is_compiling() or math.prod(rows.shape) <= 4 * math.prod(components.shape):
         return False
-    if math.prod(rows.shape) <= 4 * math.prod(components.shape) or rows.itemsize < 4:
+    if not str(rows.dtype).endswith("float32"):
         return False
     return not (is_tensor(rows) and _is_autocast_on(backend_of(rows)))

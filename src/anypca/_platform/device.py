@@ -5,6 +5,7 @@ Nothing here is timed, so that a fit takes the same steps every time.
 
 from __future__ import annotations
 
+import math
 import re
 import sys
 from collections.abc import Hashable
@@ -62,6 +63,24 @@ def _cupy_card(number: int) -> tuple[str, str]:
     """Ask only once, since CUDA takes milliseconds to list a card's properties."""
     card = sys.modules["cupy"].cuda.runtime.getDeviceProperties(number)
     return card["name"].decode(), f"{card['major']}.{card['minor']}"
+
+
+def free_bytes(backend: Backend) -> float:
+    """Return how much a GPU could still allocate, or infinity where that is not known."""
+    library: Any = sys.modules.get(backend.library)
+    if backend.library == "cupy":
+        return float(backend.device.mem_info[0] + library.get_default_memory_pool().free_bytes())
+    try:
+        own, device = getattr(library, backend.device.type), backend.device
+        cached = own.memory_reserved(device) - own.memory_allocated(device)
+        return float(own.mem_get_info(device)[0] + cached)
+    except (AttributeError, AssertionError):  # torch asserts that it was built for the device.
+        return math.inf
+
+
+def sparse_slowness(backend: Backend) -> float:
+    """Return how many times as long as torch's its sparse products took on an H100."""
+    return 6.0 if backend.library == "cupy" else 1.0
 
 
 def operand_bits(backend: Backend) -> int:

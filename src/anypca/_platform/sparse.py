@@ -1,13 +1,11 @@
-"""One interface to scipy's and torch's compressed sparse matrices."""
+"""One interface to compressed sparse matrices, and scipy's behind it."""
 
 from __future__ import annotations
 
 import sys
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any, Self
 
@@ -23,15 +21,12 @@ def is_sparse(given: Any) -> bool:
     if is_tensor(given):
         return str(given.layout).startswith("torch.sparse")
     module = sys.modules.get("scipy.sparse")
+    return (module is not None and bool(module.issparse(given))) or is_cupy_sparse(given)
+
+
+def is_cupy_sparse(given: Any) -> bool:
+    module = sys.modules.get("cupyx.scipy.sparse")
     return module is not None and bool(module.issparse(given))
-
-
-def compressed(given: Any) -> Compressed:
-    """Wrap a sparse matrix.
-
-    CSR and CSC are not copied, and duplicate entries add up.
-    """
-    return TorchCompressed.of(given) if is_tensor(given) else ScipyCompressed.of(given)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -43,6 +38,8 @@ class Compressed(ABC):
     indptr: Any  # Line i is `values[indptr[i] : indptr[i + 1]]`.
     shape: Shape
     by_rows: bool
+    # Matrices that differ only in their values, or by a transpose, keep what they share in here.
+    shared: dict[str, Any] = field(default_factory=dict)
 
     @property
     def dtype(self) -> DType:
@@ -71,7 +68,7 @@ class Compressed(ABC):
         """Return consecutive rows of CSR, or columns of CSC, without a copy."""
         indptr = self.indptr[span.start : span.stop + 1]
         count = span.stop - span.start
-        own = slice(int(indptr[0]), int(indptr[-1]))
+        own = slice(*to_host(indptr[:: max(count, 1)])[[0, -1]].tolist())
         shape = (count, self.shape[1]) if self.by_rows else (self.shape[0], count)
         return type(self)(
             self.values[own], self.indices[own], indptr - indptr[0], shape, self.by_rows
@@ -83,7 +80,7 @@ class Compressed(ABC):
         of_rows = tuple(factors.shape) != (1, self.shape[1])
         if of_rows != self.by_rows:
             return flat[self.indices]
-        return backend_of(flat).xp.repeat(flat, self.indptr[1:] - self.indptr[:-1])  # type: ignore[attr-defined]
+        return self.along_lines(flat)
 
     def where(self, kept: Any) -> Self:
         """Drop the stored values whose flag in `kept` is false."""
@@ -91,9 +88,8 @@ class Compressed(ABC):
         before = xp.cumulative_sum(
             cast(kept, self.indptr.dtype), dtype=self.indptr.dtype, include_initial=True
         )
-        return replace(
-            self, values=self.values[kept], indices=self.indices[kept], indptr=before[self.indptr]
-        )
+        parts = self.values[kept], self.indices[kept], before[self.indptr]
+        return type(self)(*parts, self.shape, self.by_rows)
 
     def stacked(self, matrices: Sequence[Self]) -> Self:
         """Copy the rows of some matrices of this kind into one."""
@@ -111,6 +107,10 @@ class Compressed(ABC):
     def __matmul__(self, dense: Any) -> Array: ...
 
     @abstractmethod
+    def along_lines(self, flat: Any) -> Any:
+        """Repeat each line's entry of a vector for each of its stored values."""
+
+    @abstractmethod
     def dense(self) -> Array: ...
 
     @abstractmethod
@@ -126,7 +126,7 @@ class Compressed(ABC):
 
     @abstractmethod
     def sparse_square(self) -> Array:
-        """Return `self.mT @ self` as a dense matrix, by a sparse product."""
+        """Return `self.mT @ self` as a dense matrix, by a sparse product on a CPU."""
 
 
 class ScipyCompressed(Compressed):
@@ -159,6 +159,9 @@ class ScipyCompressed(Compressed):
     def __matmul__(self, dense: Any) -> Any:
         return self.native @ dense
 
+    def along_lines(self, flat: Any) -> Any:
+        return flat.repeat(np.diff(self.indptr))
+
     def dense(self) -> Any:
         return self.native.toarray()
 
@@ -184,103 +187,3 @@ class ScipyCompressed(Compressed):
             part = (by_column[:, panel].T @ by_column[:, later].tocsr()).toarray()
             square[panel, later], square[later, panel] = part, part.T
         return square
-
-
-class TorchCompressed(Compressed):
-    @classmethod
-    def of(cls, given: Any) -> Self:
-        torch, shape = sys.modules["torch"], tuple(given.shape)
-        if given.layout == torch.sparse_csc:
-            return cls.of(given.t()).mT
-        if given.layout == torch.sparse_csr:
-            own = cls(given.values(), given.col_indices(), given.crow_indices(), shape, True)
-            if own._is_canonical():
-                return own
-            # torch does not check that a row's indices rise, and adds any that repeat.
-            places = torch.stack([own._lines, own.indices.long()])
-            given = torch.sparse_coo_tensor(places, own.values, shape, **own._options)
-        entries = (given if given.is_sparse else given.to_sparse()).coalesce()
-        if entries.dense_dim():  # It stores whole rows.
-            values = entries.values().reshape(-1, shape[1])
-            stored, columns = values.nonzero(as_tuple=True)
-            rows = entries.indices()[0, stored] if entries.sparse_dim() else stored
-            return cls._from_sorted(values[stored, columns], rows, columns, shape)
-        rows, columns = entries.indices()
-        return cls._from_sorted(entries.values(), rows, columns, shape)
-
-    @property
-    def _options(self) -> dict[str, Any]:
-        """Without a device, torch would move a new sparse tensor to the default one."""
-        return {"device": self.values.device, "check_invariants": False}
-
-    def _is_canonical(self) -> bool:
-        """Tell whether the indices rise within each line."""
-        rises = self.indices.new_ones(self.stored + 1, dtype=bool)
-        rises[1:-1] = self.indices[1:] > self.indices[:-1]
-        rises[self.indptr] = True
-        return bool(rises.all())
-
-    @classmethod
-    def _from_sorted(cls, values: Any, rows: Any, columns: Any, shape: Shape) -> Self:
-        torch = sys.modules["torch"]
-        indptr = torch.searchsorted(
-            rows.contiguous(), torch.arange(shape[0] + 1, device=rows.device)
-        )
-        return cls(values, columns, indptr.to(columns.dtype), shape, True)
-
-    @cached_property
-    def _lines(self) -> Any:
-        """The index of the line that each stored value lies in."""
-        return sys.modules["torch"].repeat_interleave(self.indptr.diff().long())
-
-    @property
-    def _places(self) -> tuple[Any, Any]:
-        return (self._lines, self.indices) if self.by_rows else (self.indices, self._lines)
-
-    def __matmul__(self, dense: Any) -> Any:
-        if not self.by_rows:  # torch would convert a CSC matrix again for each product.
-            return self._other_way @ dense
-        parts = (self.indptr, self.indices, self.values, self.shape)
-        # torch warns that its sparse tensors are in beta.
-        with warnings.catch_warnings(action="ignore", category=UserWarning):
-            matrix = sys.modules["torch"].sparse_csr_tensor(*parts, **self._options)
-        return matrix @ dense.contiguous()
-
-    @cached_property
-    def _other_way(self) -> Self:
-        return self.stored_the_other_way()
-
-    def dense(self) -> Any:
-        return self.values.new_zeros(self.shape).index_put(self._places, self.values)
-
-    def stored_the_other_way(self) -> Self:
-        if not self.by_rows:
-            return self.mT.stored_the_other_way().mT
-        columns, order = self.indices.sort(stable=True)
-        rows = self._lines[order].to(self.indices.dtype)
-        return self._from_sorted(self.values[order], columns, rows, self.shape[::-1]).mT
-
-    def take(self, indices: Any, axis: int) -> Self:
-        if not self.by_rows:
-            return self.mT.take(indices, -3 - axis).mT
-        torch = sys.modules["torch"]
-        places = list(self._places)
-        shape = list(self.shape)
-        new = torch.full((shape[axis],), -1, dtype=self.indices.dtype, device=self.values.device)
-        new[torch.as_tensor(indices, device=new.device)] = torch.arange(
-            len(indices), dtype=new.dtype, device=new.device
-        )
-        places[axis], shape[axis] = new[places[axis]], len(indices)
-        kept = places[axis] >= 0
-        return self._from_sorted(self.values[kept], places[0][kept], places[1][kept], tuple(shape))
-
-    def column_maxima(self) -> Any:
-        zeros = self.values.new_zeros(self.shape[1])
-        return zeros.scatter_reduce(0, self._places[1].long(), self.values, "amax")[None, :]
-
-    def sparse_square(self) -> Any:
-        torch = sys.modules["torch"]
-        places = torch.stack([x.long() for x in self._places])
-        with warnings.catch_warnings(action="ignore", category=UserWarning):
-            matrix = torch.sparse_coo_tensor(places, self.values, self.shape, **self._options)
-            return torch.sparse.mm(matrix.t(), matrix).to_dense()

@@ -10,13 +10,9 @@ import math
 from typing import NamedTuple
 
 from .._platform.backend import Backend
+from .._platform.device import sparse_slowness
 from .._platform.linalg import loops_over_stacks
 
-# These are for each stored value of a sparse matrix: for any pass, and for each of its vectors.
-SPARSE_PASS, SPARSE_PRODUCT = 400.0, 32.0
-# A sparse XᵀX costs this for each pair of stored values that share a row, until strips that are
-# made dense cost less, at the second for each pair of any values.
-SPARSE_SQUARE, DENSE_STRIPS = 400.0, 4.0
 READ = 500.0  # This is for each value that a pass takes from a file or a lazy collection.
 
 
@@ -37,6 +33,15 @@ class Prices(NamedTuple):
     # For each entry, a product with the matrix costs the first, and the second for each vector.
     matrix_read: float
     matrix_product: float
+    # For each stored value of a sparse matrix, a pass costs the first, and the second for each
+    # vector. Storing its transpose costs the third, once.
+    sparse_pass: float
+    sparse_product: float
+    transposing: float
+    # A sparse XᵀX costs the first for each pair of stored values that share a row. From strips that
+    # are made dense, it costs the second for each pair of any values.
+    sparse_square: float
+    dense_strips: float
     mapping_back: float  # This is for n² d, to turn all the Gram matrix's vectors into components.
     orthogonalising: float  # This is for each value of a block, and each vector of the basis.
     lanczos_step: float  # This is the overhead of a step, in calls and synchronisations.
@@ -64,6 +69,11 @@ CPU = Prices(
     thin_product=4.2,
     matrix_read=25.0,
     matrix_product=2.2,
+    sparse_pass=400.0,
+    sparse_product=32.0,
+    transposing=0.0,
+    sparse_square=400.0,
+    dense_strips=4.0,
     mapping_back=15.0,
     orthogonalising=7.0,
     lanczos_step=1e8,
@@ -85,6 +95,11 @@ GPU = Prices(
     thin_product=3.4,
     matrix_read=130.0,
     matrix_product=1.7,
+    sparse_pass=1600.0,
+    sparse_product=90.0,
+    transposing=13_500.0,
+    sparse_square=math.inf,
+    dense_strips=2.1,
     mapping_back=2.0,
     orthogonalising=10.0,
     lanczos_step=1.5e11,
@@ -103,6 +118,8 @@ def prices_on(backend: Backend, float64_cost: float) -> Prices:
     return GPU._replace(
         searched_from=(COMPILED if backend.uses_jit else GPU).searched_from,
         eigh=(*GPU.eigh[:2], GPU.eigh[2] + (float64_cost - 1) * EIGH_ARITHMETIC),
+        sparse_product=GPU.sparse_product * sparse_slowness(backend),
+        dense_strips=GPU.dense_strips * float64_cost,
         looped_above=32 if loops_over_stacks(backend) else math.inf,
         orthogonalising=GPU.orthogonalising + 3 * (float64_cost - 1),
     )

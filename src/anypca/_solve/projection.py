@@ -133,7 +133,7 @@ def project(model: Projector, scale: Array | None, X: Array, whiten: Whiten, rid
     """Return the scores in the type of their product, which autocast may have chosen."""
     rows, low = X - as_row(model.mean, X), as_row(model.mean_low, X)
     if whiten != "zca" and spares_passes(rows, model.components):
-        axes = adjoint(divided(model.components, scale))
+        axes = divided(model.components, scale).mT
         scores = rows @ axes
         scores -= low @ axes
     else:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from .eigensolvers.contract import pair_count
 from .eigensolvers.lanczos import lanczos
 from .methods import MARGIN, directions_to_split, room_for_float32
-from .prices import DENSE_STRIPS, READ, SPARSE_PASS, SPARSE_PRODUCT, SPARSE_SQUARE
+from .prices import READ
 from .searches import Problem, Product, Solver, priced_searches
 from .settings import Settings
 from .size_limits import MAX_ORDER, too_large
@@ -24,6 +24,8 @@ FEWEST_PASSES = 6  # A search on the data costs at least as much as so many bare
 
 # Where forming the matrix costs under this share of `eigh`, float64 is a cheap insurance.
 CHEAP_FORMING = 1 / 3
+# Centring a sparse pass takes about so many more calls, and so many passes over its scores.
+SPARSE_CALLS, SPARSE_SHIFTS = 10, 6
 SPLIT = 1.3  # A low-rank split multiplies the cost of forming by this.
 
 
@@ -127,9 +129,12 @@ def _product_with_data(problem: Problem, gram: bool) -> Product:
     prices, order = problem.prices, problem.n if gram else problem.d
     size = problem.costs[0] * problem.matrices * problem.n * problem.d
     reading = prices.new_pass + READ * problem.values_read
-    if problem.density is not None:
-        stored = problem.density * size
-        return Product(reading + SPARSE_PASS * stored, SPARSE_PRODUCT * stored, order)
+    if problem.density is not None:  # Reading memory bounds it, so float64 takes twice as long.
+        stored = problem.density * problem.n * problem.d * min(problem.costs[0], 2.0)
+        reading += SPARSE_CALLS * prices.call
+        scores = SPARSE_SHIFTS * prices.row_pass * (problem.d if gram else problem.n)
+        per_vector = prices.sparse_product * stored + scores
+        return Product(reading + prices.sparse_pass * stored, per_vector, order)
     shifting = prices.column_pass if gram else prices.row_pass
     return Product(reading + shifting * size, prices.thin_product * size, order)
 
@@ -142,8 +147,10 @@ def _product_with_matrix(problem: Problem, order: int) -> Product:
 
 
 def _forming_cost(problem: Problem, gram: bool) -> float:
-    (n, d, *_), density = problem, problem.density
-    factor = problem.costs[1] if density is None else min(DENSE_STRIPS, SPARSE_SQUARE * density**2)
+    (n, d, *_), density, prices = problem, problem.density, problem.prices
+    factor = problem.costs[1]
+    if density is not None:
+        factor = min(prices.dense_strips, prices.sparse_square * max(density, 1e-9) ** 2)
     return factor * problem.matrices * n * d * (n if gram else d)
 
 
@@ -151,4 +158,5 @@ def _searches_on_data(problem: Problem, settings: Settings, k: int, gram: bool) 
     """Add the pass for the mean, and on the Gram route that for the components."""
     product = _product_with_data(problem, gram)
     more = (2 if gram else 1) * product.fixed
+    more += problem.prices.transposing * (problem.density or 0) * problem.n * problem.d
     return [x._replace(cost=x.cost + more) for x in priced_searches(problem, settings, k, product)]

@@ -117,19 +117,21 @@ def solve(
                     variances, _ = variances_of(result, data)
                     k = count_kept(variances.values, data, asked)
 
-                if not _is_sound(operator, result, k, variances.values, data, settings):
-                    if result.is_whole and not precision.is_mixed:
-                        raise eigh_failure(result.pairs)
-                    continue
-                # Step 4: keep the leading ones, and fix their signs. Step 5 is `maps.project`.
+                # Step 4: keep the leading ones, fix their signs and test them. Step 5 is `project`.
+                probe = _probed(operator, result, k)
                 if spare:
                     k = min(k + spare, moments.weight_sums.most_rows, moments.width)
                 axes = operator.axes(result.pairs.leading(min(k, variances.values.shape[-2])))
                 if data.hides_rounding and not result.is_whole:
                     axes = _outside_constant_columns(axes, result, on_device)
-                axes, null_share = fix_signs(variances.values, axes), operator.null_share(data)
-                spectrum = leading_spectrum(variances, axes, result.solver, null_share)
-                return Solution(data, spectrum, on_device.moments)
+                axes, *probe = fix_signs(variances.values, axes, *probe)
+                facts = variances.values, data, precision, settings.tol
+                if not probe or read_count(passes(probe, *facts, moments_rounding_bound(data)), 1):
+                    null_share = operator.null_share(data)
+                    spectrum = leading_spectrum(variances, axes, result.solver, null_share)
+                    return Solution(data, spectrum, on_device.moments)
+                if result.is_whole and not precision.is_mixed:
+                    raise eigh_failure(result.pairs)
 
     raise ValueError(
         "The Krylov route did not converge to full accuracy, and a dense route is past "
@@ -138,24 +140,13 @@ def solve(
     )
 
 
-def _is_sound(
-    operator: Operator,
-    result: SolverResult,
-    k: int,
-    values: Array,
-    data: Standardised,
-    settings: Settings,
-) -> bool:
-    """Probe the k leading pairs. The values and the data are wherever the vectors are worked on."""
+def _probed(operator: Operator, result: SolverResult, k: int) -> list[Array]:
     if k == 0:
-        return True
+        return []
     pairs, image = result.pairs.leading(k), result.image
     if image is None and not result.is_whole:
         image = operator.times(column_sums(pairs.vectors))
-    probe = probed(pairs, operator.matrix if image is None else None, image)
-    probe, rounding = brought(probe, backend_of(values)), moments_rounding_bound(data)
-    passed = passes(probe, values, data, operator.precision, settings.tol, rounding)
-    return read_count(passed, if_traced=1) == 1
+    return probed(pairs, operator.matrix if image is None else None, image)
 
 
 def _outside_constant_columns(axes: Array, result: SolverResult, data: Standardised) -> Array:

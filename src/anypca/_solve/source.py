@@ -115,6 +115,7 @@ class BlockHint(NamedTuple):
     result_size: int = 0  # Each thread holds a result of this many values.
     # If not 0, the function makes its block dense, with this many values in a line.
     dense_width: int = 0
+    forms_matrix: bool = False  # The function multiplies its block by that block's transpose.
     is_wide: bool = False  # The function is mostly one product, which BLAS threads well.
 
 

@@ -62,12 +62,16 @@ def leading_spectrum(
 
 
 @jittable
-def fix_signs(variances: Array, axes: Array) -> Array:
-    """Flip axes, perhaps in place, so that each one's largest entry is positive."""
+def fix_signs(variances: Array, axes: Array, *others: Array) -> list[Array]:
+    """Flip axes, perhaps in place, so that each one's largest entry is positive.
+
+    Any other arrays follow them in the result, and come beside the variances in the same copy.
+    """
     if not axes.shape[-2]:
-        return axes
+        return [axes, *brought([*others], backend_of(variances))]
     axes, *extremes = signed_by_largest(axes)
-    return with_ties_settled(variances, axes, *brought(extremes, backend_of(variances)))
+    above, below, *rest = brought([*extremes, *others], backend_of(variances))
+    return [with_ties_settled(variances, axes, above, below), *rest]
 
 
 @jittable

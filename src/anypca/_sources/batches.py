@@ -7,6 +7,7 @@ from typing import Any
 
 from .._platform.backend import is_array, is_tensor
 from .._platform.releases import optional
+from .._platform.sparse import is_sparse
 from .._platform.standard import Shape
 from .files import is_lazy_frame
 from .frames import is_frame
@@ -73,7 +74,7 @@ def checked_batches(given: Any, progress: bool) -> Iterable[Any]:
     """Refuse what would be taken apart into rows, columns, keys or letters."""
     require_no_file(given, "X")
     needed = "fit_batches takes an iterable of batches"
-    is_matrix = (is_array(given) or is_dask(given)) and given.ndim == 2
+    is_matrix = (is_array(given) or is_dask(given) or is_sparse(given)) and given.ndim == 2
     if is_matrix or is_frame(given) or is_lazy_frame(given):
         raise TypeError(f"{needed}, and this is one table. Pass it to fit, or to partial_fit.")
     if isinstance(given, Mapping):

@@ -92,7 +92,7 @@ def frame_source(
     dtype = FLOAT32 if np.all(epsilons == NUMPY.epsilon(FLOAT32)) else NUMPY.widest_float
     kind = ArraySource
     if sparse:
-        from .._platform.sparse import compressed
+        from .._platform.sparse_on_device import compressed
         from .sparse import SparseSource
 
         kind = SparseSource

@@ -4,12 +4,15 @@ If at least a fifth of a column is zeros, its mean is at most twice its standard
 deviation. It can then be subtracted after a product, with little cancellation. The few
 fuller columns are held as a dense matrix and centred before the product. Each block
 decides for itself which columns are full.
+
+A GPU forms a covariance or Gram matrix from dense strips, as it does for any dense data. That is
+quicker there than a product of two sparse matrices, which may also run out of memory.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -19,14 +22,16 @@ import numpy as np
 from .._platform.backend import backend_of, cast, namespace, widen
 from .._platform.dtypes import float_type_on
 from .._platform.host import to_host
-from .._platform.sparse import Compressed, compressed
+from .._platform.sparse import Compressed
+from .._platform.sparse_on_device import compressed
 from .._platform.standard import Array, DType
 from .._platform.tracing import stop_gradient
 from .._solve.arithmetic import column_sums, indicator, row_sums
-from .._solve.products import symmetric_product
-from .._solve.source import COLUMNS, ROWS, Block, BlockHint, spans
+from .._solve.products import product_over_rows, symmetric_product
+from .._solve.source import COLUMNS, ROWS, Block, BlockHint, T, spans
 from .arrays import ArraySource
 from .base import AxisRoles
+from .values import take
 
 FULL_SHARE = 0.8
 STORED_PER_BLOCK = 2**19
@@ -131,10 +136,10 @@ class SparseMinusRankOne:
 
     def columns(self, indices: Any) -> Any:
         """Return some columns as a dense matrix. The indices are on the host."""
-        values = self.sparse.take(indices, COLUMNS).dense() - self.origin[:, indices]
-        values *= self.column_factors[:, indices]
-        _, own, of_full = np.intersect1d(indices, self.block.full, return_indices=True)
-        values[:, own] = self.dense[:, of_full]
+        values = self.sparse.take(indices, COLUMNS).dense() - take(self.origin, indices)
+        values *= take(self.column_factors, indices)
+        _, own, of_full = np.intersect1d(indices, to_host(self.block.full), return_indices=True)
+        values[:, _beside(values, own)] = take(self.dense, of_full)
         return values * self.row_factors
 
     def unexplained(self, scores: Any, axes: Any) -> Any:
@@ -146,13 +151,23 @@ class SparseMinusRankOne:
         whole += row_sums(self.dense**2)
         squares = whole - row_sums(scores * (2 * scores - scores @ (axes @ axes.mT)))
         # Where that difference has lost six digits, compute it from the dense row.
-        cancelled = np.flatnonzero(to_host(squares < 1e-6 * (whole + self.origin**2 @ kept.mT)))
+        cancelled = to_host(_flagged(squares < 1e-6 * (whole + self.origin**2 @ kept.mT)))
         for span in spans(len(cancelled), max(STRIP_VALUES // width, 1)) if len(cancelled) else ():
-            some = cancelled[span]
-            rows = (sparse.take(some, ROWS).dense() - self.origin) * self.column_factors
+            some = _beside(squares, cancelled[span])
+            rows = (sparse.take(cancelled[span], ROWS).dense() - self.origin) * self.column_factors
             rows[:, self.block.full] = self.dense[some, :]
             squares[some, :] = row_sums((rows - scores[some, :] @ axes) ** 2)
         return squares
+
+
+def _flagged(flags: Any) -> Any:
+    """Return the indices of the flags that are set in a row or a column, on their device."""
+    return namespace(flags).nonzero(flags.reshape(-1))[0]  # type: ignore[attr-defined]
+
+
+def _beside(array: Any, indices: Any) -> Any:
+    backend = backend_of(array)
+    return backend.xp.asarray(indices, dtype=None, device=backend.device)
 
 
 def _square_less_rank_one(matrix: Compressed, left: Any, right: Any) -> Any:
@@ -160,7 +175,7 @@ def _square_less_rank_one(matrix: Compressed, left: Any, right: Any) -> Any:
     if matrix.stored <= DENSE_PRODUCTS_FROM * math.prod(matrix.shape):
         square: Any = matrix.sparse_square()
     else:
-        square = sum(strip.mT @ strip for strip in _strips(matrix))
+        square = sum(product_over_rows(strip, strip) for strip in _strips(matrix))
     half = (matrix.mT @ left).mT - (left.mT @ left) / 2 * right
     square -= symmetric_product(half, right)
     return square
@@ -199,14 +214,14 @@ class SparseBlock(Block):
             backend.full((matrix.shape[ROWS], 1), 1.0) if self.weights is None else self.weights
         )
         pattern = matrix.with_values(backend.full((matrix.stored,), 1.0))
-        return np.flatnonzero(to_host(pattern.mT @ weights > FULL_SHARE * column_sums(weights)))
+        return _flagged(pattern.mT @ weights > FULL_SHARE * column_sums(weights))
 
     @cached_property
     def _full_columns(self) -> Array:
         matrix, backend = self.stored, backend_of(self.values.values)
         if not len(self.full):
             return backend.full((matrix.shape[ROWS], 0), 0.0)
-        return matrix.take(self.full, COLUMNS).dense()
+        return matrix.take(to_host(self.full), COLUMNS).dense()
 
     def first_row(self) -> Block:
         weights = None if self.weights is None else self.weights[:1, :]
@@ -254,10 +269,10 @@ class SparseBlock(Block):
         cross = 2 * (shifted.mT @ left).mT - (left.mT @ left) @ right
         squares = whole - column_sums(cross * right)
         # Where that difference has lost four digits, compute it from the dense column.
-        cancelled = np.flatnonzero(to_host(squares < 1e-4 * whole))
+        cancelled = to_host(_flagged(squares < 1e-4 * whole))
         for span in spans(len(cancelled), max(STRIP_VALUES // len(left), 1)):
-            some = cancelled[span]
-            squares[:, some] = column_sums((shifted.columns(some) - left @ right[:, some]) ** 2)
+            some, columns = _beside(squares, cancelled[span]), shifted.columns(cancelled[span])
+            squares[:, some] = column_sums((columns - left @ right[:, some]) ** 2)
         return squares
 
 
@@ -290,8 +305,14 @@ class SparseSource(ArraySource):
 
     def sample(self, count: int = 0) -> Block:
         rows = self._sampled_rows(count)
-        matrix = self._stored_along(ROWS).take(np.arange(self.shape[ROWS])[rows], ROWS)
+        matrix = self._stored_along(ROWS).take(np.arange(rows.start, rows.stop, rows.step), ROWS)
         return SparseBlock(matrix, None if self.weights is None else self.weights[rows, :])
+
+    def fold(self, kernel: Callable[[Block], T], merge: Callable[[T, T], T], hint: BlockHint) -> T:
+        if not (hint.forms_matrix and self.backend.is_gpu):
+            return super().fold(kernel, merge, hint)
+        strips = hint._replace(dense_width=self.shape[ROWS + COLUMNS - hint.axis])
+        return super().fold(lambda x: kernel(Block(x.values.dense(), *x[1:])), merge, strips)
 
     def _block(self, axis: int, span: slice) -> Block:
         if (key := (axis, span.start, span.stop)) not in self._blocks:

@@ -60,12 +60,6 @@ NESTED_TENSOR = Unsupported(
     "Pass all its rows, as `torch.cat(X.unbind())`",
     TypeError,
 )
-SPARSE_CUPY = Unsupported(
-    "A sparse CuPy matrix",
-    "is not read",
-    "Pass `X.toarray()` to stay on the GPU, or `X.get()` to keep it sparse on the host",
-    TypeError,
-)
 PLACEMENT = Unsupported(
     "A DTensor",
     "must be replicated, or sharded over one mesh dimension by rows on axis 0",

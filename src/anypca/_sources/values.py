@@ -77,8 +77,6 @@ def as_array(given: Any, name: str, *, masks_allowed: bool = False) -> Any:
         return given.dequantize()
     if is_sparse(given):
         raise TypeError(f"{name} is sparse, which only X may be. Make it dense.")
-    if type(given).__module__.startswith("cupyx.scipy.sparse"):
-        raise unsupported.SPARSE_CUPY.error()
     require_no_file(given, name)
     if isinstance(given, Iterator) or instance_of(given, "pyarrow", "RecordBatchReader"):
         raise unsupported.ITERATOR.error()

@@ -73,6 +73,10 @@ template <class T, class Term>
 T atomicAdd(T* total, Term term) {
   return std::exchange(*total, *total + term);
 }
+template <class T, class Other>
+T atomicMax(T* largest, Other other) {
+  return std::exchange(*largest, max(*largest, other));
+}
 
 // The standard library's complex numbers have the layout and the functions of Thrust's.
 namespace thrust {

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..._platform.backend import backend_of, namespace
-from ..._platform.buffers import add_to_diagonal
+from ..._platform.buffers import add_to_diagonal, compact
 from ..._platform.jit import jittable
 from ..._platform.linalg import linalg
 from ..._platform.standard import Array
@@ -60,4 +60,6 @@ def eigh(matrix: Array, is_scaled: bool = False) -> Eigenpairs:
     values = values if size is None else values * size
     if not backend.sorts_eigenvalues:
         return Eigenpairs(values, vectors.mT).sorted()
-    return Eigenpairs(xp.flip(values, axis=-2), xp.flip(vectors.mT, axis=-2))
+    vectors = xp.flip(vectors.mT, axis=-2)
+    vectors = vectors if backend.multiplies_views else compact(vectors, vectors.dtype)
+    return Eigenpairs(xp.flip(values, axis=-2), vectors)

@@ -7,7 +7,7 @@ for a solver that has broken down. `accuracy` judges the finer matter of roundin
 
 from __future__ import annotations
 
-from ..._platform.backend import backend_of, namespace
+from ..._platform.backend import backend_of
 from ..._platform.buffers import times_row
 from ..._platform.jit import jittable
 from ..._platform.standard import Array
@@ -23,8 +23,11 @@ OVERLAPS, OVERLAP_WITHOUT_FLOAT64 = {32: 1e-5, 64: 1e-10}, 1e-4
 @jittable
 def probed(pairs: Eigenpairs, matrix: Array | None, image: Array | None = None) -> list[Array]:
     """Return each v·u, then Cu, unless that `image` is known, and Σλv."""
-    (values, vectors), xp = pairs, namespace(pairs.values)
-    total = xp.sum(vectors, axis=-2, keepdims=True)
+    (values, vectors), backend = pairs, backend_of(pairs.values)
+    if backend.multiplies_views:
+        total = backend.xp.sum(vectors, axis=-2, keepdims=True)
+    else:  # That library would compile a kernel for the sum.
+        total = backend.full((1, vectors.shape[-2]), 1.0, vectors.dtype) @ vectors
     if image is None:
         assert matrix is not None
         image = times_row(matrix, total).mT

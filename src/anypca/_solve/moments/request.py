@@ -49,4 +49,4 @@ class MomentsRequest(NamedTuple):
         *stack, n, d = source.shape
         min_lines = ROWS_PER_COLUMN * d if self.scatter else min(32, n // 16)
         size = math.prod(stack) * d * (d if self.scatter else 1)
-        return BlockHint(axis, self.product_dtype, min_lines, size)
+        return BlockHint(axis, self.product_dtype, min_lines, size, forms_matrix=self.scatter)

@@ -80,7 +80,9 @@ class Gram:
         else:
             read, gains = self._dithered_reader(self.precision.product_dtype)
         order = self.order
-        hint = BlockHint(COLUMNS, read.origin.dtype, ROWS_PER_COLUMN * order, order**2)
+        hint = BlockHint(
+            COLUMNS, read.origin.dtype, ROWS_PER_COLUMN * order, order**2, forms_matrix=True
+        )
         kernel = partial(_square, read, self.in_slices)
         (matrix,) = sum_over_blocks(self.source, kernel, hint)
         matrix *= gains

@@ -126,7 +126,7 @@ def estimate(
         tail = _undo_shrinkage(tail, values[k:, :], observed_fraction)
         observed_fraction = 1.0
     kept = Eigenpairs(values, rotation @ axes).leading(k)
-    found = Spectrum(kept.values, fix_signs(values, kept.vectors), tail, spectrum.solver, 0.0)
+    found = Spectrum(kept.values, fix_signs(values, kept.vectors)[0], tail, spectrum.solver, 0.0)
     return data, _without_floor(data, found, FLOOR), observed_fraction
 
 
