@@ -381,3 +381,37 @@ def test_q2_on_the_scree_plot():
     assert best.get_xydata().tolist() == [[2, 100 * found.q2[2]]]
     with pytest.raises(ValueError, match="cross-validated n_components"):
         plot.scree(pca.truncate(3), cross_validation=found)
+
+
+IN_WORDS = pd.DataFrame(DATA[:, :50], columns=[f"{900 + 2 * i} nm" for i in range(50)])
+NANOMETRES = 900 + 2 * np.arange(50)
+
+
+@pytest.mark.parametrize(
+    "kind", [list, np.array, torch.tensor, pd.Index, pd.Series, pl.Series, xr.DataArray]
+)
+@pytest.mark.parametrize("order", [slice(None), slice(None, None, -1), np.arange(50) * 7 % 50])
+def test_loadings_over_given_positions(kind, order):
+    svd, x = SVD(DATA[:, :50]), NANOMETRES[order]
+    ax = plot.loadings(PCA(2).fit(IN_WORDS), component=1, x=kind(x.tolist()))
+    places, heights = ax.lines[0].get_data()
+    expected = dict(zip(x, signed(svd.axes)[1] * svd.variances[1] ** 0.5, strict=True))
+    assert abs(np.diff(places)).tolist() == [2] * 49
+    assert_close(heights, [expected[place] for place in places], atol=1e-9)
+
+
+def test_given_positions_are_checked_and_named():
+    pca, named = PCA(2).fit(IN_WORDS), pd.Series(NANOMETRES, IN_WORDS.columns, name="$nm$")
+    ax = plot.loadings(pca, x=named, rotation=analysis.rotate(pca))
+    assert ax.get_xlabel() == r"\$nm\$"
+    assert plot.loadings(pca, x=pd.date_range("2020", periods=50)).lines[0].get_xdata().size == 50
+    for text, options in [
+        (r"shape of x must be \(50,\)", {"x": NANOMETRES[1:]}),
+        ("shape of x", {"x": 900}),
+        ("numbers or dates", {"x": IN_WORDS.columns}),
+        ("finite", {"x": NANOMETRES * np.nan}),
+        ("another order", {"x": named[::-1]}),
+        ("only one", {"x": NANOMETRES, "top": 5}),
+    ]:
+        with pytest.raises(ValueError, match=text):
+            plot.loadings(pca, **options)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
@@ -70,7 +70,7 @@ def frame(
 
 
 def frame_of_columns(
-    library: str, columns: Mapping[str, Any], index: Sequence[Any], heading: str | None
+    library: str, columns: Mapping[str, Any], index: Any, heading: str | None
 ) -> Any:
     if library == "pandas":
         return import_module(library).DataFrame(columns, index)

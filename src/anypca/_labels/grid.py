@@ -104,6 +104,18 @@ class Grid:
         )
         return cls.of(X, variables, stack)
 
+    def without_stack(self) -> Grid:
+        stack, originals = set(self.stack), self.originals
+        return Grid(
+            tuple(
+                x._replace(dims=tuple(d for d in x.dims if d not in stack)) for x in self.variables
+            ),
+            (),
+            tuple(x for x in self.coordinates if stack.isdisjoint(x.dims)),
+            self.dataset_attrs,
+            None if originals is None else coordinates_along(self.labelled(), self.features),
+        )
+
     @property
     def is_dataset(self) -> bool:
         return self.dataset_attrs is not None

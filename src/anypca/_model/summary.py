@@ -29,7 +29,7 @@ def require_single(fit: Fit, purpose: str) -> None:
     if fit.model.mean.ndim > 1:
         raise ValueError(
             f"{purpose} describes one model, and this is a stack of shape "
-            f"{tuple(fit.model.mean.shape[:-1])}. Fit the matrix of interest alone."
+            f"{tuple(fit.model.mean.shape[:-1])}. Take one with analysis.member(pca, index)."
         )
 
 
@@ -84,13 +84,19 @@ class Summary:
         ]
 
     def __repr__(self) -> str:
-        rows = [HEADER, *self._rows()]
-        widths = [max(len(row[column]) for row in rows) for column in range(4)]
-        lines = ([*map(str.rjust, row, widths), row[-1]] for row in rows)
-        return "\n".join("  ".join(line).rstrip() for line in lines)
+        return text_table(HEADER, self._rows(), ends_in_text=True)
 
     def _repr_html_(self) -> str:
         return html_table(HEADER, self._rows())
+
+
+def text_table(
+    header: Sequence[str], rows: Iterable[Sequence[str]], ends_in_text: bool = False
+) -> str:
+    lines = [header, *rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    widths[-1] *= not ends_in_text
+    return "\n".join("  ".join(map(str.rjust, line, widths)).rstrip() for line in lines)
 
 
 def html_text(tag: str, text: str) -> str:

@@ -9,6 +9,7 @@ from ._angles import angles
 from ._bootstrap import Bootstrap, Interval, bootstrap
 from ._inliers import inliers
 from ._interpretation import correlations, cos2, feature_contributions
+from ._member import member
 from ._monitoring import Blame, Monitoring, blame, monitor
 from ._rotation import Rotation, rotate
 from ._scores import least_squares_scores
@@ -31,6 +32,7 @@ __all__ = [
     "feature_contributions",
     "inliers",
     "least_squares_scores",
+    "member",
     "monitor",
     "rotate",
 ]

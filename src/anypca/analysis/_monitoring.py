@@ -3,25 +3,38 @@
 from __future__ import annotations
 
 import math
+import sys
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from .._labels.frames import frame_of_columns, index_of, library_of
+from .._labels.grid import is_data_array
+from .._labels.samples import is_dtensor
 from .._model import apply
 from .._model.entry import entry_point
 from .._model.outliers import are_fitted, is_outlier, with_limits
+from .._model.summary import printable
 from .._pca import PCA
 from .._platform.backend import backend_of, namespace
+from .._platform.host import to_host
 from .._platform.linalg import linalg
 from .._platform.standard import Array
 from .._solve.arithmetic import column_sums, safe_divide
 from .._solve.model import Model
+from .._sources.values import is_dask
 from .._statistics.posterior import NewRows, RowPosterior, with_missing_values
-from ._tables import single_fit
+from ._tables import Shown, in_figures, single_fit
+
+SHOWN_ROWS = 10  # A table shows so many of the first rows, and as many of the flagged.
 
 
 class Monitoring(NamedTuple):
     """The outlier tests that `monitor` returns. Each field has one value per row.
+
+    It prints as a table of the first rows and the first that are flagged.
 
     Attributes
     ----------
@@ -44,6 +57,51 @@ class Monitoring(NamedTuple):
     t2_pvalue: Any
     q_pvalue: Any
     flagged: Any
+
+    def to_frame(self) -> Any:
+        """Convert the tests to a data frame, which computes any that are lazy.
+
+        Returns
+        -------
+        data frame
+            A column for each field, with the rows' labels, in the frame library of X or else in
+            pandas. Several sample axes are flattened.
+        """
+        return frame_of_columns(library_of(self.t2) or "pandas", *self._columns(), None)
+
+    def _columns(self) -> tuple[dict[str, Any], Any]:
+        """Return the flat fields on the host, and any labels of the rows."""
+        fields = [x.full_tensor() if is_dtensor(x) else x for x in self]
+        fields = sys.modules["dask"].compute(*fields) if self._is_lazy() else fields
+        fields = [x.to_series() if is_data_array(x) else x for x in fields]
+        arrays = (np.asarray(x) if library_of(x) else to_host(x).ravel() for x in fields)
+        return dict(zip(self._fields, arrays, strict=True)), index_of(fields[0])
+
+    def _is_lazy(self) -> bool:
+        return is_dask(self.t2.data if is_data_array(self.t2) else self.t2)
+
+    def _shown(self) -> Shown:
+        header = ["", "T²", "Q", "T² limit", "Q limit", "T² p-value", "Q p-value", "Flagged"]
+        if self._is_lazy() or is_dtensor(self.t2):
+            return Shown("The tests are not all here yet. to_frame() fetches them.", header, [])
+        fields, index = self._columns()
+        *numbers, flags = fields.values()
+        flagged = np.flatnonzero(flags)
+        shown = np.union1d(np.arange(len(flags))[:SHOWN_ROWS], flagged[:SHOWN_ROWS])
+        labels = shown if index is None else index[shown].to_flat_index().astype(str)
+        columns = [[printable(str(x)) for x in labels]]
+        columns += [in_figures(x[shown]) for x in numbers[:4]]
+        columns += [[f"{p:.2g}" for p in x[shown]] for x in numbers[4:]]
+        columns += [["yes" * bool(x) for x in flags[shown]]]
+        caption = f"Flagged: {len(flagged):,} of {len(flags):,} rows."
+        caption += f" These are {len(shown)}, and to_frame() has all." * (len(shown) < len(flags))
+        return Shown(caption, header, [*map(list, zip(*columns, strict=True))])
+
+    def __repr__(self) -> str:
+        return self._shown().text()
+
+    def _repr_html_(self) -> str:
+        return self._shown().html()
 
 
 class Blame(NamedTuple):

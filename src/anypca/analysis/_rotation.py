@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from .._model import apply
 from .._model.entry import entry_point
 from .._model.parameters import one_of
+from .._model.summary import feature_label
 from .._pca import PCA
 from .._platform.backend import backend_of
 from .._platform.context import computing_on
@@ -22,13 +23,14 @@ from .._solve.model import Model
 from .._solve.products import matmul
 from .._statistics.posterior import NewRows
 from ._criteria import Matrix, correlations_after, oblimin, promax, varimax
-from ._tables import by_feature, by_row, like_model, single_fit
+from ._tables import Shown, by_feature, by_row, in_figures, like_model, single_fit
 
 Method = Literal["varimax", "promax", "oblimin"]
+MOST_FEATURES = 60  # A rotation shows so many, as pandas would.
 
 
 class Rotation(NamedTuple):
-    """The rotated components that `rotate` returns, largest first.
+    """The rotated components that `rotate` returns, largest first. They print as a table.
 
     Attributes
     ----------
@@ -54,6 +56,46 @@ class Rotation(NamedTuple):
         with computing_on(backend := backend_of(self.rotation)):
             found = correlations_after(to_host(self.rotation).astype(float))
             return move(found, backend, self.rotation.dtype)
+
+    @property
+    def structure(self) -> Any:
+        """Each feature's covariance with each rotated score, (d, k).
+
+        These are correlations if the model is scaled. For varimax they equal the `loadings`.
+        """
+        own: Any = self.transform
+        return own.table(own.loadings @ correlations_after(own.rotation))
+
+    @property
+    def communalities(self) -> Any:
+        """Each feature's variance in the kept components, (d,), which no rotation changes.
+
+        It is a share of 1 if the model is scaled.
+        """
+        own: Any = self.transform
+        return own.table(own.communalities)
+
+    def _shown(self) -> Shown:
+        own: Any = self.transform
+        fit, loadings, correlations = own.pca._fit, own.loadings, correlations_after(own.rotation)
+        features = np.arange(d := len(loadings))[fit.features.kept].ravel()[:MOST_FEATURES]
+        figures = np.reshape(in_figures(loadings[features].ravel()), (len(features), -1)).tolist()
+        columns = zip(features, figures, in_figures(own.communalities[features]), strict=True)
+        rows = [[feature_label(fit, i), *row, communality] for i, row, communality in columns]
+        rows.append(["Variance", *in_figures(to_host(self.variances)), ""])
+        if abs(correlations - np.eye(len(correlations))).max() > 1e-6:
+            pairs = zip(own.names, correlations, strict=True)
+            rows += [[f"Correlation with {name}", *in_figures(row), ""] for name, row in pairs]
+        some = f"{len(features)} of " * (len(features) < d)
+        return Shown(
+            f"The loadings of {some}{d:,} features.", ["", *own.names, "Communality"], rows
+        )
+
+    def __repr__(self) -> str:
+        return self._shown().text()
+
+    def _repr_html_(self) -> str:
+        return self._shown().html()
 
 
 @entry_point
@@ -111,13 +153,9 @@ def rotate(pca: PCA, method: Method = "varimax", normalize: bool = True) -> Rota
     signs = np.sign(turned[abs(turned).argmax(axis=0), np.arange(k)])
     order = np.argsort(-squares, kind="stable")
     rotation = (rotation * signs)[:, order]
-    names = [f"rotated{i}" for i in range(k)]
-    return Rotation(
-        by_feature(fit, like_model(fit, to_host(pca._fit.loadings()) @ rotation), names),
-        like_model(fit, squares[order] * deviations[0] ** 2),
-        like_model(fit, rotation),
-        RotatedScores(copy(pca), rotation, names),
-    )
+    scores = RotatedScores(copy(pca), rotation, [f"rotated{i}" for i in range(k)])
+    variances = like_model(fit, squares[order] * deviations[0] ** 2)
+    return Rotation(scores.table(scores.loadings), variances, like_model(fit, rotation), scores)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -127,6 +165,24 @@ class RotatedScores:
     pca: PCA
     rotation: Matrix
     names: list[str]
+
+    @property
+    def _unrotated(self) -> Matrix:
+        with computing_on((fit := self.pca._fit).backend):
+            return to_host(fit.loadings()).astype(float)
+
+    @property
+    def loadings(self) -> Matrix:
+        return self._unrotated @ self.rotation
+
+    @property
+    def communalities(self) -> Matrix:
+        return np.sum(self._unrotated**2, axis=1)  # type: ignore[no-any-return]
+
+    def table(self, values: Matrix) -> Any:
+        """Put numbers for each feature in the model's library, with its labels."""
+        with computing_on((fit := self.pca._fit).backend):
+            return by_feature(fit, like_model(fit, values), self.names)
 
     def __call__(self, X: Any) -> Any:
         return _transform(self.pca, X, np.linalg.inv(self.rotation).T, self.names)

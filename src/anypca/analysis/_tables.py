@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from .._model import apply
 from .._model.entry import not_a_model
 from .._model.fit import Fit
-from .._model.summary import require_single
+from .._model.summary import html_table, html_text, require_single, text_table
 from .._pca import PCA
 from .._platform.host import move
 from .._platform.standard import Array
@@ -45,3 +48,25 @@ def by_row(row_function: apply.RowFunction, fit: Fit, X: Any, columns: Sequence[
     """Run a row function on X, and label its table if X or the fit had labels."""
     data = apply.read(fit, X)
     return data.samples.table(row_function(fit, data), columns, fit.features)
+
+
+class Shown(NamedTuple):
+    """A result as it is shown: a sentence, and a table of text."""
+
+    caption: str
+    header: Sequence[str]
+    rows: list[list[str]]
+
+    def text(self) -> str:
+        return f"{self.caption}\n{text_table(self.header, self.rows)}"
+
+    def html(self) -> str:
+        return f"<div>{html_text('p', self.caption)}{html_table(self.header, self.rows)}</div>"
+
+
+def in_figures(values: Any) -> list[str]:
+    """Write numbers with the same decimals, which give the largest three digits or more."""
+    largest = float(np.max(abs(values), initial=0, where=np.isfinite(values))) or 1.0
+    if not 1e-3 < largest < 1e7:
+        return [f"{x:.3e}" for x in values]
+    return [f"{x:z.{max(3 - math.ceil(math.log10(largest)), 0) + (largest > 1)}f}" for x in values]

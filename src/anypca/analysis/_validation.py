@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .._labels.frames import frame_of_columns
 from .._labels.grid import is_data_array
 from .._labels.samples import Samples
 from .._model.entry import entry_point
@@ -26,15 +27,21 @@ from .._solve.source import ROWS, Block, BlockHint, spans, sum_over_blocks
 from .._sources.values import computed
 from .._statistics.posterior import VALUES_AT_ONCE
 from ._refits import Numbers, TrainingRows
-from ._tables import like_model, single_fit
+from ._tables import Shown, in_figures, like_model, single_fit
 
 # One minus a leverage is a difference, which errs by some ε of the widest float, and a squared
 # angle, which errs by the square of some ε of the components. Below this many, it counts as 0.
 LEVERAGE_ROUNDINGS = 256
 
 
-class CrossValidation(NamedTuple):
-    """The prediction errors that `cross_validate` returns.
+class _Errors(NamedTuple):
+    press: Any
+    q2: Any
+    best: int
+
+
+class CrossValidation(_Errors):
+    """The prediction errors that `cross_validate` returns. This named tuple prints as a table.
 
     Attributes
     ----------
@@ -46,9 +53,33 @@ class CrossValidation(NamedTuple):
         The number of components with the least `press`.
     """
 
-    press: Any
-    q2: Any
-    best: int
+    _frames = "pandas"
+
+    def to_frame(self) -> Any:
+        """Convert the table to a data frame.
+
+        Returns
+        -------
+        data frame
+            A row for each number of components, in the frame library of X or else in pandas.
+        """
+        counts = np.arange(len(press := to_host(self.press)))
+        columns = {"press": press, "q2": to_host(self.q2), "best": counts == self.best}
+        if self._frames == "pandas":
+            return frame_of_columns("pandas", columns, counts, None).rename_axis("n_components")
+        return frame_of_columns(self._frames, {"n_components": counts} | columns, (), None)
+
+    def _shown(self) -> Shown:
+        columns = zip(in_figures(to_host(self.press)), to_host(self.q2), strict=True)
+        rows = [[str(k), press, f"{q2:z.1%}"] for k, (press, q2) in enumerate(columns)]
+        caption = f"New values are predicted best by {self.best} of {len(rows) - 1} components."
+        return Shown(caption, ["Components", "PRESS", "Q²"], rows)
+
+    def __repr__(self) -> str:
+        return self._shown().text()
+
+    def _repr_html_(self) -> str:
+        return self._shown().html()
 
 
 @entry_point
@@ -80,7 +111,8 @@ def cross_validate(
     Returns
     -------
     CrossValidation
-        PRESS and Q² for each number of components, and the best number. If that is k, try more.
+        PRESS and Q² for each number of components, and the best number. If that is k, more may
+        do better only if Q² is still rising there.
 
     Examples
     --------
@@ -106,9 +138,10 @@ def cross_validate(
         # Components beyond the number of fitted rows are null, and change nothing.
         press += np.pad(found, (0, k + 1 - len(found)), "edge")
     q2 = 1 - press / press[0] if press[0] else press
-    return CrossValidation(
-        like_model(fit, press * unit * unit), like_model(fit, q2), int(press.argmin())
-    )
+    errors = like_model(fit, press * unit * unit), like_model(fit, q2)
+    result = CrossValidation(*errors, int(press.argmin()))
+    result._frames = rows.data.samples.library or "pandas"
+    return result
 
 
 def _folds(

@@ -22,6 +22,7 @@ from .._pca import PCA
 from .._platform.backend import NUMPY, backend_of, is_array
 from .._platform.host import to_host
 from .._platform.releases import optional
+from .._platform.sparse import is_cupy_sparse
 from .._solve.checks import is_count, raise_bad_parameter
 from .._sources.values import computed, is_dask
 
@@ -48,7 +49,7 @@ def host(given: Any) -> Numbers:
 
 def moved_to_data(pca: PCA, X: Any) -> PCA:
     """Move the model to the device of X, since it is the smaller of the two."""
-    X = X.data if is_data_array(X) else X
+    X = X.data if is_data_array(X) or is_cupy_sparse(X) else X
     place = NUMPY if is_dask(X) or not is_array(X) else backend_of(X)
     return pca if place.same_device(pca._base.backend) else pca.to(place.xp, place.device)
 

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .._labels.features import Features
+from .._labels.features import Features, labels_of_last_axis
+from .._labels.grid import is_data_array
 from .._model.entry import entry_point
 from .._model.summary import feature_label
 from .._pca import PCA
@@ -32,6 +33,7 @@ def loadings(
     *,
     component: int = 0,
     rotation: Rotation | None = None,
+    x: Any = None,
     top: int | None = None,
     ax: Axes | None = None,
 ) -> Axes:
@@ -48,6 +50,9 @@ def loadings(
         Which component, counted from 0.
     rotation : Rotation, optional
         A result of `anypca.analysis.rotate` for this model, whose component is drawn instead.
+    x : array-like of shape (d,), optional
+        A number or a date for each feature, such as its wavelength. Draws a curve over these,
+        whatever the labels.
     top : int, optional
         Draws bars for so many features, whatever their labels.
     ax : matplotlib.axes.Axes, optional
@@ -66,6 +71,11 @@ def loadings(
     along = [axis for axis in _feature_axes(features) if len(axis.labels) > 1]
     kept = features.kept
     gaps = values if kept is None else np.where(np.isin(range(len(values)), kept), values, np.nan)
+    if x is not None:
+        if top is not None:
+            raise ValueError("x draws a curve, and top draws bars. Pass only one of them.")
+        given, order = _given_axis(x, features)
+        return _curve(canvas.axes(ax), gaps[order], given, title)
     if top is None and len(along) == 2:
         return _map(canvas.axes(ax), gaps, along[0], along[1], title)
     if top is None and len(along) == 1 and along[0].is_ordered and len(values) > 2:
@@ -81,7 +91,7 @@ def _rotated(pca: PCA, rotation: Rotation, component: int) -> tuple[Numbers, str
     canvas.title(own.pca, component)
     variances = canvas.host(rotation.variances)
     share = canvas.shares(own.pca).sum() * variances[component] / variances.sum()
-    values = to_host(own.pca._fit.loadings()) @ own.rotation[:, component]
+    values = own.loadings[:, component]
     return values, f"rotated PC{component + 1} ({share:.1%})"
 
 
@@ -92,17 +102,11 @@ class FeatureAxis(NamedTuple):
 
     @classmethod
     def of(cls, name: object, labels: Any) -> FeatureAxis:
-        """Files, and frames other than pandas', keep numbers and dates as text."""
-        name, labels = "" if name is None else canvas.as_text(name), np.asarray(labels)
-        if labels.dtype.kind == "m":
-            name, labels = f"{name} (s)".strip(), labels / np.timedelta64(1, "s")
-        local = [re.sub(r"(Z|[+-]\d\d:\d\d)$", "", str(label)) for label in labels]
-        for dtype in (float, "datetime64[us]"):
-            with suppress(ValueError):
-                places = np.array(local).astype(dtype)
-                if np.all(places[1:] > places[:-1]) or np.all(places[1:] < places[:-1]):
-                    return cls(name, places, True)
-        return cls(name, labels)
+        name, places = _axis_name(name, labels := np.asarray(labels)), _as_positions(labels)
+        if places is None:
+            return cls(name, labels)
+        is_ordered = bool(np.all(places[1:] > places[:-1]) or np.all(places[1:] < places[:-1]))
+        return cls(name, places if is_ordered else labels, is_ordered)
 
     def places(self) -> Numbers:
         return self.labels if self.is_ordered else np.arange(len(self.labels))
@@ -115,6 +119,39 @@ class FeatureAxis(NamedTuple):
             axis.set_ticks(shown, [*map(canvas.as_text, self.labels[shown])], rotation=slant)
         elif self.labels.dtype.kind == "M":
             canvas.show_dates(axis)
+
+
+def _given_axis(x: Any, features: Features) -> tuple[FeatureAxis, Numbers]:
+    """Check a position for each feature. Also return the order to draw them in."""
+    own, theirs = features.axis_names(), labels_of_last_axis(x)
+    if own and theirs and set(own.keys) == set(theirs.keys):
+        own.require_same(theirs, "The labels of x")
+    places = canvas.host(x.data if is_data_array(x) else x)
+    if places.shape != (features.width,):
+        needed = f"({features.width},), with a position for each feature"
+        raise_bad_parameter("The shape of x", places.shape, needed)
+    name = _axis_name(getattr(x, "name", None), places)
+    if (found := _as_positions(places)) is None or not np.isfinite(found).all():
+        raise ValueError("x must hold finite numbers or dates, such as 900 for '900 nm'.")
+    falls = np.all(found[1:] < found[:-1])
+    order = np.arange(len(found)) if falls else np.argsort(found, kind="stable")
+    return FeatureAxis(name, found[order], True), order
+
+
+def _axis_name(name: object, labels: Numbers) -> str:
+    text = "" if name is None else canvas.as_text(name)
+    return f"{text} (s)".strip() if labels.dtype.kind == "m" else text
+
+
+def _as_positions(labels: Numbers) -> Numbers | None:
+    """Files, and frames other than pandas', keep numbers and dates as text."""
+    if labels.dtype.kind == "m":
+        return np.asarray(labels / np.timedelta64(1, "s"))
+    local = [re.sub(r"(Z|[+-]\d\d:\d\d)$", "", str(label)) for label in labels]
+    for dtype in (float, "datetime64[us]"):
+        with suppress(ValueError):
+            return np.array(local).astype(dtype)
+    return None
 
 
 def _feature_axes(features: Features) -> list[FeatureAxis]:
