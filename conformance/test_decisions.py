@@ -392,3 +392,30 @@ def test_components_that_turn_slowly_are_followed(lib, k, second):
     aligned = analysis.align(PCA(k, batched=True).fit(lib.array(rolling(rows), np.float32)))
     found = lib.host(aligned.components_)
     assert np.all(np.vecdot(found[1:], found[:-1]) > 0)
+
+
+def test_a_slow_turn_is_followed_where_the_gap_narrows_but_stays_open(lib):
+    scores = np.linalg.qr(np.c_[np.ones(30), datasets.noise(30, 2)])[0][:, 1:]
+    angles = np.radians(np.r_[np.zeros(100), np.linspace(0, 150, 100)])
+    axes = np.array([[np.cos(angles), np.sin(angles)], [-np.sin(angles), np.cos(angles)]])
+    axes[0] *= np.linspace(5, 3, 200) ** 0.5
+    windows = lib.array(scores @ axes.transpose(2, 0, 1), np.float32)
+    found = lib.host(analysis.align(PCA(1, batched=True).fit(windows)).components_)
+    assert np.all(np.vecdot(found[1:], found[:-1]) > 0)
+
+
+def test_one_measure_does_not_blind_inliers_to_a_table_of_answers(lib):
+    rng = np.random.default_rng(0)
+    X = (rng.random((500, 1)) < 0.5) ^ (rng.random((500, 40)) < 0.03)
+    X[:25] = rng.random((25, 40)) < 0.5
+    X = lib.array(np.c_[X, datasets.noise(500) / 5], np.float32)
+    assert not lib.host(analysis.inliers(PCA(1).fit(X), X))[:25].any()
+
+
+@pytest.mark.parametrize("scale", [False, True])
+def test_cross_validation_counts_no_rounding_of_a_constant(lib, scale):
+    X = datasets.planted(1000, 8, 2, 0.3)
+    tables = [lib.array(x, np.float32) for x in (X, np.c_[1.7e9 + np.linspace(0, 150, 1000), X])]
+    found = [lib.host(analysis.cross_validate(PCA(2, scale=scale).fit(x), x).q2) for x in tables]
+    assert found[0][2] > 0.7
+    assert_close(found[1], found[0], atol=1e-4)

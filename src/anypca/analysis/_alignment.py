@@ -96,7 +96,15 @@ def _are_apart(model: Model) -> NDArray[np.bool_]:
     steps = np.nan_to_num(-np.diff(logs, prepend=np.inf))
     gaps = np.minimum(steps[..., :-1], steps[..., 1:])
     # A component that is never far from its neighbours is followed where it is farthest.
-    return np.asarray(gaps >= np.minimum(APART / np.sqrt(rows[..., None]), np.median(gaps, axis=0)))
+    wide = np.minimum(APART / np.sqrt(rows[..., None]), np.median(gaps, axis=0))
+    # Variances that trade places pass each other, so a stretch of narrow gaps counts only if one
+    # of them is less than half as wide.
+    is_narrow, mixes = gaps < wide, gaps < wide / 2
+    for time in range(1, len(gaps)):
+        mixes[time] |= mixes[time - 1] & is_narrow[time]
+    for time in reversed(range(1, len(gaps))):
+        mixes[time - 1] |= mixes[time] & is_narrow[time - 1]
+    return np.asarray(~mixes)
 
 
 def _in_sequence(components: NDArray[Any], apart: NDArray[np.bool_]) -> NDArray[Any]:

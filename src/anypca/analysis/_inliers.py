@@ -49,7 +49,7 @@ def inliers(pca: PCA, X: Any, *, alpha: float = 0.01, sample_weight: Any = None)
     `PCA.outliers` needs a model of normal rows. This finds such rows, even if a fifth of X lies in
     one faulty cluster, and also if d exceeds n. It draws no random numbers, takes about six fits
     with the model's parameters, and needs scipy. A feature that is constant among the central
-    rows takes no part. Nor does one that has only two values, unless all are like that.
+    rows takes no part. Nor does one that has only two values, unless all or all but one do.
 
     Parameters
     ----------
@@ -98,7 +98,7 @@ def _central_rows(rows: TrainingRows, k: int, core: int, alpha: float) -> Mask:
         return np.asarray(sizes <= max(np.partition(sizes, core - 1)[core - 1], limit))
 
     # An indicator tells groups apart, and would set the smallest aside however normal it is.
-    if (are_measures := have_three_values(rows.source)).any():
+    if (are_measures := have_three_values(rows.source)).sum() > 1:
         rows = rows.of_features(are_measures)
     kept = np.ones(np.count_nonzero(rows.weights()), bool)
     outlyingness, level = np.zeros(len(kept)), max(alpha, LEAST_LEVEL)

@@ -26,6 +26,7 @@ from .._solve.products import matmul, product_over_rows
 from .._solve.source import ROWS, Block, BlockHint, spans, sum_over_blocks
 from .._sources.values import computed
 from .._statistics.posterior import VALUES_AT_ONCE
+from .._statistics.span import rounding_of_constants
 from ._refits import Numbers, TrainingRows
 from ._tables import Shown, in_figures, like_model, single_fit
 
@@ -189,9 +190,10 @@ def _press_of_fold(
     )
     model = model.astype(backend.widest_float)
     live = indicator(model.deviations[:, None] > 0)
-    errors = partial(
-        _press, units=model.scale / widen(given.scale), least=max(of_difference, of_angle**2)
-    )
+    units = model.scale / widen(given.scale)
+    if (rounding := rounding_of_constants(given)) is not None:
+        units = units * indicator(rounding == 0)
+    errors = partial(_press, units=units, least=max(of_difference, of_angle**2))
     if rows.complete:
         kernel = partial(errors, axes=_orthonormal(model.components) * live)
     else:
