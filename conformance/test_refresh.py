@@ -116,6 +116,25 @@ def test_a_low_rank_gives_orthonormal_nulls_which_start_again(lib, dtype, stream
         assert_model_of(lib, member(found, i), X[i])
 
 
+@pytest.mark.parametrize("scale", [False, True])
+def test_the_rounding_of_a_total_stays_null(lib, dtype, streamed, scale):
+    X = (datasets.noise(200, 4) + 100).astype(dtype)
+    X[:, 2], X[:, 3] = X[:, 0] + X[:, 1], 1e30
+    found = refreshed(lib, F.fit(lib.array(X), 3), X, None, streamed, scale=scale)
+    expected = [*SVD(X[:, :3], scale=scale).variances[:2], 0]
+    assert_close(lib.host(found.explained_variance), expected, rtol=1e-4)
+
+
+def test_the_rounding_of_a_constant_is_no_component(lib, streamed):
+    if not lib.has_float64:
+        pytest.skip("needs float64")
+    X = datasets.noise(50, 3)
+    X[:, 2] = 1e17 / 3
+    X[::2, 2] = np.nextafter(X[0, 2], np.inf)
+    found = refreshed(lib, F.fit(lib.array(X), 3), X, None, streamed)
+    assert_close(lib.host(found.explained_variance), [*SVD(X[:, :2]).variances, 0], rtol=1e-10)
+
+
 def test_nulls_leave_the_axes_that_they_lay_on(lib, dtype):
     """Multiplying the old components would never reach the new rows' columns."""
     X = rows(dtype) * (np.arange(D) >= 6)

@@ -96,6 +96,17 @@ def test_a_stream_is_one_graph_for_any_batch_size(weighted, dtype):
     assert_close(F.solve(state).explained_variance.numpy(), SVD(X, weights).variances, rtol=1e-6)
 
 
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_a_compiled_stream_follows_a_schedule_of_decays(dynamic):
+    step = torch.compile(merged_with, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    X = torch.asarray(ROWS[:, :8].copy())
+    state = F.moments(X[:0])
+    for batch, decay in zip(X.split(64), [0.3, 0.5, 1.0, 0.8], strict=True):
+        state = step(state, batch.clone(), None, decay)
+    expected = SVD(X.numpy(), np.repeat([0.4, 0.8, 0.8, 1], 64)).variances
+    assert_close(F.solve(state).explained_variance.numpy(), expected, rtol=1e-6)
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Inductor imports deprecated code.
 def test_a_stream_and_its_scores_under_inductor():
     @torch.compile(fullgraph=True)

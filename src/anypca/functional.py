@@ -322,7 +322,8 @@ def refresh(
 
     The old components are multiplied by the rows' covariance, and the best ones within that span
     are returned. Repeated on the same rows it converges to `fit`, unless the old span misses a
-    leading component altogether. It reads no value, so NaN spreads.
+    leading component altogether. It reads no value, so NaN spreads. The noise variance is a
+    difference, which rounding can leave wrong by the rows' ε times the total variance.
 
     Parameters
     ----------
@@ -396,8 +397,10 @@ def _moments(X: Array, weights: Any) -> Moments:
 
 
 def _merge(first: Moments, second: Moments, decay: Any) -> Moments:
-    decays = is_array(decay) or checks.checked_size("decay", decay) != 1
-    return Moments(*merged(first, second, _factor(decay, first) if decays else None))
+    if not isinstance(decay, (int, float)) and is_array(decay):
+        return Moments(*merged(first, second, _factor(decay, first)))
+    decay = checks.checked_size("decay", decay)
+    return Moments(*merged(first, second, None if decay == 1 else decay))
 
 
 def _traceable(like: Array, function: Callable[..., Moments], *arguments: Any) -> Moments:
@@ -423,9 +426,7 @@ def _settings(
 
 
 def _factor(decay: Any, state: Moments) -> Any:
-    """Shape a decay like the sums of the weights. In an array, a bad value becomes NaN."""
-    if not is_array(decay):
-        return float(decay)
+    """Shape an array of decays like the sums of the weights. A bad value becomes NaN."""
     backend, stack = backend_of(state.mean), tuple(state.mean.shape[:-1])
     if tuple(decay.shape) not in ((), stack):
         raise ValueError(f"decay must have shape () or {stack}; got {tuple(decay.shape)}.")

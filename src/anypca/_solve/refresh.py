@@ -41,6 +41,7 @@ class NewRows(NamedTuple):
     times: Callable[[Array], Array]  # This returns `vectors @ M`.
     projected: Callable[[Array], Array]  # This returns `vectors @ M @ vectors.mT`.
     squares: Array  # This is the diagonal of M.
+    weight: float  # This is the rows' total weight in M.
     per_dof: Any  # This turns M into the covariance.
     unit: Array | None
     mean: Array  # It is in the data's units, and 0 without centring.
@@ -62,8 +63,9 @@ def refreshed(
     factor, trace, scale, unit = _standardised(rows, settings)
     divisor = xp.clip(trace, min=backend.smallest_normal(trace.dtype))
 
-    span = GOLDEN_STEP, (d + 0.5) * GOLDEN_STEP, GOLDEN_STEP
+    span = 0.0, (d + 0.5) * GOLDEN_STEP, GOLDEN_STEP
     places = xp.arange(*span, dtype=backend.widest_float, device=backend.device)
+    zero, places = places[:1], places[1:]
     basis = xp.where(deviations[..., None] == 0, xp.sin(places[:k, None] * places), components)
     for _ in range(steps):
         image = _times(rows.times(_times(basis, factor)), factor) / divisor
@@ -73,22 +75,23 @@ def refreshed(
     # The best components within that span are its Ritz vectors. `eigh` may raise on NaN, which
     # the basis and the trace carry on.
     inner = rows.projected(_times(basis, factor)) / divisor
-    shares, mix = eigh(xp.where(inner == inner, inner, 0.0), is_scaled=True)
+    shares, mix = eigh(xp.where(inner == inner, inner, zero), is_scaled=True, overwrite=True)
     axes = cast(mix, basis.dtype) @ basis
-    axes = cast(axes, rows.dtype)
+    epsilon = backend.epsilon(rows.dtype)
+    rounding = _storage_rounding(axes, rows, factor) / divisor
+    axes, (mean, mean_low) = cast(axes, rows.dtype), _rounded(rows)
     agreement = (axes[..., None, :] @ cast(components, rows.dtype)[..., None])[..., 0]
-    axes *= xp.copysign(xp.ones_like(agreement), agreement)
+    ones = xp.ones_like(mean)
+    axes *= xp.copysign(ones[..., :1, None], agreement)
 
     # The noise variance goes along as one more share. Rounding alone makes a null.
-    shares = xp.concat(
-        [shares, (1 - column_sums(shares)) * (1 / (d - k) if k < d else 0.0)], axis=-2
-    ).mT
-    rounding = (SPREAD_ROUNDINGS * backend.epsilon(rows.dtype)) ** 2
-    is_null = shares < rounding + EIGH_ERROR * backend.epsilon(shares.dtype)
-    squares = xp.where(is_null, 0.0, shares) * trace
+    noise = (1 - column_sums(shares)) * (1 / (d - k) if k < d else 0.0)
+    least = (SPREAD_ROUNDINGS * epsilon) ** 2 + EIGH_ERROR * backend.epsilon(shares.dtype)
+    squares = xp.concat([shares, noise], axis=-2)
+    net = xp.concat([add_product(shares, rounding, -rows.weight * epsilon**2), noise], axis=-2)
+    squares = xp.where(net < least, zero, squares).mT * trace
     sizes = cast(_times(xp.sqrt(squares * rows.per_dof), unit), rows.dtype)[..., 0, :]
-    mean, mean_low = _rounded(rows)
-    scale = xp.ones_like(mean) if scale is None else cast(scale[..., 0, :], rows.dtype)
+    scale = ones if scale is None else cast(scale[..., 0, :], rows.dtype)
     ratios, kept = cast(squares[..., 0, :k] / divisor[..., 0], rows.dtype), sizes[..., :k]
     noise, kept = sizes[..., k] ** 2, compact(kept, rows.dtype)
     return [axes, mean, scale, kept * kept, ratios, noise, mean_low, kept]
@@ -96,6 +99,17 @@ def refreshed(
 
 def _times(x: Array, factor: Array | None) -> Array:
     return x if factor is None else x * factor
+
+
+def _storage_rounding(axes: Array, rows: NewRows, factor: Array | None) -> Array:
+    """Return the variance along each axis that errors of ε times the mean would give, over ε².
+
+    As in `standardise`, a column's error is capped at half of its spread.
+    """
+    backend, mean = backend_of(axes), rows.mean if rows.unit is None else rows.mean / rows.unit
+    cap = rows.squares * (0.25 / rows.weight / backend.epsilon(rows.dtype) ** 2)
+    errors = _times(_times(backend.xp.minimum(mean * mean, cap), factor), factor)
+    return (axes * axes) @ cast(errors, axes.dtype).mT
 
 
 def _rounded(rows: NewRows) -> list[Array]:
@@ -113,13 +127,13 @@ def _standardised(rows: NewRows, settings: Settings) -> tuple[Any, Array, Any, A
         return None, row_sums(rows.squares), None, None
     backend, scale, unit = backend_of(rows.mean), None, None
     xp, spread = backend.xp, safe_sqrt(rows.squares * rows.per_dof)
+    deviation = _times(spread, rows.unit)
+    varies = are_varying(deviation, rows.mean, backend.epsilon(rows.dtype))
     if settings.scale:
-        deviation = _times(spread, rows.unit)
-        varies = are_varying(deviation, rows.mean, backend.epsilon(rows.dtype))
         factor, scale = xp.where(varies, 1 / spread, 0.0), xp.where(varies, deviation, 1.0)
     else:
-        unit = row_maxima(spread * rows.unit)  # type: ignore[operator]
-        factor = xp.where(spread > 0, rows.unit / unit, 0.0)  # type: ignore[operator]
+        unit = row_maxima(xp.where(varies, deviation, 0.0))
+        factor = xp.where(varies, rows.unit / unit, 0.0)  # type: ignore[operator]
     return factor, row_sums(rows.squares * factor * factor), scale, unit
 
 
@@ -149,6 +163,7 @@ def _of_moments(moments: Moments, center: bool) -> NewRows:
         lambda vectors: vectors @ matrix,
         lambda vectors: vectors @ matrix @ vectors.mT,
         squares,
+        1.0,
         bessel_correction(moments.weight_sums),
         moments.unit,
         _times(mean, moments.unit),
@@ -195,5 +210,18 @@ def _of_rows(source: DenseSource, center: bool) -> NewRows:
         axes = cast(_times(vectors, inverse), dtype).mT
         return summed(lambda rows: product_over_rows(x := widen(matmul(rows, axes, LONG_RUN)), x))
 
-    squares = summed(square_sums)
-    return NewRows(times, projected, squares, per_dof, unit, mean, mean_low, source.dtype)
+    weight = float(source.shape[ROWS]) if source.weights is None else 1.0
+    about_origin = NewRows(
+        times, projected, summed(square_sums), weight, per_dof, unit, mean, mean_low, source.dtype
+    )
+    return about_origin if mean_low is None else _about_the_mean(about_origin, mean_low / unit)
+
+
+def _about_the_mean(rows: NewRows, low: Array) -> NewRows:
+    """Take out of M what the rounding of the mean left in it, with no pass over the rows."""
+    low = low * rows.weight**0.5
+    return rows._replace(
+        times=lambda vectors: rows.times(vectors) - (vectors @ low.mT) * low,
+        projected=lambda vectors: rows.projected(vectors) - (x := vectors @ low.mT) * x.mT,
+        squares=rows.squares - low * low,
+    )

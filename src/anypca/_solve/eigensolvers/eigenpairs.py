@@ -39,10 +39,10 @@ class Eigenpairs(NamedTuple):
 
 
 @jittable
-def eigh(matrix: Array, is_scaled: bool = False) -> Eigenpairs:
+def eigh(matrix: Array, is_scaled: bool = False, overwrite: bool = False) -> Eigenpairs:
     """Call the library's `eigh`, and put the result in the form of `Eigenpairs`.
 
-    `is_scaled` says that the largest entry is 1.
+    `is_scaled` says that the largest entry is 1, and `overwrite` that the matrix may be changed.
     """
     backend = backend_of(matrix)
     if not (backend.is_gpu and matrix.shape[-1]):
@@ -54,7 +54,7 @@ def eigh(matrix: Array, is_scaled: bool = False) -> Eigenpairs:
         size = xp.clip(xp.max(xp.abs(matrix), axis=(-2, -1), keepdims=True), min=least)
         matrix = matrix / size
     values, vectors = linalg.eigh(matrix := add_to_diagonal(matrix, GPU_SHIFT))
-    if is_scaled:  # The caller's own matrix may have been shifted.
+    if is_scaled and not overwrite:  # The caller's own matrix may have been shifted.
         add_to_diagonal(matrix, -GPU_SHIFT)
     values = values[..., None] - GPU_SHIFT
     values = values if size is None else values * size

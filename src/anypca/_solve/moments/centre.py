@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from ..._platform.backend import cast, widen
+from ..._platform.backend import cast, namespace, widen
 from ..._platform.standard import Array, DType
 from ..arithmetic import column_maxima, safe_divide
 from ..blocks import DenseSource
@@ -16,7 +16,8 @@ from .moments import WeightSums
 
 def bessel_correction(sums: Any) -> Array:
     """Return the factor that makes a weighted mean square a variance, or 0 for a single row."""
-    return safe_divide(total := sums.total, total - sums.row_weight)
+    divisor = (total := sums.total) - sums.row_weight_in(total)
+    return namespace(total).where(divisor > 0, total / divisor, sums.others)
 
 
 def with_shares(source: DenseSource, dtype: DType) -> tuple[DenseSource, Any]:

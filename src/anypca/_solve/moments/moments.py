@@ -74,10 +74,11 @@ class WeightSums(NamedTuple):
 
     def times(self, factor: Any) -> WeightSums:
         """Multiply the weight of every row by a factor. With 0, no row counts any more."""
-        remains = factor > 0
         rows: Any = self.rows
-        if remains is not True:
-            rows = rows * (0 if remains is False else indicator(remains))
+        if not isinstance(factor, (int, float)):
+            rows = rows * indicator(factor > 0)
+        elif factor == 0:
+            rows = rows * 0
         return WeightSums(rows, *(factor * each for each in self[1:]))
 
     @property
@@ -92,8 +93,13 @@ class WeightSums(NamedTuple):
     @property
     def row_weight(self) -> float | Array:
         """The weight that counts as one row: min(1, Σw² / W)."""
-        typical: Any = (self.heaviest + self.other_squares) / self.total * self.heaviest
-        return minimum(typical, typical**0)  # type: ignore[no-any-return]
+        return self.row_weight_in(self.total)  # type: ignore[no-any-return]
+
+    def row_weight_in(self, total: Any) -> Any:
+        typical = (self.heaviest + self.other_squares) / total * self.heaviest
+        if isinstance(typical, float):
+            return min(typical, 1.0)
+        return namespace(typical).clip(typical, max=1.0)
 
     @property
     def kish_size(self) -> float | Array:
