@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
@@ -79,9 +80,15 @@ class Rotation(NamedTuple):
         own: Any = self.transform
         fit, loadings, correlations = own.pca._fit, own.loadings, correlations_after(own.rotation)
         features = np.arange(d := len(loadings))[fit.features.kept].ravel()[:MOST_FEATURES]
-        figures = np.reshape(in_figures(loadings[features].ravel()), (len(features), -1)).tolist()
-        columns = zip(features, figures, in_figures(own.communalities[features]), strict=True)
-        rows = [[feature_label(fit, i), *row, communality] for i, row, communality in columns]
+        # Unscaled, each feature has units of its own.
+        figures, communalities = (
+            partial(in_figures, least=float(fit.model.scaled)),
+            own.communalities,
+        )
+        rows = [
+            [feature_label(fit, i), *figures(loadings[i]), *figures(communalities[[i]])]
+            for i in features
+        ]
         rows.append(["Variance", *in_figures(to_host(self.variances)), ""])
         if abs(correlations - np.eye(len(correlations))).max() > 1e-6:
             pairs = zip(own.names, correlations, strict=True)

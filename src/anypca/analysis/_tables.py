@@ -64,9 +64,9 @@ class Shown(NamedTuple):
         return f"<div>{html_text('p', self.caption)}{html_table(self.header, self.rows)}</div>"
 
 
-def in_figures(values: Any) -> list[str]:
+def in_figures(values: Any, least: float = 0.0) -> list[str]:
     """Write numbers with the same decimals, which give the largest three digits or more."""
-    largest = float(np.max(abs(values), initial=0, where=np.isfinite(values))) or 1.0
+    largest = float(np.max(abs(values), initial=least, where=np.isfinite(values))) or 1.0
     if not 1e-3 < largest < 1e7:
         return [f"{x:.3e}" for x in values]
     return [f"{x:z.{max(3 - math.ceil(math.log10(largest)), 0) + (largest > 1)}f}" for x in values]
