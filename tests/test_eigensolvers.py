@@ -10,6 +10,7 @@ from anypca._platform.linalg import linalg
 from anypca._solve import route
 from anypca._solve.eigensolvers.contract import SolverResult
 from anypca._solve.eigensolvers.eigenpairs import eigh
+from anypca._solve.eigensolvers.lanczos import KrylovBasis
 from anypca._solve.eigensolvers.subspace import subspace_iteration
 from anypca._solve.eigensolvers.tail import tail_from_sums
 from anypca._solve.searches import priced_searches
@@ -145,3 +146,18 @@ def test_a_search_on_wide_rows_gives_their_own_outlier_limits(monkeypatch, metho
     )
     found = analysis.monitor(PCA(2).fit(X), X)
     assert_close(found.q_limit, expected.q_limit, atol=0.2 * expected.q.std())
+
+
+def test_lanczos_gives_up_soon_where_its_limits_are_below_rounding(monkeypatch):
+    def offered(*arguments):
+        return [x for x in priced_searches(*arguments) if x.method is not subspace_iteration]
+
+    def ritz(space, original=KrylovBasis.ritz):
+        checks.append(space.multiplied)
+        return original(space)
+
+    monkeypatch.setattr(route, "priced_searches", offered)
+    monkeypatch.setattr(KrylovBasis, "ritz", ritz)
+    X, checks = datasets.spread(900, 800, np.arange(1, 801) ** -2.1), []
+    assert_accurate(PCA(60, svd_solver="krylov").fit(X), X)
+    assert 2 <= len(checks) <= 8

@@ -41,6 +41,8 @@ from .tail import (
 MIN_STEPS, MAX_UNCHECKED = 3, 8
 # After this many steps with no better residual, only rounding error is left.
 STALLED_STEPS = 40
+# Residuals of this many ε of the largest variance are rounding too. They were measured at 2 to 7.
+RESIDUAL_ROUNDINGS = 32
 
 # The basis is restarted from its best Ritz vectors when it has this many blocks, or
 # this many vectors for each pair, if that is more.
@@ -195,8 +197,8 @@ def lanczos(search: Search, operator: Any, trace: Array) -> SolverResult | None:
             space.coefficients, ritz, trace, order, search, operator.precision
         )
         # Tracing gives no values, which stops the search as not converged.
-        excess, done, repeated = read_scalars(checks) or (math.inf, 0, False)
-        progress.append(Progress(step, excess, done))
+        excess, done, repeated, is_rounding = read_scalars(checks) or (math.inf, 0, False, False)
+        progress.append(Progress(step, excess, done, bool(is_rounding)))
         ahead = _steps_to_next_check(progress, search)
 
     converged = excess <= 1
@@ -282,9 +284,9 @@ def _check(
 ) -> tuple[Array, Array]:
     """Test the Ritz pairs for convergence.
 
-    Returns the promised residuals, and a row of three numbers: the largest ratio of a residual to
-    its limit, how many are within it, and whether some eigenvalue is repeated as often as the
-    block is wide.
+    Returns the promised residuals, and a row of four numbers: the largest ratio of a residual to
+    its limit, how many are within it, whether some eigenvalue is repeated as often as the block is
+    wide, and whether every residual is down to rounding.
     """
     xp, k, block, tol = namespace(trace), max(search.k, 1), search.block, search.tol
     values, mix = ritz.leading(k)
@@ -305,7 +307,9 @@ def _check(
         close = values[: k - block + 1, :] - values[last, :] < width[last, :]
         repeated = column_maxima(indicator(close & wanted[last, :]))
     counts = [column_maxima(excess), column_sums(indicator(excess <= 1)), repeated]
-    return promised, xp.concat(counts, axis=1)
+    rounding = RESIDUAL_ROUNDINGS * backend_of(trace).epsilon(values.dtype) * values[:1, :]
+    is_rounding = indicator(column_maxima(residual) <= rounding)
+    return promised, xp.concat([*counts, is_rounding], axis=1)
 
 
 def _residuals(coefficients: Array, ritz: Eigenpairs) -> Array:
@@ -339,13 +343,17 @@ class Progress(NamedTuple):
     step: int
     excess: float  # This is the largest ratio of a residual to its limit.
     done: float  # So many pairs are within theirs.
+    is_rounding: bool
 
 
 def _steps_to_next_check(progress: list[Progress], search: Search) -> int:
     """Predict how many more steps to take. 0 means converged, or too slow to go on."""
-    step, excess, done = progress[-1]
+    step, excess, done, is_rounding = progress[-1]
     best = min(progress, key=lambda check: (-check.done, check.excess))
     if not 1 < excess < math.inf or step > best.step + STALLED_STEPS + search.n_pairs / 4:
+        return 0
+    # Once rounding alone decides which pairs are within their limits, more steps cannot help.
+    if is_rounding and len(progress) > 1 and progress[-2].is_rounding and done < best.done:
         return 0
     # Pairs converge in order, at a steady pace. Once the last has begun to, its residual falls at
     # a rising rate, so take three quarters of what that predicts, and at least 5% in each step.
