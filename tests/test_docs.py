@@ -60,6 +60,17 @@ def test_the_code_on_a_page(page):
             assert runner.run(block, clear_globs=False).failed == 0
 
 
+def test_each_excerpt_is_from_an_example_that_is_run():
+    """The one that needs CuPy is run on its emulator."""
+    examples = [x.read_text(encoding="utf-8") for x in EXAMPLES.glob("*.py")]
+    pages = "".join(x.read_text(encoding="utf-8") for x in ROOT.glob("docs/*.md"))
+    excerpts = re.findall(r"^```py\n(.*?)^```", pages, re.MULTILINE | re.DOTALL)
+    assert len(excerpts) > 5
+    assert "literalinclude" not in pages, "Markdown would show no code"
+    for code in excerpts:
+        assert "cupyx" in code or any(code in example for example in examples), code
+
+
 SOURCE = Path(anypca.__file__).parent
 WITH_EXAMPLES = [
     ".".join(path.relative_to(SOURCE.parent).with_suffix("").parts)

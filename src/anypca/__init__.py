@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = ["PCA", "NotFittedError", "Summary", "analysis", "convert", "functional", "plot"]
 
 if TYPE_CHECKING:

@@ -55,7 +55,7 @@ def real_activations():
 
     def budget(place, share):
         name = f"distilgpt2, {ROWS:,}×768, fitted and streamed on {place}"
-        return Budget(name, share, 100, "% of the error allowed")
+        return Budget(name, share, 100, "% of the error allowed", for_developers=True)
 
     rows, places = data.activations(ROWS), {"numpy": ("numpy", None, nullcontext())}
     places["JAX"] = ("jax", None, nullcontext())

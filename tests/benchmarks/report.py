@@ -3,6 +3,7 @@
 import os
 import platform
 from importlib.metadata import PackageNotFoundError, version
+from itertools import groupby
 from pathlib import Path
 from statistics import median
 
@@ -50,23 +51,18 @@ def table(header, rows):
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def summary_table(comparisons, races):
-    """Speed-up and error, beside the peer that a user would otherwise choose."""
-    rows = [
-        (
-            str(c.case),
-            peers.REFERENCE,
-            c.speedup,
-            [c.results[name].error for name in (peers.OURS, peers.REFERENCE)],
-        )
-        for c in comparisons
-    ]
-    rows += [(x.name, x.peer, x.theirs / x.ours, x.errors) for x in races if x.errors]
-    lines = [
-        [name, peer, f"**{speedup:.1f}×**", *(f"{error:.0e}" for error in errors)]
-        for name, peer, speedup, errors in sorted(rows, key=lambda row: -row[2])
-    ]
-    return table(["`fit` on numpy", "Peer", "Speed-up", "Our error", "Its error"], lines)
+def case_row(on_places):
+    """One case beside scikit-learn in each place, and beside the quickest other peer."""
+    first, results = on_places[0], on_places[0].results
+    ours, theirs = results[peers.OURS], results[peers.REFERENCE]
+    others = results.keys() - {peers.OURS, peers.REFERENCE, peers.LIMIT, peers.EIGH}
+    others = [name for name in others if not isinstance(results[name], str)]
+    other = ""
+    if name := min(others, key=lambda name: results[name].seconds, default=None):
+        other = f"{results[name].seconds / ours.seconds:.1f}× {name}, {results[name].error:.0e}"
+    speedups = "; ".join(f"**{x.speedup:.1f}×**" for x in on_places)
+    errors = f"{ours.error:.0e}; {theirs.error:.0e}"
+    return [str(first.case), duration(ours.seconds), speedups, errors, other]
 
 
 def sweep_row(sweep):
@@ -83,31 +79,6 @@ def outcome_row(outcome):
     return [str(outcome.draw), f"{outcome.speedup:.2f}×", *times, f"`{outcome.route}`", *errors]
 
 
-def sweep_cases(sweeps):
-    """The slowest cases, and then every twelfth. The command prints them all."""
-    cases = sorted(zip(*(x.outcomes for x in sweeps), strict=True), key=lambda x: x[0].speedup)
-    rows = (
-        [str(each[0].draw), f"`{each[0].route}`", duration(each[0].ours)]
-        + [f"{x.speedup:.2f}×" for x in each]
-        for each in cases[:6] + cases[11::12]
-    )
-    header = ["Data", "Route", "Our time", *(f"Speed-up on {x.place}" for x in sweeps)]
-    seed, place = sweeps[0].seed, sweeps[0].place
-    legend = (
-        f"These are the six worst draws of seed {seed} on {place}, and then every twelfth by "
-        "speed-up, with the route and the time there."
-    )
-    return f"{legend}\n\n{table(header, rows)}"
-
-
-def fit_table(comparisons):
-    rows = (
-        [str(c.case), f"{c.speedup:.1f}×", f"`{c.route}`", *map(cell, c.results.values())]
-        for c in comparisons
-    )
-    return table(["Data", "Speed-up", "Route", *comparisons[0].results], rows)
-
-
 def amount(size, unit):
     return f"{round(size, 1 if size < 10 else None):g} {unit}"
 
@@ -115,8 +86,9 @@ def amount(size, unit):
 def workload_row(result):
     if isinstance(result, Budget):
         return [result.name, amount(result.found, result.unit)]
-    ratio = f"**{result.theirs / result.ours:.1f}×**"
-    return [result.name, result.peer, ratio, duration(result.ours), duration(result.theirs)]
+    errors = "; ".join(f"{error:.0e}" for error in result.errors or ())
+    ratio = f"**{result.theirs / result.ours:.1f}×** {result.peer}"
+    return [result.name, duration(result.ours), ratio + f" ({errors})" * bool(errors)]
 
 
 def describe_workload(result):
@@ -124,8 +96,7 @@ def describe_workload(result):
     missed = f"  MISSED its target of {target:g}" if result.missed else ""
     if getattr(result, "is_short", False):
         missed = missed or f"  short of its goal of {target:g}"
-    errors = [f"{error:.0e}" for error in getattr(result, "errors", None) or ()]
-    return "  ".join(workload_row(result) + errors) + missed
+    return "  ".join(workload_row(result)) + missed
 
 
 def machine():
@@ -152,37 +123,27 @@ def machine():
 def markdown(sweeps, comparisons, workloads):
     races, budgets = ([x for x in workloads if isinstance(x, kind)] for kind in (Race, Budget))
     budgets = [x for x in budgets if not x.for_developers]
-    on_numpy = [c for c in comparisons if c.place == "numpy"]
-    header = [
-        "`fit_transform` on random cases",
-        "Geometric mean speed-up",
-        "Median",
-        "Worst",
-        "Losses",
-    ]
-    header += ["Cases past our error bound: anypca", "scikit-learn"]
-    parts = [table(header, map(sweep_row, sweeps)), f"Measured on {machine()}"]
-    parts += ["## Chosen cases", summary_table(on_numpy, races)]
-    header = ["Work", "Peer", "Speed-up", "Our time", "Its time"]
+    header = ["`fit_transform` on random cases", "Geometric mean speed-up", "Median", "Worst"]
+    header += ["Losses", "Cases past our error bound: anypca", "scikit-learn"]
+    parts = [table(header, map(sweep_row, sweeps))]
+    parts += [f"Measured with seed {sweeps[0].seed} on {machine()}"]
+
+    cases = [[*each] for _, each in groupby(comparisons, lambda x: x.case)]
+    places = "; ".join(x.place for x in cases[0])
+    header = ["`fit`", "Time", f"Speed-up: {places}", "Error: ours; scikit-learn's"]
+    header += ["Against the quickest other peer, and its error"]
+    parts += ["## Chosen cases", table(header, map(case_row, cases))]
+    header = ["Work", "Time", "Speed against a peer (our error; its error)"]
     parts += ["## Other work", table(header, map(workload_row, races))]
     parts += ["## Memory and other limits", table(["Work", "Measured"], map(workload_row, budgets))]
-    for place in dict.fromkeys(c.place for c in comparisons):
-        here = [c for c in comparisons if c.place == place]
-        legend = "Each cell has the time, the error and the peak extra memory."
-        parts += [f"## Each peer on {place}", legend, fit_table(here)]
-    parts += ["## The random cases", sweep_cases(sweeps)]
     return "\n\n".join(parts) + "\n"
 
 
 def publish(sweeps, comparisons, workloads):
-    """Replace the results on the benchmark's page and its plot, and the developers' counts."""
-    counts = [x for x in workloads if getattr(x, "for_developers", False)]
-    for name, results in [
-        ("benchmarks.md", markdown(sweeps, comparisons, workloads)),
-        ("development.md", table(["Work", "Counted"], map(workload_row, counts)) + "\n"),
-    ]:
-        before, _, after = (page := DOCS / name).read_text(encoding="utf-8").split(MARKER)
-        page.write_text(f"{before}{MARKER}\n{results}\n{MARKER}{after}", encoding="utf-8")
+    """Replace the results on the benchmark's page, and its plot."""
+    before, _, after = (page := DOCS / "benchmarks.md").read_text(encoding="utf-8").split(MARKER)
+    results = markdown(sweeps, comparisons, workloads)
+    page.write_text(f"{before}{MARKER}\n{results}\n{MARKER}{after}", encoding="utf-8")
     plot(comparisons, DOCS / "figures" / "time_and_error.png")
 
 

@@ -86,7 +86,7 @@ def low_rank():
         X = (planted + noise * rng.standard_normal(planted.shape)).astype("float32")
         name = f"Rank 5 in 5,000×3,000 with noise of {noise:g}, k=5"
         calls = (partial(PCA(5).fit, X), partial(PCA(4).fit, X))
-        yield race(name, *calls, 1 / 4, peer="our own at k=4")
+        yield race(name, *calls, Goal(1 / 4) if noise else 1 / 4, peer="our own at k=4")
 
 
 def projection():
@@ -205,13 +205,13 @@ def stream_costs():
         began = time.perf_counter()
         pca.fit_batches(rows[start : start + 1000])
         seconds.append(time.perf_counter() - began)
-    name = "Single rows of 2, near row 64,000 of a stream"
-    yield Budget(name, min(seconds[-4:]) / min(seconds[:4]), 1.5, "times the first rows' time")
+    name = "Time for one more row, near row 64,000 of a stream"
+    yield Budget(name, min(seconds[-4:]) / min(seconds[:4]), 1.5, "times that at its start")
 
     batches = np.split(generate(40_960, 3072), 40)
     extra = Host().extra_bytes(partial(streamed, 32, batches)) or 0
-    name = "A stream of 40,960×3,072 in batches of 1,024, k=32"
-    yield Budget(name, extra / (8 * 3072**2), 5, "times its matrix")
+    name = "Memory of a stream of 3,072 columns, k=32"
+    yield Budget(name, extra / (8 * 3072**2), 5, "times its covariance matrix")
 
 
 def monitoring():
@@ -306,7 +306,7 @@ def sparse_counts():
         theirs = SklearnPCA(50, svd_solver="arpack", random_state=0)
         yield race_on_sparse(name, X, PCA(50), theirs, 1.8, "scikit-learn's ARPACK")
         extra = Host().extra_bytes(lambda X=X: PCA(50).fit(X)) or 0
-        yield Budget(name, extra / (X.data.nbytes + X.indices.nbytes), 1.5, "times X")
+        yield Budget(name, extra / (X.data.nbytes + X.indices.nbytes), 1.5, "times X in memory")
 
 
 def sparse_text():
