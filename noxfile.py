@@ -257,7 +257,7 @@ def oldest(session):
     pins = {bound.replace(">=", "==") for bound in bounds}
     # The first pandas for numpy 2, since an old Dask does not know the newest.
     others = [*group("conformance"), STRICT, "pandas==2.2.2", "polars", "pyarrow"]
-    others += ["dask[dataframe,distributed]", "h5py", "zarr"]
+    others += ["dask[dataframe,distributed]", "h5py", "zarr", "xarray"]
     session.install("--no-compile", "-e.", *pins, *others)
     for backend in ("numpy", "torch"):
         pytest(session, "conformance", "--backend", backend, *MAIN_PATH)

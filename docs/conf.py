@@ -1,4 +1,5 @@
 from anypca import __version__
+from anypca._platform import backend
 
 project, release = "anypca", __version__
 extensions = ["myst_parser", "sphinx.ext.autodoc", "numpydoc"]
@@ -11,6 +12,7 @@ myst_heading_anchors = 3
 default_role = "literal"
 autodoc_member_order = "bysource"
 autodoc_mock_imports = ["torch"]
+backend.torch_is_before = lambda release: False  # A mock has no version.
 autodoc_typehints = "none"
 numpydoc_show_class_members = False
 numpydoc_class_members_toctree = False

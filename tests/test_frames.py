@@ -232,11 +232,11 @@ def test_a_column_of_arrow_tensors(order):
 
 
 @pytest.mark.parametrize("kind", ["polars", "arrow", "dask"])
-def test_a_lazy_column_of_vectors_that_starts_with_nulls(kind):
+def test_a_lazy_column_of_vectors_that_starts_with_nulls(kind, monkeypatch):
     vectors = [None] * 20_000 + DATA.tolist()
     if kind == "dask":
-        with dask.config.set({"dataframe.convert-string": False}):
-            lazy = dd.from_pandas(pd.DataFrame({"v": vectors}), 3)
+        monkeypatch.setitem(dask.config.config["dataframe"], "convert-string", False)
+        lazy = dd.from_pandas(pd.DataFrame({"v": vectors}), 3)
     else:
         table = pa.table({"v": vectors})
         lazy = pl.from_arrow(table).lazy() if kind == "polars" else pyarrow.dataset.dataset(table)

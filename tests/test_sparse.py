@@ -113,7 +113,9 @@ def test_statistics_of_sparse_rows_are_those_of_the_dense_ones(scale, dtype):
 
 
 def test_statistics_and_batches_stay_sparse():
-    X = sparse.random_array((20_000, 1_000_000), density=5e-6, format="csr", rng=0)
+    X = sparse.random_array(
+        (20_000, 1_000_000), density=5e-6, format="csr", random_state=np.random.default_rng(0)
+    )
     pca = PCA(2, tol=0.3).fit(X[:200])
     with allocating_less_than(2e8):  # It would take minutes to make each row dense.
         assert np.isfinite(

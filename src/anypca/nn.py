@@ -31,6 +31,8 @@ from ._solve.settings import Whiten
 __all__ = ["Projection"]
 
 _IS_OLD = torch_is_before("2.6")
+# An old compiler cannot read `State.for_compiler`, but runs a method with this mark at once.
+torch.compiler.assume_constant_result(State.solve_before_tracing)
 
 
 class _Axes(NamedTuple):
@@ -255,17 +257,11 @@ def _state_of(fit: Fit) -> dict[str, Any]:
     } | {key: torch.tensor(x, device=fit.backend.device) for key, x in options.items()}
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _solve_before_tracing(state: State) -> None:
-    """An old compiler runs this at once, though only for one state each time that it compiles."""
-    state()
-
-
 def _transform_in_graph(pca: Any, X: torch.Tensor) -> torch.Tensor:
     """Do `PCA.transform` under `torch.compile`. The model's arrays are inputs of the graph."""
     state = pca._state
     if _IS_OLD:
-        _solve_before_tracing(state)
+        state.solve_before_tracing()
     model: Any = state.graph_inputs if _IS_OLD else state.for_compiler
     require_together(X, model.mean)
     kept, width = model.kept, model.components.shape[-1]

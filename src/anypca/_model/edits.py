@@ -167,14 +167,15 @@ def projecting_model(model: Model, arrays: Arrays, compress: Any) -> Model:
         given = compress(arrays["mean_"])
         mean, low = (cast(x, dtype) for x in round_mean(given, 0 * given, dtype))
         unchanged = (mean == model.mean) & (low == 0)
-        fields |= {"mean": mean, "mean_low": xp.where(unchanged, model.mean_low, low)}
+        fields = {**fields, "mean": mean, "mean_low": xp.where(unchanged, model.mean_low, low)}
     given = arrays.get("explained_variance_")
     if given is not None and given.shape == fields.get("components", model.components).shape[:-1]:
         variances, deviations = cast(given, dtype), cast(safe_sqrt(given), dtype)
         if same_shape(given, model.variances) and not is_in_graph(given):
             deviations = xp.where(variances == model.variances, model.deviations, deviations)
-        fields |= {"variances": variances, "deviations": deviations}
-    return model._replace(**fields)
+        fields = {**fields, "variances": variances, "deviations": deviations}
+    # torch 2.4 can compile neither `_replace` nor `|=`.
+    return type(model)(*[fields.get(name, getattr(model, name)) for name in type(model)._fields])
 
 
 def consistent_model(

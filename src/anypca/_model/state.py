@@ -102,6 +102,9 @@ class State:
             return self.graph_inputs
         return sys.modules["torch"].compiler.disable(lambda: self.graph_inputs)()  # type: ignore[no-any-return]
 
+    def solve_before_tracing(self) -> None:
+        self()
+
     @cached_property
     def graph_inputs(self) -> GraphInputs:
         with _entering(base := self.require_base()):
