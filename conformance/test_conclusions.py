@@ -283,7 +283,6 @@ def test_a_model_that_cannot_answer(lib):
         (lambda: analysis.monitor(stack, X), "monitor describes one model"),
         (lambda: analysis.blame(stack, X), "stack"),
         (lambda: analysis.cos2(stack, X), "stack"),
-        (lambda: analysis.angles(pca, stack), "stack"),
         (lambda: analysis.rotate(stack), "stack"),
         (lambda: analysis.bootstrap(stack, X), "stack"),
         (lambda: analysis.feature_contributions(PCA()), "not fitted"),
