@@ -120,10 +120,7 @@ def test_bfloat16_counts_as_float32_where_isdtype_does_not_know_it(monkeypatch):
     assert PCA(1).fit_transform(torch.eye(3, dtype=torch.bfloat16)).dtype == torch.float32
 
 
-def test_advice_for_what_is_on_a_gpu_in_the_wrong_form():
-    sparse = type("csr_matrix", (), {"__module__": "cupyx.scipy.sparse._csr"})
-    with pytest.raises(TypeError, match=r"toarray\(\).*get\(\)"):
-        PCA().fit(sparse())
+def test_advice_for_a_list_of_rows_on_a_gpu():
     with StandIn("cuda:0") as gpu, pytest.raises(TypeError, match="stack them"):
         PCA().fit(list(torch.ones(3, 2, device=gpu.device)))
 

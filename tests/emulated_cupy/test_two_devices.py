@@ -34,6 +34,11 @@ def with_components_assigned(pca, X):
     return pca
 
 
+def taken_from_a_stack(pca, X):
+    rows = X.T if pca.sample_axes else X
+    return analysis.member(PCA(3, missing="skip", batched=True).fit(rows[None]), 0)
+
+
 def drawn(function, *arguments):
     ax = function(*arguments, ax=Figure().add_subplot())
     return [ax.get_xlim(), ax.get_ylim()]
@@ -70,6 +75,7 @@ CALLS = {
     "align": lambda pca, X: analysis.align(pca, pca.to(np)),
     "least_squares_scores": analysis.least_squares_scores,
     "feature_contributions": lambda pca, X: analysis.feature_contributions(pca),
+    "member": taken_from_a_stack,
     "monitor": analysis.monitor,
     "rotate": lambda pca, X: [(x := analysis.rotate(pca)).loadings, x.transform(X)],
     "oblimin": lambda pca, X: analysis.rotate(pca, "oblimin").correlations,
