@@ -5,6 +5,7 @@ import pytest
 from scipy import sparse
 
 from anypca import PCA, analysis
+from anypca._sources.sparse import SparseBlock
 from conformance.oracle import assert_accurate, assert_close, assert_one_read_accurate, slack
 
 from .counting import allocating_less_than
@@ -128,3 +129,12 @@ def test_statistics_and_batches_stay_sparse():
             stream.partial_fit(batch)
             batch.data[:] = np.nan
     assert_one_read_accurate(stream, X.toarray())
+
+
+def test_equal_weights_do_not_make_the_rows_of_a_singular_fit_dense(monkeypatch):
+    X, made_dense = np.pad(sample(3, 200)[np.arange(4000) % 3], [(0, 0), (0, 5000)]), []
+    dense = SparseBlock.dense
+    monkeypatch.setattr(SparseBlock, "dense", lambda *x: made_dense.append(y := dense(*x)) or y)
+    pca = PCA(5).fit(sparse.csr_array(X), sample_weight=0.1 * (np.arange(4000) % 2))
+    assert (np.count_nonzero(pca.explained_variance_), pca.noise_variance_) == (2, 0)
+    assert sum(map(len, made_dense)) < 100

@@ -21,6 +21,7 @@ from .._sources.opening import with_all_ranks
 from .._statistics.span import is_singular
 
 MOST_WIDENING = 1e15  # Any row is then inside, and float32 does not overflow.
+SLIGHT_WIDENING = 1.01  # Equal weights stay below this, and need no pass over the rows.
 
 
 def lightest_weight(source: BaseSource) -> float:
@@ -32,12 +33,17 @@ def lightest_weight(source: BaseSource) -> float:
     return least if source.ranks is None else float(source.ranks.reduce([least], "MIN")[0])
 
 
+def _widening(lightest: float, sums: WeightSums) -> float:
+    """Return how many times as far out as an average row the lightest one could lie."""
+    ratio = (sums.total / sums.rows / lightest) ** 0.5
+    factor = ratio if isinstance(ratio, float) else read_scalar(namespace(ratio).max(ratio), 1.0)
+    return min(max(factor, 1.0), MOST_WIDENING)
+
+
 def widened_for(model: Model, lightest: float, sums: WeightSums) -> Model:
     """Widen the margin for the worst case, where the rows are gone and only this is known."""
     assert model.rounding is not None
-    ratio = (sums.total / sums.rows / lightest) ** 0.5
-    factor = ratio if isinstance(ratio, float) else read_scalar(namespace(ratio).max(ratio), 1.0)
-    return model._replace(rounding=model.rounding * min(max(factor, 1.0), MOST_WIDENING))
+    return model._replace(rounding=model.rounding * _widening(lightest, sums))
 
 
 def with_rows_inside(model: Model, source: BaseSource, centred: bool, complete: bool) -> Model:
@@ -46,8 +52,9 @@ def with_rows_inside(model: Model, source: BaseSource, centred: bool, complete: 
     if not known_false(~is_singular(model) | (live >= model.n_samples - centred)):
         return model
     rows, lightest = with_all_ranks(source.with_row_count().detached()), lightest_weight(source)
-    if source.read_once or not complete:
-        return widened_for(model, lightest, rows.weight_sums())
+    sums = rows.weight_sums()
+    if source.read_once or not complete or _widening(lightest, sums) < SLIGHT_WIDENING:
+        return widened_for(model, lightest, sums)
     assert model.rounding is not None
     xp, wide = source.backend.xp, model.astype(source.backend.widest_float)
     wide = wide if source.has_whole_columns else wide.map(source.replicated)
