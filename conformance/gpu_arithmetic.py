@@ -35,10 +35,10 @@ def product(left, right, on_tensor_cores=False):
 
 
 def _rounding(total, left, right, terms):
-    term = np.empty_like(total)
     left, right = np.ascontiguousarray(left.mT), np.ascontiguousarray(right)
-    for k in range(terms):
-        total += np.multiply(left[:, k, :, None], right[:, k, None, :], out=term)
+    if total.shape[1:] == (1, 1):  # einsum would share a single sum among several accumulators.
+        right = np.repeat(right, 2, axis=-1)
+    total[...] = np.einsum("ski,skj->sij", left, right)[..., : total.shape[-1]]
 
 
 def _truncating(total, left, right, terms):

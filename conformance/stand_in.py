@@ -17,7 +17,6 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from anypca._platform import device as facts
 
@@ -34,8 +33,17 @@ CARDS = {
 WORKSPACE_VALUES, FREE_BYTES = 68_000, 2**30
 
 
+def leaves(tree):
+    """Flatten arguments. torch's function for any kind of tree is far slower."""
+    for x in tree.values() if isinstance(tree, dict) else tree:
+        if isinstance(x, (tuple, list, dict)):
+            yield from leaves(x)
+        else:
+            yield x
+
+
 def tensors_in(*trees):
-    return [x for x in tree_leaves(trees) if isinstance(x, torch.Tensor)]
+    return [x for x in leaves(trees) if isinstance(x, torch.Tensor)]
 
 
 def is_sparse(tensor):
@@ -104,8 +112,7 @@ class StandIn(TorchFunctionMode):
             self._round_as_a_gpu(result, *arguments)
         if marked and name == "linalg_eigh" and self.arithmetic and _has_values(result[1]):
             gpu_arithmetic.spoil_eigenvectors(*(x.detach().numpy() for x in result))
-        made = list(result) if isinstance(result, tuple) else result
-        for tensor in tensors_in(made) if lands_here else ():
+        for tensor in tensors_in(result) if lands_here else ():
             if self.device.type == "mps" and tensor.dtype == torch.float64:
                 raise TypeError("The stand-in for MPS has no float64.")
             setattr(tensor, MARK, True)
@@ -124,7 +131,7 @@ class StandIn(TorchFunctionMode):
         if name in ("numpy", "__array__"):
             raise TypeError(f"numpy cannot read a tensor on {self.device}.")
         on_host = [x for x in operands if x.ndim and not hasattr(x, MARK)]
-        if on_host or any(isinstance(x, np.ndarray) for x in tree_leaves(arguments)):
+        if on_host or any(isinstance(x, np.ndarray) for x in leaves(arguments)):
             raise RuntimeError(f"{name} has operands on the host and on {self.device}.")
         if name in (*PRODUCTS, "_sparse_mm") and all(map(is_sparse, operands)):
             raise RuntimeError("cuSPARSE has insufficient resources for a sparse square.")

@@ -238,3 +238,11 @@ def test_a_stack_goes_to_the_host_where_torch_would_loop(monkeypatch, release, o
     assert work.operations["_linalg_eigh"] == calls  # The workspace takes two chunks.
     expected = np.linalg.svd(stack - stack.mean(axis=1, keepdims=True), compute_uv=False)
     assert_close(found.numpy(), expected[:, :2], rtol=1e-9)
+
+
+@pytest.mark.parametrize("stack", [(), (3,)])
+@pytest.mark.parametrize(("m", "n"), [(1, 1), (1, 40), (40, 1), (2, 2), (70, 33)])
+def test_the_imitated_product_adds_its_terms_in_order(stack, m, n):
+    left, right = (datasets.noise(*stack, 700, x, seed=x).astype("f4") for x in (m, n))
+    in_order = np.cumsum(left[..., None] * right[..., None, :], axis=-3)[..., -1, :, :]
+    assert np.array_equal(gpu_arithmetic.product(left.mT, right), in_order)

@@ -46,7 +46,7 @@ def test_a_rotation_is_a_labelled_table():
     assert HOSTILE in repr(rotation)
     assert rotation.structure.index.equals(FRAME.columns)
     assert_close(rotation.communalities[FRAME.columns], communalities, rtol=1e-9)
-    assert len(cells(analysis.rotate(PCA(2).fit(datasets.decaying(50, 5000))))) < 70
+    assert len(cells(analysis.rotate(PCA(2).fit(datasets.planted(50, 5000, 2, 0.1))))) < 70
 
 
 def test_the_outlier_tests_show_their_flagged_rows():
