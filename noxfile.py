@@ -38,7 +38,7 @@ ENV = {
     "JAX_PERSISTENT_CACHE_MIN_ENTRY_SIZE_BYTES": "-1",
 }
 PARALLEL = ["-n", "auto", "--dist", "worksteal"]
-MAIN_PATH = ["-m", "main_path"]
+MAIN_PATH, NOT_SLOW = ["-m", "main_path"], ["-m", "not slow"]
 ON_PANDAS = [f"tests/test_{name}.py" for name in ("frames", "labels", "rereading", "xarray")]
 STRICT = "array-api-strict>=2.6"
 
@@ -83,10 +83,17 @@ def asked_by_name(session):
     return session.name.split("(")[0] in re.split(r"[\s,=(]", words)
 
 
+def unless_named(session, *options):
+    """These options keep a bare `nox` short."""
+    return [] if asked_by_name(session) else list(options)
+
+
 @cache
-def quick_xla():
-    """A flag that halves compile time, tried first: XLA aborts on an unknown one."""
-    flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false"
+def quick_xla(*more):
+    """Flags that halve compile time, tried first: XLA aborts on an unknown one."""
+    flags = " ".join(
+        [os.environ.get("XLA_FLAGS", ""), "--xla_cpu_use_fusion_emitters=false", *more]
+    )
     env = {"XLA_FLAGS": flags.strip()}
     probe = [PYTHON, "-c", "import jax; jax.devices()"]
     found = subprocess.run(probe, env=os.environ | env, capture_output=True)
@@ -153,7 +160,7 @@ STAND_INS = {
 @nox.parametrize("kind", [nox.param(kind, id=kind) for kind in STAND_INS])
 def stand_in(session, kind):
     """Part of the suite on an imitation of a GPU. By name, all of it."""
-    part = [] if asked_by_name(session) else ["-m", "main_path or arithmetic"]
+    part = unless_named(session, "-m", "main_path or arithmetic")
     conform(session, group("torch"), "torch", "--stand-in", *STAND_INS[kind], *part)
 
 
@@ -172,8 +179,8 @@ def cupy_emulated(session):
     # Other libraries look for CuPy, so it stays out of the shared environment.
     session.install("--no-compile", "-e.", *group("conformance", "emulator"))
     emulated = partial(pytest, session, "-p", "tests.emulated_cupy.plugin")
-    emulated("tests/emulated_cupy")
-    part = [] if asked_by_name(session) else MAIN_PATH
+    emulated("tests/emulated_cupy", *unless_named(session, *NOT_SLOW))
+    part = unless_named(session, *MAIN_PATH)
     # Device 0 is the current one, and a consumer card. Device 1 has fast float64.
     for device in ("0", "1"):
         emulated("conformance", "--backend", "cupy", "--device", device, *part)
@@ -189,7 +196,9 @@ def jax(session, x64):
     else:
         install(session, "jax")
         options = [*as_on_a_gpu, *MAIN_PATH]
-        conform(session, [], "jax", *options, JAX_ENABLE_X64=x64, **quick_xla())
+        # Without float64, the optimiser stays on, since it can spoil sums in two floats.
+        xla = quick_xla(*["--xla_backend_optimization_level=0"] * (x64 == "1"))
+        conform(session, [], "jax", *options, JAX_ENABLE_X64=x64, **xla)
 
 
 # On its "no_x64" device, array-api-strict 2.6's own argsort and argmax raise.
@@ -199,7 +208,7 @@ def jax(session, x64):
 )
 def strict(session, device):
     """array-api-strict. With float64 only the main path, unless asked by name."""
-    part = [] if device == "no_float64" or asked_by_name(session) else MAIN_PATH
+    part = [] if device == "no_float64" else unless_named(session, *MAIN_PATH)
     conform(session, [STRICT], "array_api_strict", "--device", device, *part)
 
 
@@ -208,8 +217,8 @@ def tests(session):
     """Integrations, examples and the code in the docs."""
     install(session, "-e.", *group("tests"))
     xla = {} if asked_by_name(session) else quick_xla()
-    elsewhere = [] if asked_by_name(session) else [f"--ignore={path}" for path in ON_PANDAS]
-    run(session, *pytest_command(), "tests", *elsewhere, *session.posargs, **xla)
+    part = unless_named(session, *NOT_SLOW, *(f"--ignore={path}" for path in ON_PANDAS))
+    run(session, *pytest_command(), "tests", *part, *session.posargs, **xla)
 
 
 @check

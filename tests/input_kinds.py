@@ -3,6 +3,9 @@
 A new kind is one more line in `KINDS`, and `test_input_matrix.py` then checks it.
 """
 
+import importlib.metadata
+from functools import cache
+
 import anndata
 import dask.array as da
 import dask.dataframe as dd
@@ -34,6 +37,10 @@ def memmap(X, folder):
 
 def hdf5(X, folder):
     return h5py.File(folder / "X.h5", "w").create_dataset("X", data=X, chunks=(7, 3))
+
+
+# anndata looks up scipy's version for each slab, which takes far longer than a tiny slab's read.
+anndata._core.sparse_dataset.version = cache(importlib.metadata.version)
 
 
 def backed(X, folder):

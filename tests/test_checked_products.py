@@ -33,6 +33,7 @@ def floats_of_each_batch(pca, X, count):
     return [[str(dtype) for dtype in source.floats] for source in sources]
 
 
+@pytest.mark.slow
 def test_activations_take_float32_products_once_the_stream_is_long():
     X, pca = datasets.like_activations(16_384, 512), PCA()
     assert floats_of_each_batch(pca, X, 4) == [["float64"], *[["float32"]] * 3]
@@ -57,6 +58,7 @@ def test_float64_rows_keep_their_own_bound():
     assert_one_read_accurate(pca, X)
 
 
+@pytest.mark.slow
 def test_rows_that_always_fail_the_check_waste_few_passes():
     """Each batch has a dependence of its own, which the whole does not."""
     X = datasets.noise(32, 4096, 192).astype(np.float32)

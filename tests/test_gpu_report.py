@@ -33,6 +33,7 @@ def test_the_parts_on_torch(tmp_path):
         assert peer in report
 
 
+@pytest.mark.slow
 def test_the_parts_on_jax(tmp_path):
     names = ["jax-float64", "jax-times", "jax-orders"]
     report = rehearsed(tmp_path, names, "test_truncate_equals and None")
@@ -40,6 +41,7 @@ def test_the_parts_on_jax(tmp_path):
     assert "bfloat16" in report
 
 
+@pytest.mark.slow
 def test_the_parts_run_whatever_plugins_are_installed(tmp_path, monkeypatch):
     """pytest-benchmark warns like this under xdist, and warnings are errors here."""
     plugin = "import warnings\ndef pytest_configure(): warnings.warn('I am turned off.')"
@@ -51,6 +53,7 @@ def test_the_parts_run_whatever_plugins_are_installed(tmp_path, monkeypatch):
     assert "2 passed" in rehearsed(tmp_path, ["torch"], "test_truncate_equals and None")
 
 
+@pytest.mark.slow
 def test_a_part_that_is_cut_off_keeps_its_failures(tmp_path):
     (tests := tmp_path / "test_it.py").write_text(FAILS_THEN_HANGS)
     command = parts()["torch"].command

@@ -34,7 +34,9 @@ def test_a_guard_that_fails_hands_its_products_on(trouble):
     assert work.flops.total() < 1.5 * 2 * 1797 * 65**2
 
 
-@pytest.mark.parametrize(("d", "share"), [(768, 0.7), (2048, 0.65)])
+@pytest.mark.parametrize(
+    ("d", "share"), [(768, 0.7), pytest.param(2048, 0.65, marks=pytest.mark.slow)]
+)
 def test_a_gpu_multiplies_little_more_than_half_of_a_symmetric_product(d, share):
     rows = np.zeros((2**25 // d * 2, d), np.float32)
     with counted(rows, card="data-centre") as (X, work):

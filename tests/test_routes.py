@@ -1,5 +1,7 @@
 """The choice of route, and Krylov at sizes that are too slow for every backend."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from scipy import sparse
@@ -64,6 +66,9 @@ def test_a_huge_dense_problem_names_the_route_that_works():
     huge = np.broadcast_to(np.float32(1), (100_000, 100_000))
     with pytest.raises(ValueError, match=r"100,000×100,000 matrix.*limit.*krylov"):
         PCA(0.9).fit(huge)
+
+
+slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 def fit_past_the_limit(pca, X):
@@ -213,17 +218,17 @@ def test_em_raises_rather_than_stop_short(monkeypatch, d):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("shape", [(1500, 1300), (1300, 1500), (9000, 600)])
+@pytest.mark.parametrize("shape", [(1500, 1300), slow((1300, 1500)), slow((9000, 600))])
 @pytest.mark.parametrize(("k", "noise"), [(5, 0), (8, 0), (5, 1e-3), (5, 1e-6)])
 def test_a_k_that_reaches_the_rank_needs_no_eigh(dtype, shape, k, noise):
     X = (datasets.planted(*shape, 5, noise) + 3).astype(dtype)
     pca = PCA(k).fit(X)
     assert pca.solver_ == "krylov"
-    assert_accurate(pca, X)
+    svd = assert_accurate(pca, X)
     if not noise:
         assert np.count_nonzero(pca.explained_variance_) == 5
         assert pca.noise_variance_ == 0
     elif noise > 1e-5:
-        new = datasets.noise(2000, 5, seed=1) @ np.linalg.svd(X - X.mean(axis=0), False)[2][:5]
+        new = datasets.noise(2000, 5, seed=1) @ svd.axes[:5]
         new += X.mean(axis=0, dtype=float) + noise * datasets.noise(2000, shape[1], seed=2)
         assert 0.01 < pca.outliers(new.astype(dtype), 0.1).mean() < 0.1  # Only Q can flag them.
