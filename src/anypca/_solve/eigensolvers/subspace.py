@@ -162,7 +162,6 @@ def _next_term(image: Array, latest: Array, before: Array, scale: Array) -> Arra
     return image
 
 
-@jittable
 def _in_float32(operator: Operator) -> Multiply:
     """The filter only steers the block, so its products can be rough. Each check's is exact."""
     matrix = cast(operator.matrix, namespace(operator.matrix).float32)

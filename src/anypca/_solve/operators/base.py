@@ -134,5 +134,10 @@ def storage_rounding_bound(data: Standardised) -> Array:
 @jittable
 def moments_rounding_bound(data: Standardised) -> Array:
     """Add the rounding of any float32 products, which stays where there is no second pass."""
-    sensitivity = data.moments.rounding_sensitivity * data.factor * data.factor
-    return storage_rounding_bound(data) + PRODUCT_ERROR * row_sums(sensitivity)
+    return storage_rounding_bound(data) + PRODUCT_ERROR * row_sums(moments_sensitivity(data))
+
+
+@jittable
+def moments_sensitivity(data: Standardised) -> Array:
+    """Return the moments' rounding sensitivity, for the standardised columns."""
+    return data.moments.rounding_sensitivity * data.factor * data.factor

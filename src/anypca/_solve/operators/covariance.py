@@ -19,37 +19,35 @@ from ..source import ROWS, Block, BlockHint, Source, sum_over_blocks
 from .base import (
     LINES_PER_VECTOR,
     NULL_DEVIATION,
+    FormedMatrix,
     moments_rounding_bound,
+    moments_sensitivity,
     rounding_variance,
     storage_rounding_bound,
 )
 
 
-class ExplicitCovariance:
+class ExplicitCovariance(FormedMatrix):
     """The covariance matrix from the moments, for rows that cannot be read again."""
 
-    name, explicit = "covariance_eigh", True
+    name = "covariance_eigh"
 
     def __init__(self, precision: Precision, data: Standardised) -> None:
         self.precision, self.data, self.order = precision, data, data.moments.width
 
     @cached_property
-    def matrix(self) -> Array:
+    def matrix(self) -> Array:  # type: ignore[override]
         return self.data.covariance()
 
     def diagonal(self) -> Array:
         return self.data.variances
 
     def rounding_sensitivity(self) -> Array:
-        return _rounding_sensitivity(self.data)
-
-    def times(self, vectors: Array) -> Array:
-        return vectors @ self.matrix
+        return moments_sensitivity(self.data)
 
     def projected(self, vectors: Array) -> tuple[Array, Array]:
         if self.data.moments.sqrt_scatter is None:
-            image = vectors @ self.matrix
-            return image, image @ vectors.mT
+            return super().projected(vectors)
         rows = self.data.sqrt_covariance()
         scores = rows @ vectors.mT
         return scores.mT @ rows, scores.mT @ scores
@@ -148,11 +146,6 @@ class Covariance(ExplicitCovariance):
         image, sums, *others = sum_over_blocks(self.source, kernel, hint)
         image = (image - sums.mT * offset) * (data.factor / weight_sums.rows)
         return [image, *(x / weight_sums.rows for x in (sums, *others))]
-
-
-@jittable
-def _rounding_sensitivity(data: Standardised) -> Array:
-    return data.moments.rounding_sensitivity * data.factor * data.factor
 
 
 @jittable
