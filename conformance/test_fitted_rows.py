@@ -24,7 +24,9 @@ def monitored(lib, pca, X, alpha=0.01, **options):
         (200, 2000, 10, {"n_components": 4, "svd_solver": "gram_eigh"}),
         (200, 2000, 10, {"n_components": 10, "svd_solver": "krylov"}),
         (100, 3000, 1, {"n_components": 1, "scale": True}),
-        (100, 6000, 1, {"n_components": 1, "svd_solver": "krylov"}),
+        pytest.param(
+            100, 6000, 1, {"n_components": 1, "svd_solver": "krylov"}, marks=pytest.mark.arithmetic
+        ),
         (300, 100, 3, {"n_components": 30}),
         (400, 8, 3, {"n_components": 3}),
         (400, 8, 3, {"n_components": 8}),

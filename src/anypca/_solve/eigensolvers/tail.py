@@ -12,6 +12,7 @@ from ..._platform.backend import backend_of, namespace
 from ..._platform.jit import jittable
 from ..._platform.standard import Array
 from ..arithmetic import column_sums, row_sums, safe_divide
+from ..products import matmul
 from .eigenpairs import Eigenpairs, eigh
 
 # On noise, power laws and planted ranks, so many nodes brought the outlier limits within 0.6% of
@@ -104,7 +105,7 @@ def squares_beyond(matrix: Array, values: Array, residuals: Array) -> Array:
     The `residuals` are the squared ones of the converged pairs, whose values they still lack.
     """
     xp, flat = namespace(matrix), namespace(matrix).reshape(matrix, (*matrix.shape[:-2], 1, -1))
-    whole = flat @ flat.mT
+    whole = matmul(flat, flat.mT)
     rest = whole - column_sums(values * values) - 2 * column_sums(residuals)
     return xp.where(rest > CANCELLED * backend_of(matrix).epsilon(matrix.dtype) * whole, rest, 0.0)
 
