@@ -39,6 +39,7 @@ ENV = {
 }
 PARALLEL = ["-n", "auto", "--dist", "worksteal"]
 MAIN_PATH, NOT_SLOW = ["-m", "main_path"], ["-m", "not slow"]
+AND_ARITHMETIC = ["-m", "main_path or arithmetic"]
 ON_PANDAS = [f"tests/test_{name}.py" for name in ("frames", "labels", "rereading", "xarray")]
 STRICT = "array-api-strict>=2.6"
 
@@ -160,7 +161,7 @@ STAND_INS = {
 @nox.parametrize("kind", [nox.param(kind, id=kind) for kind in STAND_INS])
 def stand_in(session, kind):
     """Part of the suite on an imitation of a GPU. By name, all of it."""
-    part = unless_named(session, "-m", "main_path or arithmetic")
+    part = unless_named(session, *AND_ARITHMETIC)
     conform(session, group("torch"), "torch", "--stand-in", *STAND_INS[kind], *part)
 
 
@@ -207,8 +208,10 @@ def jax(session, x64):
     "device", [nox.param(d, id=d) for d in ["no_float64", "CPU_DEVICE", "device1", "device2"]]
 )
 def strict(session, device):
-    """array-api-strict. With float64 only the main path, unless asked by name."""
-    part = [] if device == "no_float64" else unless_named(session, *MAIN_PATH)
+    """array-api-strict. With float64 only a part of the suite, unless asked by name."""
+    part = unless_named(
+        session, *{"no_float64": [], "CPU_DEVICE": AND_ARITHMETIC}.get(device, MAIN_PATH)
+    )
     conform(session, [STRICT], "array_api_strict", "--device", device, *part)
 
 

@@ -83,8 +83,8 @@ def solve_by_deflation(
                 if known_true(trace < left_by_sums):
                     break
                 return None
-        found = start or result.pairs  # type: ignore[union-attr]
-        new, residuals = _after_power_step(operator, deflated, found.leading(wanted), least)
+        found = start or result.pairs.leading(wanted)  # type: ignore[union-attr]
+        new, residuals = _after_power_step(operator, deflated, found, least)
         if operator.precision.scatter_only:  # Each product then errs by a few ε of the largest.
             unseen = NULL_BELOW * backend.xp.max(locked.followed_by(new).values)
             search = search._replace(least_residual=read_scalar(unseen, 0.0) / 10)
