@@ -5,6 +5,7 @@ import io
 import numpy as np
 import pytest
 from scipy.linalg import subspace_angles
+from scipy.stats import beta
 
 from anypca import PCA, analysis
 
@@ -88,3 +89,26 @@ def test_the_structure_and_the_communalities_of_a_rotation(lib, dtype, method, s
     explained = scores @ np.linalg.lstsq(scores, rows)[0]
     assert_close(lib.host(rotation.communalities), explained.var(axis=0, ddof=1), rtol=slack(dtype))
     assert "Communality" in rotation._repr_html_()
+
+
+@pytest.mark.parametrize("fitted", [None, True])
+def test_a_short_matrix_of_a_padded_stack_has_limits_for_its_own_rows(lib, dtype, fitted):
+    X = np.random.default_rng(0).normal(size=(2, 60, 8)).astype(dtype)
+    X[1, 12:] = np.nan
+    stack = PCA(2, batched=True, missing="skip").fit(lib.array(X))
+    one = analysis.member(stack, lib.array(np.array([1], np.int32))[0])
+    assert (one.n_samples_, analysis.member(stack, 0).n_samples_) == (12, 60)
+    tests = analysis.monitor(one, lib.array(X[1, :12]), alpha=0.3, fitted=fitted)
+    # T² of a fitted row is (n - 1)² / n times a beta.
+    expected = beta.sf(lib.host(tests.t2) * 12 / 11**2, 1, 4.5)
+    assert_close(lib.host(tests.t2_pvalue), expected, rtol=10 * slack(dtype))
+    flagged = lib.host(stack.outliers(lib.array(X), alpha=0.3, fitted=fitted))
+    assert flagged[1, :12].tolist() == lib.host(tests.flagged).tolist()
+
+
+def test_a_member_of_a_stack_with_edited_loadings_is_refused(lib):
+    stack = PCA(2, batched=True).fit(lib.array(stack_of(np.float32)))
+    with lib.current():
+        stack.loadings_ = -stack.loadings_
+    with pytest.raises(ValueError, match="components_"):
+        analysis.member(stack, (0, 0))

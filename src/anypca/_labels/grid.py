@@ -104,8 +104,9 @@ class Grid:
         )
         return cls.of(X, variables, stack)
 
-    def without_stack(self) -> Grid:
-        stack, originals = set(self.stack), self.originals
+    def without_stack(self, depth: int) -> Grid:
+        """Drop the stack's dimensions. In input that was read by position, so many lead."""
+        stack, originals = set(self.stack or self.variables[0].dims[:depth]), self.originals
         return Grid(
             tuple(
                 x._replace(dims=tuple(d for d in x.dims if d not in stack)) for x in self.variables

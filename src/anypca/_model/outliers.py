@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from .._labels.reading import Input
-from .._platform.backend import widen
+from .._platform.backend import cast, widen
 from .._platform.dtypes import is_flag
 from .._platform.tracing import known_true
 from .._solve.arithmetic import column_sums, indicator, row_maxima, safe_divide
@@ -73,10 +73,10 @@ def are_fitted(fit: Fit, data: Input, given: object) -> bool:
 def _is_the_fitted_table(fit: Fit, data: Input) -> bool:
     """Compare the count of the rows, and their scores' means and variances, with the model's."""
     source, model, xp = data.source, fit.whole_model, fit.backend.xp
-    n, (*stack, k, _) = model.n_samples, model.components.shape
+    most, (*stack, k, _) = model.n_samples, model.components.shape
     count = math.prod(source.shape[len(stack) : -1])
     may_have_empty_rows = fit.settings.missing != "raise"
-    if not (count == n or (count > n and may_have_empty_rows)):
+    if not (count == most or (count > most and may_have_empty_rows)):
         return False
     if source.read_once or not source.has_whole_columns:
         return False
@@ -88,12 +88,12 @@ def _is_the_fitted_table(fit: Fit, data: Input) -> bool:
     scores = xp.reshape(scores, (*stack, count, max(k, 1)))
     has_values, largest = ~xp.isnan(scores), row_maxima(deviations)
     scores = safe_divide(xp.where(has_values, scores, 0.0), largest)
-    expected = safe_divide(deviations, largest)
+    expected, n = safe_divide(deviations, largest), model.effective_rows[..., None, None]
     errors = xp.abs(xp.sqrt(column_sums(scores * scores) / (n - 1)) - expected)
     if fit.settings.center and k:
         errors = xp.maximum(errors, xp.abs(column_sums(scores)) / n)
     agree = (errors < RELATIVE_MATCH * expected + ABSOLUTE_MATCH) | (expected == 0)
-    return known_true(agree & (column_sums(indicator(has_values)) == n))
+    return known_true(agree & (cast(column_sums(indicator(has_values)), n.dtype) == n))
 
 
 def _residual(model: Any, rows: Any) -> apply.BlockFunction:

@@ -33,9 +33,9 @@ MAX_QUANTILES = 1000
 class FittedDistributions(NamedTuple):
     """It has the methods of `NullDistributions`."""
 
-    directions: int  # m
-    scale: float  # c
-    dimensions: Numbers  # T² sums over this many components, (..., 1).
+    directions: Numbers  # m, (..., 1). Skipped rows can make it differ within a stack.
+    scale: Numbers  # c
+    dimensions: Numbers  # T² sums over this many components.
     # Q over the noise variance has these normal scores at these values, (..., points). A model
     # without noise has zeros.
     q: Numbers
@@ -44,18 +44,16 @@ class FittedDistributions(NamedTuple):
     @classmethod
     def of(cls, model: Model, centred: bool) -> FittedDistributions:
         require_orthonormal(model)
-        effective_rows(model)
-        n, live = (
-            model.n_samples,
-            np.count_nonzero(to_host(model.deviations), axis=-1, keepdims=True),
-        )
+        n = effective_rows(model)[0][..., None]
+        live = np.count_nonzero(to_host(model.deviations), axis=-1, keepdims=True)
         m, arrays = n - centred, (model.tail_deviations, model.tail_counts, model.noise_deviation)
         tail, counts, noise = (to_host(x).astype(float) for x in arrays)
         q, z = np.zeros((2, *noise.shape, len(TILTS)))
         for at in np.ndindex(noise.shape):
             if noise[at] > 0 and (tail[at] * counts[at]).any():
-                spectrum = _among((tail[at] / noise[at]) ** 2, counts[at], m - live[at][0])
-                q[at], z[at] = _normal_scores(*spectrum, m)
+                own = round(m[at][0])
+                spectrum = _among((tail[at] / noise[at]) ** 2, counts[at], own - live[at][0])
+                q[at], z[at] = _normal_scores(*spectrum, own)
         return cls(m, (n - 1) * m / n, live, (n - 1) * m / n * q, z)
 
     def given(self, *_: object) -> FittedDistributions:

@@ -9,7 +9,10 @@ from .._model.entry import entry_point
 from .._model.fit import Fit
 from .._model.state import Snapshot
 from .._pca import PCA
+from .._platform.backend import is_array
 from .._platform.context import outside_inference_mode, own_copy
+from .._platform.host import to_host
+from .._platform.tracing import known_false, python_float
 from .._solve.checks import is_count, raise_bad_parameter
 from ._tables import any_fit
 
@@ -30,8 +33,9 @@ def member(pca: Fitted, index: int | tuple[int, ...]) -> Fitted:
     Returns
     -------
     PCA
-        A copy with ``batched=False``, which takes rows with no axes of the stack. If weights of 0
-        left the matrices with unequal numbers of rows, its `n_samples_` is the largest of those.
+        A copy with ``batched=False``, which takes rows with no axes of the stack. After a weighted
+        fit, its `n_samples_` is the most rows of positive weight in any matrix. If any matrix had
+        values to impute, it counts as imputed.
 
     Examples
     --------
@@ -41,7 +45,9 @@ def member(pca: Fitted, index: int | tuple[int, ...]) -> Fitted:
     """
     if not (stack := tuple(any_fit(pca, "member").whole_model.mean.shape[:-1])):
         raise ValueError("member takes a stack from batched=True, and this is one model already.")
-    places = index if isinstance(index, tuple) else (index,)
+    pca._whole_state.require_true_loadings("member")
+    given = index if isinstance(index, tuple) else (index,)
+    places = [to_host(i)[()] if is_array(i) else i for i in given]
     is_inside = (is_count(i, least=-n) and i < n for i, n in zip(places, stack, strict=True))
     if len(places) != len(stack) or not all(is_inside):
         raise_bad_parameter("index", index, f"an int inside each axis of the stack's shape {stack}")
@@ -55,9 +61,14 @@ def member(pca: Fitted, index: int | tuple[int, ...]) -> Fitted:
     def alone(fit: Fit) -> Fit:
         settings, features = fit.settings, fit.features
         settings = replace(settings, batched=False, sample_axes=without_stack(settings.sample_axes))
-        grid, axes = features.grid and features.grid.without_stack(), features.sample_axes
-        features = replace(features, grid=grid, sample_axes=without_stack(axes))
-        return Fit(settings, features, None, [fit.whole_model.map(own)], weighted=fit.weighted)
+        grid = features.grid and features.grid.without_stack(len(stack))
+        features = replace(features, grid=grid, sample_axes=without_stack(features.sample_axes))
+        model = fit.whole_model.map(own)
+        rows = None if fit.weighted else model.effective_rows
+        # The stack counts the rows of the matrix that skipped the fewest.
+        if is_array(rows) and known_false(rows == float(model.n_samples)):
+            model = model._replace(n_samples=round(python_float(rows)))
+        return Fit(settings, features, None, [model], weighted=fit.weighted)
 
     fitted, edited, rest = pca._snapshot()
     with outside_inference_mode():
