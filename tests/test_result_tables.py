@@ -11,6 +11,7 @@ import pyarrow as pa
 import pytest
 import torch
 import xarray as xr
+from scipy.linalg import subspace_angles
 
 from anypca import PCA, analysis
 from conformance import datasets
@@ -103,3 +104,33 @@ def test_a_member_of_a_labelled_stack_keeps_the_features_labels(loaded, tmp_path
         scores = each.transform(field.sel(site="s"))
         assert_close(scores.var("day", ddof=1).values, SVD(DATA[40:]).variances[:2], rtol=1e-9)
         assert analysis.rotate(each).communalities.sensor.values.tolist() == list("abcde")
+
+
+@pytest.mark.parametrize("sample_axes", [None, 1, -2])
+def test_a_member_of_a_data_array_that_was_read_by_position_can_be_saved(sample_axes, tmp_path):
+    field = xr.DataArray(DATA.reshape(2, 40, 5), {"sensor": list("abcde")}, ["n", "t", "sensor"])
+    one = analysis.member(PCA(2, sample_axes=sample_axes, batched=True).fit(field), 1)
+    one.save(path := tmp_path / "one.npz")
+    scores = PCA.load(path).transform(field[1])
+    assert_close(np.var(scores, axis=0, ddof=1), SVD(DATA[40:]).variances[:2], rtol=1e-9)
+
+
+def test_angles_match_named_stacks_by_name():
+    def fitted(rows):
+        return PCA(2, sample_axes="day", batched=True).fit(rows)
+
+    field = xr.DataArray(DATA.reshape(2, 2, 20, 5), dims=["site", "year", "day", "sensor"])
+    stack, first_year = fitted(field), fitted(field.isel(year=0))
+    assert analysis.angles(stack, fitted(field.transpose("year", "site", ...))).max() < 1e-7
+    spans = [SVD(x).axes[:2].T for x in DATA.reshape(4, 20, 5)]
+    expected = [subspace_angles(spans[i], spans[i // 2 * 2])[::-1] for i in range(4)]
+    assert_close(analysis.angles(stack, first_year).reshape(4, 2), expected, atol=1e-7)
+    # The dimensions that only the second has come first.
+    assert_close(
+        analysis.angles(first_year, stack).swapaxes(0, 1).reshape(4, 2), expected, atol=1e-7
+    )
+
+
+def test_rows_may_be_labelled_by_bytes():
+    rows = pd.DataFrame(DATA, [b"\xff"] * len(DATA))
+    assert cells(analysis.monitor(PCA(2).fit(rows), rows))[1][0] == r"b'\xff'"

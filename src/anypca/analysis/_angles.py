@@ -22,7 +22,8 @@ def angles(a: PCA, b: PCA) -> Any:
     ----------
     a, b : PCA
         Fitted models of the same features. Their k and their libraries may differ. Either may be a
-        stack, and stacks broadcast.
+        stack, and stacks broadcast. Those of xarray input with named `sample_axes` are matched by
+        name, and any dimensions that only `b` has come first.
 
     Returns
     -------
@@ -39,14 +40,20 @@ def angles(a: PCA, b: PCA) -> Any:
     """
     fits = [any_fit(pca, "angles") for pca in (a, b)]
     require_same_features(fits[0], fits[1], "angles")
-    shapes = [tuple(fit.whole_model.mean.shape[:-1]) for fit in fits]
+    names = [fit.features.grid.stack if fit.features.grid else () for fit in fits]
+    dims = [dim for dim in names[1] if dim not in names[0]] + [*names[0]] if all(names) else []
+    (first, of_first), (second, of_second) = (
+        [_along(dims, own, x) if dims else x for x in _bases(fit.whole_model)]
+        for fit, own in zip(fits, names, strict=True)
+    )
     try:
-        stack = np.broadcast_shapes(*shapes)
+        of_first, of_second = np.broadcast_arrays(of_first, of_second)
     except ValueError:
         raise ValueError(
-            f"angles needs stacks that broadcast; got {shapes[0]} and {shapes[1]}."
+            f"angles needs stacks that broadcast; got {of_first.shape} and {of_second.shape}."
         ) from None
-    (first, of_first), (second, of_second) = (_bases(fit.whole_model, stack) for fit in fits)
+    stack = of_first.shape
+    first, second = (np.broadcast_to(x, stack + x.shape[-2:]) for x in (first, second))
     found = np.full((*stack, np.minimum(of_first, of_second).max()), np.nan)
     for counts in set(zip(of_first.flat, of_second.flat, strict=True)):
         alike = (of_first == counts[0]) & (of_second == counts[1])
@@ -60,12 +67,15 @@ def angles(a: PCA, b: PCA) -> Any:
     return like_model(fits[0], found)
 
 
-def _bases(model: Model, stack: tuple[int, ...]) -> tuple[Any, Any]:
+def _along(dims: list[str], own: tuple[str, ...], x: Any) -> Any:
+    """Put the leading axes, which have their own names, in the order of `dims`."""
+    x = np.moveaxis(x, [own.index(dim) for dim in dims if dim in own], range(len(own)))
+    return np.expand_dims(x, [i for i, dim in enumerate(dims) if dim not in own])
+
+
+def _bases(model: Model) -> tuple[Any, Any]:
     """Return orthonormal columns, and how many leading ones span the components with variance."""
     is_null = to_host(known(model.deviations)) <= 0
     order = np.argsort(is_null, axis=-1, kind="stable")[..., None]
-    bases = np.linalg.qr(np.take_along_axis(to_host(model.components), order, -2).astype(float).mT)[
-        0
-    ]
-    counts = np.count_nonzero(~is_null, axis=-1)
-    return np.broadcast_to(bases, stack + bases.shape[-2:]), np.broadcast_to(counts, stack)
+    axes = np.take_along_axis(to_host(model.components), order, -2).astype(float)
+    return np.linalg.qr(axes.mT)[0], np.count_nonzero(~is_null, axis=-1)

@@ -65,7 +65,7 @@ class Monitoring(NamedTuple):
         -------
         data frame
             A column for each field, with the rows' labels, in the frame library of X or else in
-            pandas. Several sample axes are flattened.
+            pandas. Several sample axes are flattened, and the rows of a Dask frame are numbered.
         """
         return frame_of_columns(library_of(self.t2) or "pandas", *self._columns(), None)
 
@@ -88,7 +88,8 @@ class Monitoring(NamedTuple):
         *numbers, flags = fields.values()
         flagged = np.flatnonzero(flags)
         shown = np.union1d(np.arange(len(flags))[:SHOWN_ROWS], flagged[:SHOWN_ROWS])
-        labels = shown if index is None else index[shown].to_flat_index().astype(str)
+        labels = shown if index is None else index[shown].to_flat_index()
+        labels = labels.astype(str) if labels.dtype.kind == "M" else labels  # This omits midnight.
         columns = [[printable(str(x)) for x in labels]]
         columns += [in_figures(x[shown]) for x in numbers[:4]]
         columns += [[f"{p:.2g}" for p in x[shown]] for x in numbers[4:]]
