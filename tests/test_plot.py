@@ -1,6 +1,7 @@
 """The figures."""
 
 import io
+from datetime import timedelta
 from itertools import combinations
 from xml.etree import ElementTree
 
@@ -400,6 +401,29 @@ def test_loadings_over_given_positions(kind, order):
     assert_close(heights, [expected[place] for place in places], atol=1e-9)
 
 
+@pytest.mark.parametrize("kind", [lambda x: x, pd.Series, list, lambda x: pl.Series(list(x))])
+def test_given_times_keep_their_order_where_the_clocks_go_back(kind):
+    times = pd.date_range("2020-10-25 00:00", periods=50, freq="10min", tz="Europe/Paris")
+    pca = PCA(1).fit(np.outer([-1, 0, 1], np.arange(1, 51)))
+    places, heights = plot.loadings(pca, x=kind(times)).lines[0].get_data()
+    assert_close(heights, np.arange(1, 51), rtol=1e-12)
+    assert (places == np.datetime64("2020-10-25T00:00") + 10 * np.arange(50)).all()
+
+
+def test_periods_and_durations_are_positions():
+    pca, quarters = PCA(1).fit(IN_WORDS), pd.period_range("2000Q1", periods=50, freq="Q")
+    assert plot.loadings(pca, x=quarters).lines[0].get_xdata()[1] == np.datetime64("2000-04-01")
+    ax = plot.loadings(pca, x=[timedelta(minutes=i) for i in range(50)])
+    assert (ax.lines[0].get_xdata()[2], ax.get_xlabel()) == (120, "(s)")
+
+
+def test_a_feature_between_skipped_ones_gets_a_marker():
+    weights = np.ones(50)
+    weights[[1, 10, 12]] = 0
+    line = plot.loadings(PCA(1, feature_weight=weights).fit(IN_WORDS), x=range(50)).lines[0]
+    assert (line.get_marker(), np.flatnonzero(line.get_markevery()).tolist()) == ("o", [0, 11])
+
+
 def test_given_positions_are_checked_and_named():
     pca, named = PCA(2).fit(IN_WORDS), pd.Series(NANOMETRES, IN_WORDS.columns, name="$nm$")
     ax = plot.loadings(pca, x=named, rotation=analysis.rotate(pca))
@@ -410,6 +434,7 @@ def test_given_positions_are_checked_and_named():
         ("shape of x", {"x": 900}),
         ("numbers or dates", {"x": IN_WORDS.columns}),
         ("finite", {"x": NANOMETRES * np.nan}),
+        ("finite", {"x": np.ma.masked_equal(NANOMETRES, NANOMETRES[3])}),
         ("another order", {"x": named[::-1]}),
         ("only one", {"x": NANOMETRES, "top": 5}),
     ]:

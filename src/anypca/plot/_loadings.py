@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import re
 from contextlib import suppress
+from datetime import datetime, timedelta
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from .._labels.features import Features, labels_of_last_axis
+from .._labels.frames import library_of
 from .._labels.grid import is_data_array
 from .._model.entry import entry_point
 from .._model.summary import feature_label
@@ -126,12 +128,14 @@ def _given_axis(x: Any, features: Features) -> tuple[FeatureAxis, Numbers]:
     own, theirs = features.axis_names(), labels_of_last_axis(x)
     if own and theirs and set(own.keys) == set(theirs.keys):
         own.require_same(theirs, "The labels of x")
-    places = canvas.host(x.data if is_data_array(x) else x)
+    bare = x.to_list() if library_of(x) == "polars" else x  # numpy would drop its time zone.
+    places = canvas.host(x.data if is_data_array(x) else bare)
     if places.shape != (features.width,):
         needed = f"({features.width},), with a position for each feature"
         raise_bad_parameter("The shape of x", places.shape, needed)
-    name = _axis_name(getattr(x, "name", None), places)
-    if (found := _as_positions(places)) is None or not np.isfinite(found).all():
+    places = places.astype("timedelta64[us]") if isinstance(places[0], timedelta) else places
+    name, found = _axis_name(getattr(x, "name", None), places), _as_positions(places)
+    if found is None or not np.isfinite(found).all() or np.ma.is_masked(x):
         raise ValueError("x must hold finite numbers or dates, such as 900 for '900 nm'.")
     falls = np.all(found[1:] < found[:-1])
     order = np.arange(len(found)) if falls else np.argsort(found, kind="stable")
@@ -147,11 +151,21 @@ def _as_positions(labels: Numbers) -> Numbers | None:
     """Files, and frames other than pandas', keep numbers and dates as text."""
     if labels.dtype.kind == "m":
         return np.asarray(labels / np.timedelta64(1, "s"))
-    local = [re.sub(r"(Z|[+-]\d\d:\d\d)$", "", str(label)) for label in labels]
+    texts = [str(getattr(label, "start_time", label)) for label in labels]
+    with suppress(ValueError):
+        times = [*map(datetime.fromisoformat, texts)]
+        texts = [*map(str, _local_times(times))] if all(x.tzinfo for x in times) else texts
     for dtype in (float, "datetime64[us]"):
         with suppress(ValueError):
-            return np.array(local).astype(dtype)
+            return np.array(texts).astype(dtype)
     return None
+
+
+def _local_times(times: list[datetime]) -> list[datetime]:
+    """Drop the time zone. Where the clocks go back, one offset must serve to keep the order."""
+    if any(a.replace(tzinfo=None) >= b.replace(tzinfo=None) for a, b in pairwise(sorted(times))):
+        times = [x.astimezone(times[0].tzinfo) for x in times]
+    return [x.replace(tzinfo=None) for x in times]
 
 
 def _feature_axes(features: Features) -> list[FeatureAxis]:
@@ -192,7 +206,10 @@ def _bars(ax: Axes, values: Numbers, names: dict[int, str], title: str) -> Axes:
 
 
 def _curve(ax: Axes, values: Numbers, along: FeatureAxis, title: str) -> Axes:
-    ax.plot(along.labels, values, "o-" if len(values) <= BARS else "-", ms=4, label=title)
+    gaps = np.r_[True, np.isnan(values), True]  # No line shows a value between two gaps.
+    marked = ~gaps[1:-1] & ((gaps[:-2] & gaps[2:]) | (len(values) <= BARS))
+    style = "o-" if marked.any() else "-"
+    ax.plot(along.labels, values, style, ms=4, markevery=marked.tolist(), label=title)
     ax.axhline(0, color="black", linewidth=0.8)
     along.annotate(ax.xaxis)
     if along.labels[0] > along.labels[-1]:  # Wavenumbers are read from high to low.
