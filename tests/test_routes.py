@@ -9,6 +9,7 @@ from scipy import sparse
 from anypca import PCA
 from anypca._model.parameters import settings_from
 from anypca._solve.blocks import dense_source
+from anypca._solve.operators import gram
 from anypca._solve.power_law import PowerLaw, guess_power_law
 from anypca._solve.route import choose_route
 from anypca._solve.searches import Problem
@@ -138,6 +139,19 @@ def test_float64_products_are_paid_for_only_when_needed(smallest, types):
     source = counting_source(X)
     assert_accurate(PCA().fit(source), X)
     assert source.floats == types
+
+
+@pytest.mark.parametrize("k", [None, 0.9])
+def test_float32_serves_all_the_components_of_wide_data_with_a_long_tail(k, monkeypatch):
+    X, types, square = datasets.decaying(200, 2500).astype(np.float32), set(), gram._square
+
+    def spy(read, *arguments):
+        types.add(read.origin.dtype.name)
+        return square(read, *arguments)
+
+    monkeypatch.setattr(gram, "_square", spy)
+    assert_accurate(PCA(k).fit(X), X)
+    assert types == {"float32"}
 
 
 @pytest.mark.parametrize(

@@ -149,8 +149,10 @@ def directions_to_split(spectrum: PowerLaw, rule: object, n: int) -> int | None:
 def room_for_float32(spectrum: PowerLaw, rule: object, order: int, length: int) -> float:
     """Guess how many times the error of plain float32 products `check_accuracy` would allow."""
     k = _reported(spectrum, rule, order)
+    # In wide data, the variances beyond the rank are shared among those within it.
+    last = max(k, 1) ** -spectrum.power + spectrum.total(order + 1) / order
     # The last variances of a sample fall short of the law's (Marchenko and Pastur).
-    last = max(k, 1) ** -spectrum.power * (1 - math.sqrt(k / max(order, length))) ** 2
+    last *= (1 - math.sqrt(k / max(order, length))) ** 2
     of_tail = allowed_error(spectrum.total(k + 1), float(spectrum.width - k))
     allowed = min(order * allowed_error(last, 1.0), of_tail if k < order else math.inf)
     return allowed / (PRODUCT_ERROR * spectrum.total())

@@ -84,7 +84,7 @@ def choose_route(problem: Problem, settings: Settings) -> Route:
     if on_matrix and (named or on_matrix[0].cost < dense):
         formed = _affordable(on_matrix, dense, named)
     route = Route(gram, True, forming + (formed[0].cost if formed else dense), (), gram, formed)
-    if problem.is_formed or room <= 1 or not on_matrix or route.cost < FEWEST_PASSES * one_pass:
+    if problem.is_formed or room < MARGIN or not on_matrix or route.cost < FEWEST_PASSES * one_pass:
         return route
 
     on_data = _searches_on_data(problem, settings, k, gram)
