@@ -60,7 +60,8 @@ class Block(NamedTuple):
         """Return `values / unit - origin`, in the type of the origin."""
         if unit is not None:
             scaled = self.dense(unit.dtype) / self.own_columns(unit)
-            return cast(scaled - self.own_columns(origin), origin.dtype)
+            scaled = subtract_row(scaled, self.own_columns(origin), overwrite=True)
+            return cast(scaled, origin.dtype)
         values = self.values
         # A GPU widens as it subtracts, which saves it two passes.
         if values.dtype != origin.dtype or self.weights is not None:

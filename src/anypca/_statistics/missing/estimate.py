@@ -209,8 +209,9 @@ def _conditional_covariance(
 
     def sums(block: Block) -> list[Array]:
         values, observed, weights = columns.read(block)
-        missing = 1 - observed
         covariances = posterior.scores(values, observed)[1] * weights[:, :, None]
+        del values  # It is as large as the mask below.
+        missing = 1 - observed
         reach = xp.reshape(missing @ along, (-1, count, p))
         by_column = missing.mT @ xp.reshape(covariances, (-1, p * p))
         return [xp.sum(reach @ covariances @ reach.mT, axis=0), by_column]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from ..._platform.backend import cast, namespace
@@ -51,13 +52,15 @@ class ObservedColumns(NamedTuple):
 
     def read(self, block: Block) -> tuple[Array, Array, Array]:
         """Return standardised values with 0 for NaN, the observed mask and weights."""
-        values = safe_divide(block.shifted(self.mean, self.unit), block.own_columns(self.spread))
+        values, spread = block.shifted(self.mean, self.unit), block.own_columns(self.spread)
         xp = namespace(values)
+        values /= xp.where(spread > 0, spread, math.inf)  # A block is large, so this is in place.
         observed = xp.isfinite(values)
         weights = xp.ones_like(values[:, :1])
         if block.weights is not None:
             weights = block.weights / self.weight_sums.row_weight
-        return xp.where(observed, values, 0.0), cast(observed, values.dtype), weights
+        values = xp.where(observed, values, 0.0)
+        return values, cast(observed, values.dtype), weights
 
     def moments(self, source: Source, mean: Array, squares: Array) -> Moments:
         """Convert moments of the standardised columns to those of the source's own."""
