@@ -160,7 +160,9 @@ class RowFunction(NamedTuple):
             noise = model.noise_deviation
             if pre_shifted := hasattr(noise, "shape") and known_true(noise > 0):
                 mean = mean + model.mean_low
-        is_large = slab.density is None and math.prod(slab.shape) > WORTH_ASKING
+        # Asking takes about four times as long as shifting as many rows as there are components.
+        least = max(WORTH_ASKING, 4 * math.prod(model.components.shape))
+        is_large = slab.density is None and math.prod(slab.shape) > least
         if keeps_mean := pre_shifted and is_large and _for_unshifted_rows(model):
             function = self.prepare(keeps_mean, NewRows(False, None))
         if is_in_graph(model.components) and not allow_nan and slab.density is None:
