@@ -209,9 +209,8 @@ def jax(session, x64):
 )
 def strict(session, device):
     """array-api-strict. With float64 only a part of the suite, unless asked by name."""
-    part = unless_named(
-        session, *{"no_float64": [], "CPU_DEVICE": AND_ARITHMETIC}.get(device, MAIN_PATH)
-    )
+    part = AND_ARITHMETIC if device == "CPU_DEVICE" else MAIN_PATH
+    part = [] if device == "no_float64" else unless_named(session, *part)
     conform(session, [STRICT], "array_api_strict", "--device", device, *part)
 
 

@@ -16,7 +16,7 @@ def tf32(x):
 def product(left, right, on_tensor_cores=False):
     """`left @ right`, where each entry is added up in one accumulator, in order."""
     stack = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
-    (m, terms), n = left.shape[-2:], right.shape[-1]
+    m, n = left.shape[-2], right.shape[-1]
     count = int(np.prod(stack))
     left, right = (
         np.broadcast_to(x, stack + x.shape[-2:]).reshape(count, *x.shape[-2:])
@@ -30,21 +30,21 @@ def product(left, right, on_tensor_cores=False):
         for i in range(0, count, matrices):
             for j in range(0, m, rows):
                 some = np.s_[i : i + matrices, j : j + rows]
-                add_up(result[some], left[some], right[some[0]], terms)
+                add_up(result[some], left[some], right[some[0]])
     return result.reshape(*stack, m, n)
 
 
-def _rounding(total, left, right, terms):
+def _rounding(total, left, right):
     left, right = np.ascontiguousarray(left.mT), np.ascontiguousarray(right)
     if total.shape[1:] == (1, 1):  # einsum would share a single sum among several accumulators.
         right = np.repeat(right, 2, axis=-1)
     total[...] = np.einsum("ski,skj->sij", left, right)[..., : total.shape[-1]]
 
 
-def _truncating(total, left, right, terms):
+def _truncating(total, left, right):
     left, right = (tf32(x).astype(float) for x in (left, right))
     wide = np.zeros(total.shape)
-    for k in range(0, terms, TERMS_AT_ONCE):
+    for k in range(0, left.shape[-1], TERMS_AT_ONCE):
         wide += left[:, :, k : k + TERMS_AT_ONCE] @ right[:, k : k + TERMS_AT_ONCE]
         wide.view(np.int64)[...] &= -(2**29)  # This keeps the 24 bits of a float32.
     total[...] = wide

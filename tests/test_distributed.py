@@ -26,8 +26,12 @@ def test_three_ranks_on_gloo(tmp_path):
 
 def test_four_devices_in_jax():
     flags = os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=4"
-    flags += " --xla_backend_optimization_level=0"  # The time goes on compiling for each device.
-    command, env = ([*PYTEST, HERE / "on_four_devices.py"], os.environ | {"XLA_FLAGS": flags})
+    # The time goes on compiling for each device. JAX's own setting outlasts XLA's flags.
+    quick = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    command, env = (
+        [*PYTEST, HERE / "on_four_devices.py"],
+        os.environ | quick | {"XLA_FLAGS": flags},
+    )
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
 

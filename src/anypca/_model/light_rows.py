@@ -52,10 +52,10 @@ def with_rows_inside(model: Model, source: BaseSource, centred: bool, complete: 
     if not known_false(~is_singular(model) | (live >= model.n_samples - centred)):
         return model
     rows, lightest = with_all_ranks(source.with_row_count().detached()), lightest_weight(source)
-    sums = rows.weight_sums()
-    if source.read_once or not complete or _widening(lightest, sums) < SLIGHT_WIDENING:
-        return widened_for(model, lightest, sums)
+    widening = _widening(lightest, rows.weight_sums())
     assert model.rounding is not None
+    if source.read_once or not complete or widening < SLIGHT_WIDENING:
+        return model._replace(rounding=model.rounding * widening)
     xp, wide = source.backend.xp, model.astype(source.backend.widest_float)
     wide = wide if source.has_whole_columns else wide.map(source.replicated)
     hint = BlockHint(ROWS, wide.mean.dtype, dense_width=source.shape[-1])

@@ -103,6 +103,7 @@ class State:
         return sys.modules["torch"].compiler.disable(lambda: self.graph_inputs)()  # type: ignore[no-any-return]
 
     def solve_before_tracing(self) -> None:
+        """Fill `graph_inputs`. torch before 2.6 runs this at once, as `nn` tells it to."""
         self()
 
     @cached_property
