@@ -12,7 +12,7 @@ from .._platform.standard import Array
 from .arithmetic import row_sums
 from .eigensolvers.contract import Search, SolverResult, pair_count
 from .eigensolvers.lanczos import lanczos
-from .eigensolvers.subspace import degree_for, growth_at, subspace_iteration
+from .eigensolvers.subspace import MAX_GROWTH, degree_for, growth_at, subspace_iteration
 from .operators.base import FormedMatrix, Operator
 from .power_law import PowerLaw
 from .prices import CPU, Prices
@@ -138,7 +138,9 @@ def _subspace(problem: Problem, search: Search, product: Product, block: int) ->
     # The two power steps leave residuals of about a variance over the square of that ratio.
     excess = 1 / max(problem.residual, search.tol) / weakest**2
     degree = degree_for(excess, weakest)
-    rounds = 1 + degree / 15
+    # Those and the first check take three products, which limits the degree of the next filter.
+    rounds = 1 + degree / (3 * MAX_GROWTH)
+    # `stops_for` lets the filter's logarithm grow by about 30 between two factorisations.
     stops = degree * growth_at(block**power) / 30
     exact = product.fixed + product.per_vector * block + prices.call
     # A float32 product takes a few more calls, and cannot reach the residuals of float64 data.
