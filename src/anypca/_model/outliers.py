@@ -7,11 +7,12 @@ from functools import partial
 from typing import Any
 
 from .._labels.reading import Input
-from .._platform.backend import cast, widen
+from .._platform.backend import widen
 from .._platform.dtypes import is_flag
 from .._platform.tracing import known_true
 from .._solve.arithmetic import column_sums, indicator, row_maxima, safe_divide
 from .._solve.checks import checked_level, raise_bad_parameter
+from .._solve.precision import FLOAT32_EPSILON
 from .._statistics.fitted_limits import FittedDistributions
 from .._statistics.limits import NullDistributions
 from .._statistics.outliers import Distributions, outlier_tests
@@ -88,12 +89,14 @@ def _is_the_fitted_table(fit: Fit, data: Input) -> bool:
     scores = xp.reshape(scores, (*stack, count, max(k, 1)))
     has_values, largest = ~xp.isnan(scores), row_maxima(deviations)
     scores = safe_divide(xp.where(has_values, scores, 0.0), largest)
-    expected, n = safe_divide(deviations, largest), model.effective_rows[..., None, None]
+    expected, n = safe_divide(deviations, largest), widen(model.effective_rows)[..., None, None]
     errors = xp.abs(xp.sqrt(column_sums(scores * scores) / (n - 1)) - expected)
     if fit.settings.center and k:
         errors = xp.maximum(errors, xp.abs(column_sums(scores)) / n)
     agree = (errors < RELATIVE_MATCH * expected + ABSOLUTE_MATCH) | (expected == 0)
-    return known_true(agree & (cast(column_sums(indicator(has_values)), n.dtype) == n))
+    # The model's count may be a float32, and may come from rounded sums of weights.
+    surplus = xp.abs(column_sums(indicator(has_values)) - n)
+    return known_true(agree & (surplus < 0.5 + 4 * FLOAT32_EPSILON * n))
 
 
 def _residual(model: Any, rows: Any) -> apply.BlockFunction:
