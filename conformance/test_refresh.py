@@ -85,6 +85,34 @@ def test_it_converges_on_many_blocks_of_float32(lib, case, weighted):
     assert_model_of(lib, on_host(lib, model), X, weights)
 
 
+@pytest.mark.arithmetic
+@pytest.mark.parametrize("case", ["units", "uncentred", "rotated"])
+def test_faint_components_stay_where_the_fit_put_them(lib, dtype, streamed, case):
+    """Their variances are below the rounding of one `eigh` in the rows' own type."""
+    faint, center = 1e-4 if dtype == np.float32 else 1e-9, case != "uncentred"
+    X = datasets.spread(N, D, faint * 0.6 ** np.arange(D))
+    strong = datasets.noise(N, 1) * (np.arange(D) == 2 if case == "units" else D**-0.5)
+    X = (X + (strong if center else D**-0.5)).astype(dtype)
+    model = F.fit(lib.array(X), K, center=center)
+    for _ in range(3):
+        model = refreshed(lib, model, X, None, streamed, center=center)
+    found, svd = on_host(lib, model), SVD(X, center=center)
+    # A covariance matrix holds a mixture of large columns only to their own rounding.
+    is_lost = streamed and case == "rotated" and (dtype != np.float32 or not lib.has_float64)
+    kept = 1 if is_lost else K
+    assert_close(found.explained_variance, svd.variances[:K] * (np.arange(K) < kept), rtol=1e-2)
+    cosines = np.sum(found.components * svd.axes[:K], axis=1)
+    assert_close(abs(cosines[:kept]), np.ones(kept), atol=1e-3)
+
+
+def test_many_nulls_about_a_rounded_mean_leave_the_other_variances(lib, dtype, streamed):
+    for seed in range(12):
+        X = datasets.spread(N, 40, [1, 0.3], mean=3, seed=seed).astype(dtype)
+        found = refreshed(lib, F.fit(lib.array(X), 16), X, None, streamed, steps=3)
+        expected = [*SVD(X).variances[:2], *[0] * 14]
+        assert_close(lib.host(found.explained_variance), expected, rtol=slack(dtype))
+
+
 def test_signs_follow_the_old_model(lib, dtype):
     X, signs = lib.array(rows(dtype)), np.array([[-1], [1], [-1]], dtype)
     model = F.fit(X, K)
@@ -107,6 +135,7 @@ def test_a_low_rank_gives_orthonormal_nulls_which_start_again(lib, dtype, stream
     assert all(np.isfinite(x).all() for x in found)
     live = np.count_nonzero(found.explained_variance, axis=1).tolist()
     assert live[1:] == [min(k, 3 - center), 0, 0, 0]
+    assert np.count_nonzero(found.explained_variance_ratio, axis=1).tolist() == live
 
     X = np.stack(
         [datasets.spread(N, D, 0.7 ** np.arange(D) + 0.5 * (np.arange(D) < 5))] * 5
@@ -149,7 +178,7 @@ def test_nan_spreads_within_its_own_matrix(lib, dtype, streamed, bad):
     model, stack[0, 4, 2] = F.fit(lib.array(stack), K), bad
     found = on_host(lib, refreshed(lib, model, stack, None, streamed))
     assert np.isnan(found.components[0]).all()
-    assert np.isnan(found.explained_variance[0]).all()
+    assert np.isnan([found.explained_variance[0], found.explained_variance_ratio[0]]).all()
     assert_model_of(lib, member(found, 1), stack[1])
 
 
@@ -164,6 +193,7 @@ def test_bad_shapes_types_and_parameters(lib):
         (ValueError, "scale must be", lambda: F.refresh(model, X, scale="yes")),
         (ValueError, "needs rows and columns", lambda: F.refresh(model, X[0, :])),
         (ValueError, "0 sample", lambda: F.refresh(model, X[:0, :])),
+        (ValueError, "1 sample", lambda: F.refresh(model, X[:1, :], center=False)),
         (ValueError, "5 features, but PCA is expecting 12", lambda: F.refresh(model, X[:, :5])),
         (ValueError, "5 features", lambda: F.refresh(model, F.moments(X[:, :5]))),
         (ValueError, "stacks of one shape", lambda: F.refresh(model, X[None, ...])),

@@ -330,12 +330,12 @@ def refresh(
     model : Model
         Its components are the start, and fixed, generic ones take the place of any null.
     X : array of shape (..., n, d), or Moments
-        The new rows, of the model's stack and features. They may be fewer than the components.
+        The new rows, of the model's stack and features. Two are enough, whatever the components.
     steps : int, default=1
         How many products to take. Each shrinks a component's error by the ratio of the largest
         discarded variance to its own.
     center, scale : bool
-        As in `fit`.
+        As in `fit`. A model does not remember them, so pass them on each call.
     sample_weight : array of shape (..., n), optional
         As in `fit`. Moments have their weights already.
 
@@ -367,8 +367,8 @@ def refresh(
     if is_complex(model.mean):
         raise complex_error("The model")
     settings = _settings(None, center, scale, rows.ndim > 2)
-    if not rows.shape[-2]:
-        settings.require_fittable(0, rows.shape[-1])
+    if not isinstance(X, Moments):
+        settings.require_fittable(*rows.shape[-2:])
     return call_on(backend_of(rows), lambda: _refresh(model, X, sample_weight, settings, steps))
 
 

@@ -14,9 +14,9 @@ from .._platform.backend import backend_of, cast, widen
 from .._platform.buffers import add_product, compact
 from .._platform.linalg import cholesky_solved, linalg
 from .._platform.standard import Array, DType
-from .arithmetic import column_sums, row_maxima, row_sums, safe_sqrt
+from .arithmetic import column_sums, diagonal, row_maxima, row_sums, safe_sqrt
 from .blocks import DenseSource
-from .eigensolvers.dense import EIGH_ERROR
+from .eigensolvers.dense import EIGH_ERROR, square_root
 from .eigensolvers.eigenpairs import eigh
 from .eigensolvers.orthonormal import cholesky_qr, ridge_for
 from .moments.centre import bessel_correction, mean_and_unit, with_shares
@@ -47,6 +47,8 @@ class NewRows(NamedTuple):
     mean: Array  # It is in the data's units, and 0 without centring.
     mean_low: Array | None
     dtype: DType  # The rows were stored in this type.
+    # If M was formed, each entry errs by some ε of the product of two of these.
+    spreads: Array | None = None
 
 
 def refreshed(
@@ -61,7 +63,7 @@ def refreshed(
     xp, center = backend.xp, settings.center
     rows = _of_moments(given, center) if isinstance(given, Moments) else _of_rows(given, center)
     factor, trace, scale, unit = _standardised(rows, settings)
-    divisor = xp.clip(trace, min=backend.smallest_normal(trace.dtype))
+    divisor = xp.clip(trace, min=(tiny := backend.smallest_normal(trace.dtype)))
 
     span = 0.0, (d + 0.5) * GOLDEN_STEP, GOLDEN_STEP
     places = xp.arange(*span, dtype=backend.widest_float, device=backend.device)
@@ -74,10 +76,18 @@ def refreshed(
 
     # The best components within that span are its Ritz vectors. `eigh` may raise on NaN, which
     # the basis and the trace carry on.
-    inner = rows.projected(_times(basis, factor)) / divisor
-    shares, mix = eigh(xp.where(inner == inner, inner, zero), is_scaled=True, overwrite=True)
+    vectors, epsilon = _times(basis, factor), backend.epsilon(rows.dtype)
+    inner = rows.projected(vectors) / divisor
+    inner = xp.where(inner == inner, inner, zero)
+    least: Any = (SPREAD_ROUNDINGS * epsilon) ** 2 + EIGH_ERROR * backend.epsilon(inner.dtype)
+    if rows.dtype == inner.dtype:
+        sizes = None if rows.spreads is None else xp.abs(vectors) @ rows.spreads.mT
+        shares, mix, unresolved = _graded_pairs(
+            inner, None if sizes is None else sizes**2 / divisor
+        )
+    else:  # The wider type has digits to spare.
+        (shares, mix), unresolved = eigh(inner, is_scaled=True, overwrite=True), None
     axes = cast(mix, basis.dtype) @ basis
-    epsilon = backend.epsilon(rows.dtype)
     rounding = _storage_rounding(axes, rows, factor) / divisor
     axes, (mean, mean_low) = cast(axes, rows.dtype), _rounded(rows)
     agreement = (axes[..., None, :] @ cast(components, rows.dtype)[..., None])[..., 0]
@@ -86,19 +96,38 @@ def refreshed(
 
     # The noise variance goes along as one more share. Rounding alone makes a null.
     noise = (1 - column_sums(shares)) * (1 / (d - k) if k < d else 0.0)
-    least = (SPREAD_ROUNDINGS * epsilon) ** 2 + EIGH_ERROR * backend.epsilon(shares.dtype)
     squares = xp.concat([shares, noise], axis=-2)
     net = xp.concat([add_product(shares, rounding, -rows.weight * epsilon**2), noise], axis=-2)
-    squares = xp.where(net < least, zero, squares).mT * trace
-    sizes = cast(_times(xp.sqrt(squares * rows.per_dof), unit), rows.dtype)[..., 0, :]
+    if unresolved is not None:
+        least = xp.concat([unresolved, backend.full(noise.shape, least)], axis=-2)
+    total = trace * rows.per_dof  # It is 0 if only one row has any weight.
+    squares = xp.where(net < least, zero, squares).mT * total
+    kept = cast(_times(xp.sqrt(squares[..., :k]), unit), rows.dtype)[..., 0, :]
+    noise = compact(_times(_times(squares[..., k:], unit), unit)[..., 0, 0], rows.dtype)
+    ratios = cast(squares[..., 0, :k] / xp.clip(total[..., 0], min=tiny), rows.dtype)
     scale = ones if scale is None else cast(scale[..., 0, :], rows.dtype)
-    ratios, kept = cast(squares[..., 0, :k] / divisor[..., 0], rows.dtype), sizes[..., :k]
-    noise, kept = sizes[..., k] ** 2, compact(kept, rows.dtype)
     return [axes, mean, scale, kept * kept, ratios, noise, mean_low, kept]
 
 
 def _times(x: Array, factor: Array | None) -> Array:
     return x if factor is None else x * factor
+
+
+def _graded_pairs(inner: Array, squares: Array | None) -> tuple[Array, Array, Array]:
+    """Do as `eigh`, but resolve small values too. Also return the size below which each is null.
+
+    The basis is nearly the components, so each entry is good to some ε of the root of two diagonal
+    ones, or of two `squares`. That error goes on the diagonal, so that there is a square root.
+    """
+    backend = backend_of(inner)
+    xp, identity = backend.xp, backend.identity(inner.shape[-1])
+    error = EIGH_ERROR * backend.epsilon(inner.dtype)
+    errors = error * xp.abs(diagonal(inner).mT)
+    if squares is not None:
+        errors = errors + error * xp.where(squares == squares, squares, 0.0)
+    _, deviations, mix = linalg.svd(square_root(inner + errors * identity, identity))
+    errors = (mix * mix) @ errors
+    return deviations[..., None] ** 2 - errors, mix, errors + error**2
 
 
 def _storage_rounding(axes: Array, rows: NewRows, factor: Array | None) -> Array:
@@ -154,21 +183,26 @@ def _orthonormal(rows: Array, dtype: DType) -> Array:
 
 def _of_moments(moments: Moments, center: bool) -> NewRows:
     matrix: Any = getattr(moments.scatter, "high", moments.scatter)
-    mean, squares, low = moments.mean, moments.squares, None
-    if not center:
-        matrix, squares, mean = matrix + mean.mT * mean, squares + mean * mean, 0 * mean
-    elif moments.unit is not None:
-        low = moments.mean_low * moments.unit
-    return NewRows(
+    mean, unit, dtype = moments.mean, moments.unit, moments.epsilon.dtype
+    centred = NewRows(
         lambda vectors: vectors @ matrix,
         lambda vectors: vectors @ matrix @ vectors.mT,
-        squares,
+        moments.squares,
         1.0,
         bessel_correction(moments.weight_sums),
-        moments.unit,
-        _times(mean, moments.unit),
-        low,
-        moments.epsilon.dtype,
+        unit,
+        _times(mean, unit) if center else 0 * mean,
+        moments.mean_low * unit if center and unit is not None else None,
+        dtype,
+        safe_sqrt(moments.squares) if dtype == matrix.dtype else None,
+    )
+    if center:
+        return centred
+    # Added to the matrix, a large mean would round away its entries.
+    return centred._replace(
+        times=lambda vectors: centred.times(vectors) + (vectors @ mean.mT) * mean,
+        projected=lambda vectors: centred.projected(vectors) + (x := vectors @ mean.mT) * x.mT,
+        squares=moments.squares + mean * mean,
     )
 
 
@@ -179,9 +213,12 @@ def _of_rows(source: DenseSource, center: bool) -> NewRows:
     source, per_dof = with_shares(source, dtype)
     mean, mean_low, unit = mean_and_unit(source, hint, center)
     origin, inverse = cast(mean, dtype), None if unit is None else 1 / unit
+    low = None if mean_low is None else cast(mean_low, dtype)
 
     def centred(block: Block) -> Array:
         rows = block.shifted(origin)
+        if low is not None:
+            rows -= low
         if block.weights is not None:
             rows *= xp.sqrt(block.weights)
         return rows
@@ -211,17 +248,5 @@ def _of_rows(source: DenseSource, center: bool) -> NewRows:
         return summed(lambda rows: product_over_rows(x := widen(matmul(rows, axes, LONG_RUN)), x))
 
     weight = float(source.shape[ROWS]) if source.weights is None else 1.0
-    about_origin = NewRows(
-        times, projected, summed(square_sums), weight, per_dof, unit, mean, mean_low, source.dtype
-    )
-    return about_origin if mean_low is None else _about_the_mean(about_origin, mean_low / unit)
-
-
-def _about_the_mean(rows: NewRows, low: Array) -> NewRows:
-    """Take out of M what the rounding of the mean left in it, with no pass over the rows."""
-    low = low * rows.weight**0.5
-    return rows._replace(
-        times=lambda vectors: rows.times(vectors) - (vectors @ low.mT) * low,
-        projected=lambda vectors: rows.projected(vectors) - (x := vectors @ low.mT) * x.mT,
-        squares=rows.squares - low * low,
-    )
+    squares = summed(square_sums)
+    return NewRows(times, projected, squares, weight, per_dof, unit, mean, mean_low, source.dtype)
