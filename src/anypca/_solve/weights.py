@@ -41,9 +41,10 @@ def weights_column(
     if broadcasts and not fits and len(given) <= len(needed) and given[-1] == needed[-1]:
         fits = all(x in (1, y) for x, y in zip(given, needed[-len(given) :], strict=True))
     if not fits:
+        shared = f", or {needed[-1:]} for all matrices alike" * (len(needed) > 1)
         raise ValueError(
-            f"sample_weight has shape {tuple(weights.shape)}; X of shape {shape} "
-            f"needs one weight per row, shape {shape[:-1]}."
+            f"sample_weight has shape {given}; X of shape {shape} "
+            f"needs one weight per row, shape {needed}{shared}."
         )
     weights = move(gathered(weights), backend, backend.widest_float)
     if weights.ndim != 1 and given != needed:
