@@ -201,6 +201,15 @@ PLACES = {
 }
 
 
+def wait_until_idle():
+    """The last call's idle threads spin for a count of clock cycles, and would take a core."""
+    for _ in range(25):
+        used = time.process_time()
+        time.sleep(0.02)
+        if time.process_time() - used < 0.002:
+            return
+
+
 def best_seconds(calls, place=None, repeats=1, turns=12):
     """The best time of each call. They take turns, so a busy moment hits all alike."""
     place, times = place or Host(), {name: [] for name in calls}
@@ -208,7 +217,7 @@ def best_seconds(calls, place=None, repeats=1, turns=12):
         for name, call in calls.items():
             if sum(times[name]) > SECONDS_PER_ENTRY * (1 if turn > 2 else 2):
                 continue
-            time.sleep(0.1)  # the last call's idle threads spin for a while
+            wait_until_idle()
             for _ in range(repeats):
                 place.wait()
                 start = time.perf_counter()

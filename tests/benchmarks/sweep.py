@@ -13,7 +13,7 @@ from anypca import PCA
 from . import data, peers
 from .measure import best_seconds
 
-SEED, COUNT = 53, 144  # Change the seed after tuning, so that the published cases are new ones.
+SEED, COUNT = 59, 144  # Change the seed after tuning, so that the published cases are new ones.
 MEAN_FLOOR, WORST_GOAL = 2.0, 0.7  # They are for numpy. The goal is only reported.
 
 
