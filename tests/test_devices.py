@@ -135,3 +135,22 @@ def test_the_stand_in_notices_mixed_devices_and_counts_work():
         with Work(gpu) as work:
             float((there.mT @ there).sum())
     assert (work.launches, work.host_reads, work.flops.total()) == (2, 1, 72)
+
+
+def test_nulls_survive_a_merge_though_eigh_is_not_quite_orthonormal(monkeypatch):
+    """numpy's float32 `eigh` works in float64. Those of JAX and torch err as this one does."""
+    lib, eigh, rng = (
+        Library("array_api_strict", "no_float64"),
+        xp.linalg.eigh,
+        np.random.default_rng(0),
+    )
+
+    def rough_eigh(matrix):
+        values, vectors = eigh(matrix)
+        errors = rng.normal(0, 1e-6 / matrix.shape[-1] ** 0.5, matrix.shape)
+        return values, vectors + lib.array(errors.astype(np.float32))
+
+    monkeypatch.setattr(xp.linalg, "eigh", rough_eigh)
+    X = np.eye(5, dtype=np.float32)[rng.integers(5, size=(600, 6))].reshape(600, -1)
+    first, second = (PCA().fit(lib.array(half)) for half in np.split(X, 2))
+    assert np.count_nonzero(lib.host(first.merge(second).explained_variance_)) == 30 - 6
