@@ -330,7 +330,8 @@ def refresh(
     model : Model
         Its components are the start, and fixed, generic ones take the place of any null.
     X : array of shape (..., n, d), or Moments
-        The new rows, of the model's stack and features. Two are enough, whatever the components.
+        At least two new rows, of the model's stack and features. They may be fewer than the
+        components.
     steps : int, default=1
         How many products to take. Each shrinks a component's error by the ratio of the largest
         discarded variance to its own.

@@ -47,8 +47,8 @@ class NewRows(NamedTuple):
     mean: Array  # It is in the data's units, and 0 without centring.
     mean_low: Array | None
     dtype: DType  # The rows were stored in this type.
-    # If M was formed, each entry errs by some ε of the product of two of these.
-    spreads: Array | None = None
+    # If the products are with a stored scatter, this is its diagonal, which sets their rounding.
+    stored_squares: Array | None = None
 
 
 def refreshed(
@@ -81,10 +81,7 @@ def refreshed(
     inner = xp.where(inner == inner, inner, zero)
     least: Any = (SPREAD_ROUNDINGS * epsilon) ** 2 + EIGH_ERROR * backend.epsilon(inner.dtype)
     if rows.dtype == inner.dtype:
-        sizes = None if rows.spreads is None else xp.abs(vectors) @ rows.spreads.mT
-        shares, mix, unresolved = _graded_pairs(
-            inner, None if sizes is None else sizes**2 / divisor
-        )
+        shares, mix, unresolved = _pairs_by_svd(inner, vectors, rows.stored_squares, divisor)
     else:  # The wider type has digits to spare.
         (shares, mix), unresolved = eigh(inner, is_scaled=True, overwrite=True), None
     axes = cast(mix, basis.dtype) @ basis
@@ -113,18 +110,21 @@ def _times(x: Array, factor: Array | None) -> Array:
     return x if factor is None else x * factor
 
 
-def _graded_pairs(inner: Array, squares: Array | None) -> tuple[Array, Array, Array]:
-    """Do as `eigh`, but resolve small values too. Also return the size below which each is null.
+def _pairs_by_svd(
+    inner: Array, vectors: Array, stored_squares: Array | None, divisor: Array
+) -> tuple[Array, Array, Array]:
+    """Return the eigenvalues, their vectors, and the size below which each is only rounding.
 
-    The basis is nearly the components, so each entry is good to some ε of the root of two diagonal
-    ones, or of two `squares`. That error goes on the diagonal, so that there is a square root.
+    An SVD of a square root resolves values that are too small for `eigh`. Rounding can leave the
+    matrix indefinite, with no such root, so a bound on it is added first and taken off afterwards.
     """
     backend = backend_of(inner)
     xp, identity = backend.xp, backend.identity(inner.shape[-1])
     error = EIGH_ERROR * backend.epsilon(inner.dtype)
     errors = error * xp.abs(diagonal(inner).mT)
-    if squares is not None:
-        errors = errors + error * xp.where(squares == squares, squares, 0.0)
+    if stored_squares is not None:  # A scatter knows the variance along v to some ε (Σ|vⱼ|σⱼ)².
+        sizes = (xp.abs(vectors) @ safe_sqrt(stored_squares).mT) ** 2 / divisor
+        errors = errors + error * xp.where(sizes == sizes, sizes, 0.0)
     _, deviations, mix = linalg.svd(square_root(inner + errors * identity, identity))
     errors = (mix * mix) @ errors
     return deviations[..., None] ** 2 - errors, mix, errors + error**2
@@ -183,7 +183,7 @@ def _orthonormal(rows: Array, dtype: DType) -> Array:
 
 def _of_moments(moments: Moments, center: bool) -> NewRows:
     matrix: Any = getattr(moments.scatter, "high", moments.scatter)
-    mean, unit, dtype = moments.mean, moments.unit, moments.epsilon.dtype
+    mean, unit = moments.mean, moments.unit
     centred = NewRows(
         lambda vectors: vectors @ matrix,
         lambda vectors: vectors @ matrix @ vectors.mT,
@@ -193,8 +193,8 @@ def _of_moments(moments: Moments, center: bool) -> NewRows:
         unit,
         _times(mean, unit) if center else 0 * mean,
         moments.mean_low * unit if center and unit is not None else None,
-        dtype,
-        safe_sqrt(moments.squares) if dtype == matrix.dtype else None,
+        moments.epsilon.dtype,
+        stored_squares=moments.squares,
     )
     if center:
         return centred
