@@ -10,7 +10,7 @@ for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # They pin an older kern
 from . import data, fits, report, sweep  # noqa: E402
 from .activations import real_activations  # noqa: E402
 from .counts import COUNTS  # noqa: E402
-from .measure import PLACES  # noqa: E402
+from .measure import PLACES, in_a_new_process  # noqa: E402
 from .workloads import WORKLOADS  # noqa: E402
 
 TIMED = ["numpy", "torch", "torch-cuda", "torch-cuda-tf32", "cupy"]
@@ -39,7 +39,7 @@ def main():
             print(report.describe(comparison), flush=True)
             comparisons.append(comparison)
     for workload in [*WORKLOADS, *COUNTS, real_activations] if "numpy" in options.on else ():
-        for result in workload() if options.only in workload.__name__ else ():
+        for result in in_a_new_process(workload) if options.only in workload.__name__ else ():
             if workload in COUNTS:
                 result = result._replace(for_developers=True)
             print(report.describe_workload(result), flush=True)

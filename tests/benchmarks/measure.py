@@ -5,8 +5,10 @@ import gc
 import re
 import time
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, nullcontext
 from importlib import import_module
+from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
@@ -199,6 +201,16 @@ PLACES = {
         *(TorchStandIn, EmulatedCuPy),
     )
 }
+
+
+def in_a_new_process(workload):
+    """Return its results. Holes that other work left in the heap would raise its peak memory."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(_results_of, workload).result()
+
+
+def _results_of(workload):
+    return list(workload())
 
 
 def wait_until_idle():
