@@ -14,7 +14,7 @@ from . import data, peers
 from .measure import best_seconds
 
 SEED, COUNT = 59, 144  # Change the seed after tuning, so that the published cases are new ones.
-MEAN_FLOOR, WORST_GOAL = 2.0, 0.7  # They are for numpy. The goal is only reported.
+MEAN_FLOOR, WORST_FLOOR = 2.0, 0.7  # They are for numpy.
 
 
 class Draw(NamedTuple):
@@ -59,7 +59,8 @@ class Sweep(NamedTuple):
     @property
     def missed(self):
         inaccurate = any(x.errors[0] > 1 for x in self.outcomes)
-        return inaccurate or (self.mean < MEAN_FLOOR and self.place == "numpy")
+        is_slow = self.mean < MEAN_FLOOR or self.worst < WORST_FLOOR
+        return inaccurate or (is_slow and self.place == "numpy")
 
 
 def draws(seed, count):
@@ -90,7 +91,7 @@ def outcomes(draw, places):
             X = place.put(host)
             calls = [partial(ours.fit_transform, X), partial(scikit_learn, theirs, X, dispatch)]
             seconds = best_seconds(dict(enumerate(calls)), place, turns=4)
-            if seconds[1] < WORST_GOAL * seconds[0]:  # The worst of many has often been unlucky.
+            if seconds[1] < WORST_FLOOR * seconds[0]:  # The worst of many has often been unlucky.
                 seconds = best_seconds(dict(enumerate(calls)), place)
             found = (np.sqrt(abs(place.get(x.explained_variance_))) for x in (ours, theirs))
             errors = tuple(data.share_of_the_promise(x, truth, host) for x in found)
