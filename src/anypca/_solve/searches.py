@@ -148,7 +148,8 @@ def _subspace(problem: Problem, search: Search, product: Product, block: int) ->
     in_float32 = saving > 4 * prices.call and problem.residual > 1e-6
     step = (exact - prices.call) * (product.in_float32 if in_float32 else 1) + 1.5 * prices.call
     # A factorisation, and the check of a round, are each about three products with the block.
-    small = prices.orthogonalising * product.order * block**2 + prices.eigh[1] * block**2 / 4
+    # Inverting a Cholesky factor of order 24 to 200 took 0.75 to 1.1 times `eigh`'s square term.
+    small = (prices.orthogonalising * product.order + prices.eigh[1]) * block**2
     small = count * small + 4 * prices.call + prices.eigh[0] * block / 10
     check = exact + 3 * small + 3 * prices.call
     cost = (
