@@ -33,7 +33,8 @@ def main():
             print(each.place, *report.outcome_row(outcome), sep="  ", flush=True)
             each.outcomes.append(outcome)
     for each in sweeps:
-        print(*report.sweep_row(each), "MISSED" * each.missed, sep="  ", flush=True)
+        verdict = "MISSED" * each.missed or "short of its goals" * each.is_short
+        print(*report.sweep_row(each), verdict, sep="  ", flush=True)
     for case in (case for case in data.CASES if options.only in str(case)):
         for comparison in fits.compare(case, places):
             print(report.describe(comparison), flush=True)

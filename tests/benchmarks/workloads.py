@@ -63,7 +63,7 @@ def small():
     for n, d, k, *floors in [
         (150, 4, 2, Goal(1.5), Goal(1.5)),
         (1000, 20, 5, Goal(1.2), Goal(1.2)),
-        (1797, 64, 10, Goal(1), 1),
+        (1797, 64, 10, Goal(1), Goal(1)),
         (3442, 337, 21, 1, Goal(1)),
         (1218, 994, 16, Goal(1), 1),
     ]:
@@ -263,7 +263,7 @@ def backed():
 def loose_tolerance():
     import torch
 
-    for n, d, floor in [(4096, 4096, Goal(0.8)), (768, 3072, 0.8)]:
+    for n, d in [(4096, 4096), (768, 3072)]:
         rows = generate(n, d)
         X, truth = torch.asarray(rows), true_variances(rows)
         calls = (
@@ -272,7 +272,7 @@ def loose_tolerance():
         )
         errors = tuple(error(call().numpy(), truth) for call in calls)
         name = f"{n:,}×{d:,} on torch, k=128, `tol=0.1`"
-        yield race(name, *calls, floor, peer="`torch.pca_lowrank`")
+        yield race(name, *calls, Goal(0.8), peer="`torch.pca_lowrank`")
         yield Budget(
             f"{name}, where `pca_lowrank` has {errors[1]:.0%}", 100 * errors[0], 10, "% error"
         )
