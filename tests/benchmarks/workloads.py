@@ -132,7 +132,7 @@ def refreshing():
     model, X = F.fit(torch.asarray(old), 128), torch.asarray(old + np.float32(0.1) * new)
     name = "`functional.refresh`, 4,096×4,096 on torch, k=128"
     calls = (partial(F.refresh, model, X), partial(pca_lowrank, X, 128))
-    yield race(name, *calls, 2, peer="`torch.pca_lowrank`")
+    yield race(name, *calls, Goal(2), peer="`torch.pca_lowrank`")
     best, axes = true_variances(X.numpy())[:128].sum(), torch.pca_lowrank(X, 138)[2][:, :128]
     ours, theirs = (100 - 100 * float((X @ x).var(0).sum()) / best for x in (calls[0]()[0].T, axes))
     name += ", the variance lost after a drift of a tenth"
