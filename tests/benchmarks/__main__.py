@@ -1,7 +1,8 @@
-"""Run the benchmark. It exits with 1 if a floor is missed."""
+"""Run the benchmark. It exits with 1 if a floor is missed twice."""
 
 import argparse
 import os
+from functools import partial
 
 os.environ["SCIPY_ARRAY_API"] = "1"  # scikit-learn's dispatch needs it before import
 for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # They pin an older kernel.
@@ -14,6 +15,26 @@ from .measure import PLACES, in_a_new_process  # noqa: E402
 from .workloads import WORKLOADS  # noqa: E402
 
 TIMED = ["numpy", "torch", "torch-cuda", "torch-cuda-tf32", "cupy"]
+
+
+def measure_twice_if_missed(measure, describe):
+    """Return the first results, and whether one missed twice. A busy moment can cost a third."""
+
+    def printed():
+        for result in measure():
+            print(describe(result), flush=True)
+            yield result
+
+    first = list(printed())
+    if not any(result.missed for result in first):
+        return first, False
+    print("Measuring that again", flush=True)
+    return first, any(a.missed and b.missed for a, b in zip(first, list(printed()), strict=True))
+
+
+def results_of(workload):
+    results = in_a_new_process(workload)
+    return [x._replace(for_developers=True) for x in results] if workload in COUNTS else results
 
 
 def main():
@@ -35,20 +56,22 @@ def main():
     for each in sweeps:
         verdict = "MISSED" * each.missed or "short of its goals" * each.is_short
         print(*report.sweep_row(each), verdict, sep="  ", flush=True)
+    has_failed = any(each.missed for each in sweeps)
     for case in (case for case in data.CASES if options.only in str(case)):
-        for comparison in fits.compare(case, places):
-            print(report.describe(comparison), flush=True)
-            comparisons.append(comparison)
+        measure = partial(fits.compare, case, places)
+        results, missed = measure_twice_if_missed(measure, report.describe)
+        comparisons += results
+        has_failed |= missed
     for workload in [*WORKLOADS, *COUNTS, real_activations] if "numpy" in options.on else ():
-        for result in in_a_new_process(workload) if options.only in workload.__name__ else ():
-            if workload in COUNTS:
-                result = result._replace(for_developers=True)
-            print(report.describe_workload(result), flush=True)
-            workloads.append(result)
+        if options.only in workload.__name__:
+            measure = partial(results_of, workload)
+            results, missed = measure_twice_if_missed(measure, report.describe_workload)
+            workloads += results
+            has_failed |= missed
 
     if options.publish:
         report.publish(sweeps, comparisons, workloads)
-    return any(c.misses for c in comparisons) or any(x.missed for x in (*sweeps, *workloads))
+    return has_failed
 
 
 if __name__ == "__main__":

@@ -24,6 +24,10 @@ class Comparison(NamedTuple):
     misses: list
 
     @property
+    def missed(self):
+        return bool(self.misses)
+
+    @property
     def speedup(self):
         return self.results[peers.REFERENCE].seconds / self.results[peers.OURS].seconds
 
