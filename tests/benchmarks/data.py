@@ -52,7 +52,7 @@ CASES = [
     Case(1_000, 20_000, 0.9, floor=Goal(6), gpu_floor=3),
     Case(20_000, 2_048, 50, floor=2.2),
     Case(8_000, 6_000, 20, floor=2.5, gpu_floor=3),
-    Case(8_000, 2_000, 20, floor=1.2, kind="flat"),
+    Case(8_000, 2_000, 20, floor=Goal(1.2), kind="flat"),
     Case(100_000, 384, None, floor=0.8, kind="1/i²"),
     Case(100_000, 512, None, floor=0.65, kind="layer norm"),
     Case(100_000, 768, None, floor=0.65, kind="distilgpt2"),

@@ -94,7 +94,7 @@ def workload_row(result):
 def describe_workload(result):
     target = result.limit if isinstance(result, Budget) else result.floor
     missed = f"  MISSED its target of {target:g}" if result.missed else ""
-    if getattr(result, "is_short", False):
+    if result.is_short:
         missed = missed or f"  short of its goal of {target:g}"
     return "  ".join(workload_row(result)) + missed
 

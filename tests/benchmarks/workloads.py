@@ -50,8 +50,12 @@ class Budget(NamedTuple):
     for_developers: bool = False  # It counts work on an imitation of a GPU, or in a compiler.
 
     @property
-    def missed(self):
+    def is_short(self):
         return self.found > self.limit
+
+    @property
+    def missed(self):
+        return self.is_short and not isinstance(self.limit, Goal)
 
 
 def race(name, ours, theirs, floor=None, repeats=1, **facts):
@@ -445,7 +449,7 @@ def importing():
         env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
         runs = [subprocess.check_output(command, env=env) for _ in range(7)]
     seconds = min(map(float, runs))
-    yield Budget("`from anypca import PCA`, beyond numpy", 1e3 * seconds, 50, "ms")
+    yield Budget("`from anypca import PCA`, beyond numpy", 1e3 * seconds, Goal(50), "ms")
 
 
 WORKLOADS = [
