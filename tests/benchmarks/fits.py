@@ -22,6 +22,7 @@ class Comparison(NamedTuple):
     route_ratio: float  # the chosen route's time over the best route's
     synchronisations: int | None
     misses: list
+    missed_goal: float | None
 
     @property
     def missed(self):
@@ -62,9 +63,10 @@ def _compare_on(place, case, X, truth, size):
     speedup = seconds[peers.REFERENCE] / ours.seconds
     floor = case.gpu_floor if place.on_gpu else None
     floor = case.floor if place.name == "numpy" else floor
-    floor = None if isinstance(floor, data.Goal) else floor
+    is_short, is_goal = speedup < (floor or 0), isinstance(floor, data.Goal)
+    missed_goal = floor if is_short and is_goal else None
     checks = {
-        f"{speedup:.2f}× is under the floor of {floor}×": floor and speedup < floor,
+        f"{speedup:.2f}× is under the floor of {floor}×": is_short and not is_goal,
         f"the route takes {ratio:.2f}× the best one's time": ratio > 1.25,
         "extra memory is over a tenth of X": case.lean
         and place.name == "numpy"
@@ -77,4 +79,6 @@ def _compare_on(place, case, X, truth, size):
         checks[f"it takes {over:.2f}× the bare product and eigh"] = over > 1.3
     misses = [text for text, missed in checks.items() if missed]
     synchronisations = place.synchronisations(calls[peers.OURS]) if place.counts_waits else None
-    return Comparison(case, place.name, results, route, ratio, synchronisations, misses)
+    return Comparison(
+        case, place.name, results, route, ratio, synchronisations, misses, missed_goal
+    )

@@ -43,6 +43,8 @@ def describe(comparison):
     if c.synchronisations is not None:
         lines.append(f"    {c.synchronisations} host synchronisations")
     lines += [f"    {name:13} {cell(result, '  ')}" for name, result in c.results.items()]
+    if c.missed_goal:
+        lines.append(f"    short of its goal of {c.missed_goal:g}")
     return "\n".join(lines + [f"    MISSED: {miss}" for miss in c.misses])
 
 
@@ -93,10 +95,12 @@ def workload_row(result):
 
 def describe_workload(result):
     target = result.limit if isinstance(result, Budget) else result.floor
-    missed = f"  MISSED its target of {target:g}" if result.missed else ""
-    if result.is_short:
-        missed = missed or f"  short of its goal of {target:g}"
-    return "  ".join(workload_row(result)) + missed
+    row = workload_row(result)
+    if result.missed:
+        row.append(f"MISSED its target of {target:g}")
+    elif result.is_short:
+        row.append(f"short of its goal of {target:g}")
+    return "  ".join(row)
 
 
 def machine():
